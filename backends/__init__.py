@@ -1,0 +1,1 @@
+"""What runs a graph: our own kernels and the peers. Nothing here is public."""

@@ -1,0 +1,1 @@
+"""Vector kernels generated through LLVM for the processor at hand."""

@@ -1,0 +1,102 @@
+"""Vector arithmetic in LLVM IR: dtype conversions, and the primitives of a formula.
+
+Vectors have any length. LLVM splits a long one over several registers, which interleaves
+independent work.
+"""
+
+from collections.abc import Sequence
+
+from llvmlite import ir
+
+from ggbench.backends.cpu.code import I16, I32, Code, Value
+from ggbench.backends.cpu.target import Target
+from ggbench.ops.dtypes import DType
+from ggbench.ops.formula import Term, evaluate
+
+F16, F32 = ir.HalfType(), ir.FloatType()
+_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
+
+
+class Arithmetic:
+    """Works on vectors of one length. Stored values are integers of their dtype's width."""
+
+    def __init__(self, code: Code, target: Target, lanes: int) -> None:
+        self._code, self._builder, self._target, self._lanes = code, code.builder, target, lanes
+        self._floats, self._words = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
+        self._shorts, self._halves = ir.VectorType(I16, lanes), ir.VectorType(F16, lanes)
+
+    def evaluate(self, formula: Term, operands: Sequence[Value]) -> Value:
+        return evaluate(formula, operands, self._apply)
+
+    def widen(self, stored: Value, dtype: DType) -> Value:
+        builder = self._builder
+        if dtype is DType.F32:
+            return self._as_floats(stored)
+        if dtype is DType.BF16:
+            return self._as_floats(builder.shl(builder.zext(stored, self._words), self._word(16)))
+        if self._target.converts_f16:
+            return builder.fpext(builder.bitcast(stored, self._halves), self._floats)
+        return self._widen_f16_by_hand(builder.zext(stored, self._words))
+
+    def narrow(self, value: Value, dtype: DType) -> Value:
+        """Round to nearest, ties to even."""
+        builder = self._builder
+        if dtype is DType.F32:
+            return self._as_words(value)
+        if dtype is DType.BF16:
+            rounded = self._shift_rounding(self._as_words(value), 16)
+            is_nan = builder.fcmp_unordered("uno", value, value)
+            return builder.trunc(builder.select(is_nan, self._word(0x7FC0), rounded), self._shorts)
+        if self._target.converts_f16:
+            return builder.bitcast(builder.fptrunc(value, self._halves), self._shorts)
+        return builder.trunc(self._narrow_f16_by_hand(self._as_words(value)), self._shorts)
+
+    def constant(self, value: float) -> Value:
+        return ir.Constant(self._floats, [F32(float(value))] * self._lanes)
+
+    def _apply(self, term: Term, arguments: list[Value]) -> Value:
+        return getattr(self._builder, _INSTRUCTIONS[term.primitive])(*arguments)
+
+    # Without conversion instructions LLVM would call a runtime library once per element.
+
+    def _widen_f16_by_hand(self, half: Value) -> Value:
+        builder, word = self._builder, self._word
+        magnitude = builder.and_(half, word(0x7FFF))
+        shifted = builder.shl(magnitude, word(13))
+        normal = builder.add(shifted, word((127 - 15) << 23))
+        subnormal = builder.fmul(builder.sitofp(magnitude, self._floats), self.constant(2**-24))
+        finite = builder.select(self._below(magnitude, 0x0400), self._as_words(subnormal), normal)
+        special = builder.or_(shifted, word(0x7F800000))
+        unsigned = builder.select(self._below(magnitude, 0x7C00), finite, special)
+        sign = builder.shl(builder.and_(half, word(0x8000)), word(16))
+        return self._as_floats(builder.or_(unsigned, sign))
+
+    def _narrow_f16_by_hand(self, single: Value) -> Value:
+        builder, word = self._builder, self._word
+        magnitude = builder.and_(single, word(0x7FFFFFFF))
+        normal = self._shift_rounding(builder.sub(magnitude, word((127 - 15) << 23)), 13)
+        # Beside 0.5, f32 has the spacing of f16's subnormals, so the adder does the rounding.
+        beside_half = builder.fadd(self._as_floats(magnitude), self.constant(0.5))
+        subnormal = builder.sub(self._as_words(beside_half), word(0x3F000000))
+        finite = builder.select(self._below(magnitude, (127 - 14) << 23), subnormal, normal)
+        special = builder.select(self._below(magnitude, 0x7F800001), word(0x7C00), word(0x7E00))
+        unsigned = builder.select(self._below(magnitude, (127 + 16) << 23), finite, special)
+        return builder.or_(unsigned, builder.and_(builder.lshr(single, word(16)), word(0x8000)))
+
+    def _shift_rounding(self, words: Value, places: int) -> Value:
+        builder, word = self._builder, self._word
+        odd = builder.and_(builder.lshr(words, word(places)), word(1))
+        bias = builder.add(odd, word((1 << (places - 1)) - 1))
+        return builder.lshr(builder.add(words, bias), word(places))
+
+    def _below(self, words: Value, limit: int) -> Value:
+        return self._builder.icmp_signed("<", words, self._word(limit))
+
+    def _word(self, value: int) -> Value:
+        return ir.Constant(self._words, [I32(value)] * self._lanes)
+
+    def _as_floats(self, words: Value) -> Value:
+        return self._builder.bitcast(words, self._floats)
+
+    def _as_words(self, floats: Value) -> Value:
+        return self._builder.bitcast(floats, self._words)

@@ -1,0 +1,109 @@
+"""What every kernel generator starts from: the function, its tensors, and vector memory access."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from ggbench.backends.cpu.arithmetic import Arithmetic
+from ggbench.backends.cpu.code import I32, I64, POINTER, VOID, Code, Index, Value
+from ggbench.backends.cpu.target import CACHE_LINE_BYTES, Target
+from ggbench.backends.cpu.tuning import Tuning
+from ggbench.ops.planner import Plan
+from ggbench.ops.tensors import Tensor
+
+# Elements that lie this close together are loaded at once and shuffled, not fetched one by one.
+_MAX_SHUFFLED_SPREAD = 4
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a kernel counts in: threads get ranges of units, in multiples of `granule`."""
+
+    units: int
+    granule: int = 1
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Elements of one width, from some address on."""
+
+    code: Code
+    pointer: Value
+    itemsize: int
+    constant: bool = False  # nothing writes here during the kernel, so loads may be hoisted
+
+    def __add__(self, elements: Index | int) -> "Memory":
+        pointer = self.code.offset(self.pointer, elements * self.itemsize)
+        return Memory(self.code, pointer, self.itemsize, self.constant)
+
+    def load(self, count: int) -> Value:
+        loaded = self.code.builder.load(self.pointer, typ=self._vector(count), align=self.itemsize)
+        if self.constant:
+            loaded.set_metadata("invariant.load", self.code.function.module.add_metadata([]))
+        return loaded
+
+    def gather(self, offsets: Sequence[int]) -> Value:
+        """The elements at `offsets`, touching nothing outside their span."""
+        builder, first = self.code.builder, min(offsets)
+        span = max(offsets) - first + 1
+        if span <= _MAX_SHUFFLED_SPREAD * len(offsets):
+            loaded = (self + first).load(span)
+            return shuffle(self.code, loaded, loaded, [offset - first for offset in offsets])
+        gathered = ir.Constant(self._vector(len(offsets)), ir.Undefined)
+        for lane, offset in enumerate(offsets):
+            element = builder.extract_element((self + offset).load(1), I32(0))
+            gathered = builder.insert_element(gathered, element, I32(lane))
+        return gathered
+
+    def store(self, vector: Value) -> None:
+        self.code.builder.store(vector, self.pointer, align=self.itemsize)
+
+    def stream(self, vector: Value) -> None:
+        """Store whole, aligned cache lines without reading them into the cache first."""
+        store = self.code.builder.store(vector, self.pointer, align=CACHE_LINE_BYTES)
+        store.set_metadata("nontemporal", self.code.function.module.add_metadata([I32(1)]))
+
+    def prefetch(self, ahead_bytes: int) -> None:
+        address = self.code.offset(self.pointer, ahead_bytes)
+        for_reading, into_all_levels, as_data = I32(0), I32(3), I32(1)
+        self.code.intrinsic(
+            "llvm.prefetch.p0", VOID, address, for_reading, into_all_levels, as_data
+        )
+
+    def _vector(self, count: int) -> ir.VectorType:
+        return ir.VectorType(ir.IntType(8 * self.itemsize), count)
+
+
+def shuffle(code: Code, first: Value, second: Value, lanes: Sequence[int]) -> Value:
+    mask = ir.Constant(ir.VectorType(I32, len(lanes)), [I32(lane) for lane in lanes])
+    return code.builder.shuffle_vector(first, second, mask)
+
+
+class Kernel:
+    """`void name(byte *buffer, i64 begin, i64 end)`: computes a range of one node's units."""
+
+    def __init__(
+        self, module: ir.Module, name: str, node: Tensor, plan: Plan, target: Target, tuning: Tuning
+    ) -> None:
+        self.node, self.target, self.tuning = node, target, tuning
+        self.code = code = Code(module, name, [POINTER, I64, I64])
+        buffer, begin, end = code.function.args
+        self.begin, self.end = code.index(begin), code.index(end)
+
+        def memory(tensor: Tensor) -> Memory:
+            pointer = code.offset(buffer, plan.offset(tensor))
+            return Memory(code, pointer, tensor.dtype.itemsize, not plan.overwrites(node, tensor))
+
+        self.result, self.sources = memory(node), [memory(source) for source in node.sources]
+        in_place = any(plan.overwrites(node, source) for source in node.sources)
+        # In place the lines are in the cache already, so streaming has nothing to save.
+        self.streams = not in_place and tuning.streams(node)
+
+    def arithmetic(self, lanes: int) -> Arithmetic:
+        return Arithmetic(self.code, self.target, lanes)
+
+    def finish(self) -> None:
+        if self.streams and self.target.is_x86:  # streamed stores are weakly ordered
+            self.code.intrinsic("llvm.x86.sse.sfence", VOID)
+        self.code.finish()

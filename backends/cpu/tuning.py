@@ -1,0 +1,39 @@
+"""Choices that depend on how a kernel's data compares with the machine's caches."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ggbench.backends import system
+from ggbench.ops.graph import op_of
+from ggbench.ops.tensors import Tensor
+
+_PREFETCH_BYTES = 512
+_TYPICAL_CACHES = [
+    system.Cache(1, 32 << 10, 1),
+    system.Cache(2, 1 << 20, 1),
+    system.Cache(3, 32 << 20, 1),
+]
+
+
+@dataclass(frozen=True)
+class Tuning:
+    threads: int
+    first_level_bytes: int  # of one core
+    last_level_bytes: int  # of all the threads together
+
+    @classmethod
+    def for_host(cls, threads: int) -> Tuning:
+        caches = system.caches() or _TYPICAL_CACHES
+        last = caches[-1]
+        return cls(threads, caches[0].size_bytes, last.size_bytes * min(threads, last.instances))
+
+    def streams(self, node: Tensor) -> bool:
+        return op_of(node).bytes_moved(node) > self.last_level_bytes
+
+    def prefetch_bytes(self, source: Tensor) -> int:
+        return _PREFETCH_BYTES if source.size_bytes > self.last_level_bytes else 0
+
+    def threads_for(self, size_bytes: int) -> int:
+        """A thread earns its wake-up once it gets more than a first-level cache of data."""
+        return max(1, min(self.threads, size_bytes // (2 * self.first_level_bytes)))

@@ -1,0 +1,1 @@
+"""Other libraries behind the backend protocol, each running its stock operators."""

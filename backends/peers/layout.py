@@ -1,0 +1,54 @@
+"""How array libraries, whose axes are ggml's reversed, see a graph's tensors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ggbench.ops.loops import loop_nest
+from ggbench.ops.tensors import Tensor
+
+Step: TypeAlias = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An array over a tensor's memory, slowest axis first, with strides in elements."""
+
+    tensor: Tensor
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Layout":
+        return cls(tensor, tensor.shape[::-1], tensor.strides[::-1])
+
+    @property
+    def byte_strides(self) -> tuple[int, ...]:
+        return tuple(stride * self.tensor.dtype.itemsize for stride in self.strides)
+
+
+def broadcast_layouts(node: Tensor) -> tuple[Layout, list[Layout]]:
+    """The result and operands in the fewest axes on which NumPy's broadcasting is ggml's tiling."""
+    loops = loop_nest(node)[::-1]
+    packed = [node.elements]
+    for loop in loops:
+        packed.append(packed[-1] // loop.length)
+    operands = [
+        Layout(
+            source,
+            tuple(loop.length if loop.strides[which] else 1 for loop in loops),
+            tuple(loop.strides[which] or 1 for loop in loops),
+        )
+        for which, source in enumerate(node.sources)
+    ]
+    return Layout(node, tuple(loop.length for loop in loops), tuple(packed[1:])), operands
+
+
+def in_sequence(steps: Sequence[Step]) -> Step:
+    """One call for all steps. A lone step is its own call, so a peer pays for no wrapper."""
+
+    def run() -> None:
+        for step in steps:
+            step()
+
+    return steps[0] if len(steps) == 1 else run

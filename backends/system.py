@@ -1,0 +1,163 @@
+"""Everything that differs between Linux, macOS and Windows."""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import platform
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_HUGE_PAGE_BYTES = 2 << 20
+_CPUS = Path("/sys/devices/system/cpu")
+
+
+@dataclass(frozen=True)
+class Cache:
+    level: int
+    size_bytes: int  # of one instance
+    instances: int  # among the cores that this process may use
+
+
+def processor_name() -> str:
+    if sys.platform == "darwin":
+        return _sysctl("machdep.cpu.brand_string")
+    if sys.platform == "linux":
+        found = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.M)
+        if found:
+            return found[1].strip()
+    return platform.processor() or platform.machine()
+
+
+def physical_cores() -> int:
+    """The cores that this process may use, counting a core's hardware threads once."""
+    if sys.platform == "linux":
+        siblings = [_read(cpu / "topology/thread_siblings_list") or cpu for cpu in _usable_cpus()]
+        return len(set(siblings))
+    return psutil.cpu_count(logical=False) or 1
+
+
+def logical_cpus() -> int:
+    return len(_usable_cpus()) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+@functools.cache
+def caches() -> list[Cache]:
+    """The data caches, nearest first. Empty where the system does not tell, as on Windows."""
+    if sys.platform == "darwin":
+        sizes = [_sysctl(f"hw.{name}cachesize") for name in ("l1d", "l2", "l3")]
+        return [
+            Cache(level, int(size), physical_cores() if level == 1 else 1)
+            for level, size in enumerate(sizes, 1)
+            if size not in ("", "0")
+        ]
+    levels: dict[int, dict[str, int]] = {}
+    for cpu in _usable_cpus():
+        for index in cpu.glob("cache/index*"):
+            if _read(index / "type") != "Instruction" and (size := _read(index / "size")):
+                instances = levels.setdefault(int(_read(index / "level")), {})
+                instances[_read(index / "shared_cpu_list")] = int(size.rstrip("K")) << 10
+    return [
+        Cache(level, max(sizes.values()), len(sizes)) for level, sizes in sorted(levels.items())
+    ]
+
+
+def huge_page_mode() -> str | None:
+    chosen = re.search(r"\[(\w+)]", _read(Path("/sys/kernel/mm/transparent_hugepage/enabled")))
+    return chosen[1] if chosen else None
+
+
+def reserve_pages(size_bytes: int) -> memoryview:
+    """Untouched private memory, in huge pages where the system gives them on request."""
+    if sys.platform == "win32":
+        return memoryview(mmap.mmap(-1, size_bytes))
+    pages = mmap.mmap(-1, size_bytes + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(pages)) % _HUGE_PAGE_BYTES
+    # Whole huge pages only: rounding up would show in the measured peak.
+    whole = size_bytes - size_bytes % _HUGE_PAGE_BYTES
+    if sys.platform == "linux" and whole and huge_page_mode():
+        pages.madvise(mmap.MADV_HUGEPAGE, start, whole)
+    return memoryview(pages)[start : start + size_bytes]
+
+
+class ResidentPeak:
+    """The growth of this process's resident peak from the moment of construction."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._stopped = threading.Event()
+        self.source = "VmHWM" if self._reset_high_water_mark() else "sampled RSS"
+        self._baseline = self._sampled_peak = self._process.memory_info().rss
+        if self.source == "VmHWM":
+            self._baseline = self._high_water_mark()
+        else:
+            threading.Thread(target=self._sample, daemon=True).start()
+
+    def stop(self) -> int:
+        self._stopped.set()
+        if self.source == "VmHWM":
+            return max(0, self._high_water_mark() - self._baseline)
+        return max(self._sampled_peak, self._process.memory_info().rss) - self._baseline
+
+    def _sample(self) -> None:
+        while not self._stopped.wait(0.01):
+            self._sampled_peak = max(self._sampled_peak, self._process.memory_info().rss)
+
+    @staticmethod
+    def _reset_high_water_mark() -> bool:
+        # ru_maxrss would not do: it starts from the parent's peak.
+        try:
+            Path("/proc/self/clear_refs").write_text("5")
+        except OSError:
+            return False
+        return True
+
+    @staticmethod
+    def _high_water_mark() -> int:
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
+
+
+def cpu_time_resolution_s() -> float:
+    """How stale the CPU time of another running thread can be: one scheduler tick."""
+    if sys.platform == "linux":
+        clock_monotonic_coarse = 6
+        return time.clock_getres(clock_monotonic_coarse)
+    return 1 / 64
+
+
+def die_with_parent() -> None:
+    """End this process when its parent ends, even in the middle of a native call."""
+    if sys.platform == "linux":
+        set_parent_death_signal = 1
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+        return
+
+    def watch() -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            psutil.Process(os.getppid()).wait()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _usable_cpus() -> list[Path]:
+    if sys.platform != "linux":
+        return []
+    return [_CPUS / f"cpu{number}" for number in sorted(os.sched_getaffinity(0))]
+
+
+def _read(path: Path) -> str:
+    return path.read_text().strip() if path.exists() else ""
+
+
+def _sysctl(name: str) -> str:
+    return subprocess.run(["sysctl", "-n", name], capture_output=True, text=True).stdout.strip()

@@ -1,0 +1,3 @@
+from ggbench.cli.main import main
+
+main()

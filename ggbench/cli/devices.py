@@ -1,0 +1,23 @@
+"""`ggbench devices`."""
+
+from ggbench.cli.options import OutputOptions
+
+
+def devices(output: OutputOptions) -> None:
+    """List the backends, the devices each can use, and what is missing."""
+    from ggbench.backends import registry
+    from ggbench.cli.output import Destination
+    from ggbench.cli.progress import ProgressListener
+    from ggbench.harness.environment import capture_environment
+    from ggbench.harness.placement import Prober
+    from ggbench.reports.devices import BackendRow, DevicesReport
+
+    destination = Destination.choose(output)
+    environment = capture_environment()
+    with Prober(ProgressListener()) as prober:
+        probes = [prober.probe(entry) for entry in registry.BACKENDS.values()]
+    backends = [
+        BackendRow(p.entry.name, p.error.reason if p.error else None, p.versions, p.devices)
+        for p in probes
+    ]
+    destination.send(DevicesReport(environment, backends))

@@ -1,0 +1,1 @@
+"""Runs cases in worker processes, times them and checks their results."""

@@ -1,0 +1,125 @@
+"""The parent's handle on a worker process."""
+
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Self
+
+from ggbench.records.run import Status
+
+START_TIMEOUT_S = 180.0  # a first import of torch or CuPy from a slow disk
+
+
+class CaseError(Exception):
+    """A worker could not do what it was asked. This costs one case, never the run."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(reason)
+        self.status, self.reason = status, reason
+
+
+class Worker:
+    """Runs a `Session` in a fresh interpreter.
+
+    It is a plain subprocess, not one of multiprocessing's, so the caller's script is never
+    imported again and needs no `__main__` guard.
+    """
+
+    def __init__(self, on_output: Callable[[str], None]) -> None:
+        self._on_output = on_output
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self._replies: queue.SimpleQueue[tuple[Status, Any] | None] = queue.SimpleQueue()
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+            "OPENBLAS_NUM_THREADS": "1",  # nothing uses BLAS, whose threads spin after import
+        }
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "ggbench.harness.worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._output,
+            env=environment,
+        )
+        self._reader = threading.Thread(target=self._read_replies, daemon=True)
+        self._reader.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def call(self, method: str, *arguments: object, timeout_s: float = START_TIMEOUT_S) -> Any:
+        self.send(method, *arguments)
+        return self.receive(timeout_s)
+
+    def send(self, method: str, *arguments: object) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError):  # `receive` reports a dead worker
+            pickle.dump((method, arguments), self._process.stdin)
+            self._process.stdin.flush()
+
+    def receive(self, timeout_s: float = START_TIMEOUT_S) -> Any:
+        try:
+            reply = self._replies.get(timeout=timeout_s)
+        except queue.Empty:
+            self._process.kill()
+            raise CaseError(
+                "failed",
+                f"the worker gave no answer for {timeout_s:.0f} s and was stopped. "
+                "If it was only slow, raise --timeout.",
+            ) from None
+        if reply is None:
+            raise CaseError("failed", self._cause_of_death())
+        status, value = reply
+        if status != "ok":
+            raise CaseError(status, value)
+        return value
+
+    def close(self) -> None:
+        """Returns once the process is gone and its memory is free."""
+        if self._output.closed:
+            return
+        self._process.kill()
+        self._process.wait()
+        self._reader.join(timeout=1)
+        with contextlib.suppress(OSError):
+            assert self._process.stdin
+            self._process.stdin.close()
+        if printed := self._printed():
+            self._on_output(printed)
+        self._output.close()
+
+    def _read_replies(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout, contextlib.suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                self._replies.put(pickle.load(self._process.stdout))
+        self._replies.put(None)
+
+    def _printed(self) -> str:
+        self._output.seek(0)
+        return self._output.read().decode(errors="replace").strip()
+
+    def _cause_of_death(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=10)
+        code = self._process.returncode or 0
+        if code == -9:
+            cause = "the worker was killed (SIGKILL), perhaps for lack of memory"
+        elif code < 0:
+            cause = f"the worker crashed ({signal.strsignal(-code)})"
+        else:
+            cause = f"the worker exited with status {code}"
+        last_words = self._printed().splitlines()[-1:]
+        return ": ".join([cause, *(line[:400] for line in last_words)])

@@ -1,0 +1,72 @@
+"""What is known of one case so far, and its record."""
+
+import statistics
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from ggbench.harness.placement import Placement
+from ggbench.harness.process import CaseError
+from ggbench.harness.session import Round
+from ggbench.records import stats
+from ggbench.records.run import CaseRecord
+
+
+@dataclass
+class Tally:
+    placement: Placement
+    error: CaseError | None = None
+    rounds: dict[int, Round] = field(default_factory=dict)  # by heat
+
+    def add(self, heat: int, result: Round | CaseError) -> None:
+        if isinstance(result, CaseError):
+            self.error = result
+        else:
+            self.rounds[heat] = result
+
+    def record(self) -> CaseRecord:
+        """A case that was wrong or failed in any round shows no time."""
+        planned = self._planned()
+        if self.error:
+            return replace(planned, status=self.error.status, reason=self.error.reason)
+        if not self.rounds:
+            return planned
+        rounds = list(self.rounds.values())
+        samples = [sample for one in rounds for sample in one.samples_s]
+        median_s = statistics.median(samples)
+        return replace(
+            planned,
+            status="ok",
+            samples_s=[one.samples_s for one in rounds],
+            heats=list(self.rounds),
+            calls_per_sample=[one.calls_per_sample for one in rounds],
+            median_s=median_s,
+            spread=stats.spread(samples),
+            bandwidth_gbs=planned.bytes_moved / median_s / 1e9,
+            host_peak_bytes=max(one.host_peak_bytes for one in rounds),
+            host_peak_source=rounds[0].host_peak_source,
+            verified=rounds[0].verified,
+            head=rounds[0].head,
+        )
+
+    def _planned(self) -> CaseRecord:
+        case, device = self.placement.case, self.placement.device
+        cache_bytes = device.cache_bytes if device else None
+        return CaseRecord(
+            op=case.description.op,
+            dtype=case.description.dtype,
+            shape=case.description.shape,
+            elements=case.graph.inputs[0].elements,
+            params=case.description.params,
+            backend=self.placement.entry.name,
+            device=device.id if device else case.device,
+            device_name=device.name if device else None,
+            threads=self.placement.threads if device else case.threads,
+            inplace=case.inplace,
+            versions=self.placement.versions,
+            status="planned",
+            bytes_moved=case.graph.bytes_moved,
+            fits_in_cache=case.plan.size_bytes <= cache_bytes if cache_bytes else None,
+            input_bytes=case.graph.input_bytes,
+            planned_bytes=case.plan.size_bytes,
+        )

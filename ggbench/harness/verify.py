@@ -1,0 +1,90 @@
+"""Checks a program's results against the reference, in bounded memory."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Literal
+
+import numpy as np
+
+from ggbench.backends.protocol import Program
+from ggbench.ops.dtypes import Array, bits
+from ggbench.ops.planner import Plan
+from ggbench.ops.reference import Reference
+from ggbench.ops.tensors import Tensor
+
+FULL_UP_TO_ELEMENTS = 16 << 20
+_WINDOW = 1 << 15
+_SEEDED_WINDOWS = 32
+_SCAN_CHUNK = 1 << 22
+_PROBE_SPACING = 1021  # prime, so that the probes drift through every lane and column
+
+
+class WrongResultError(Exception):
+    """The message names the first wrong element."""
+
+
+class Verifier:
+    def __init__(self, plan: Plan, blocks: Mapping[Tensor, Array], seed: int, full: bool) -> None:
+        self._plan, self._blocks, self._seed, self._full = plan, blocks, seed, full
+        self._poisons = {tensor: poison(tensor) for tensor in plan.graph.results}
+        # The reference recurses through the graph, a few frames for each node.
+        sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + 8 * len(plan.graph.nodes)))
+
+    def poison(self, program: Program) -> None:
+        """Call before writing the inputs, which an in-place result shares its memory with."""
+        for tensor, block in self._poisons.items():
+            program.fill(tensor, block)
+
+    def check(self, program: Program) -> Literal["full", "sampled"]:
+        """Say how much was compared, or raise WrongResultError."""
+        coverage: Literal["full", "sampled"] = "full"
+        for tensor in self._plan.graph.results:
+            if self._full or tensor.elements <= FULL_UP_TO_ELEMENTS:
+                pieces = self._windows(program, tensor, range(0, tensor.elements, _WINDOW))
+            else:
+                pieces, coverage = self._samples(program, tensor), "sampled"
+            for indexes, actual in pieces:
+                self._compare(tensor, indexes, actual)
+        return coverage
+
+    def _windows(
+        self, program: Program, tensor: Tensor, starts: range | list[int]
+    ) -> Iterator[tuple[Array, Array]]:
+        for start in starts:
+            stop = min(start + _WINDOW, tensor.elements)
+            yield np.arange(start, stop), program.read(tensor, start, stop - start)
+
+    def _samples(self, program: Program, tensor: Tensor) -> Iterator[tuple[Array, Array]]:
+        """Both ends, seeded windows, any poison, and probes spread over the whole result.
+
+        In place there is no poison, and the probes are what finds a stretch left unwritten.
+        """
+        last = max(0, tensor.elements - _WINDOW)
+        seeded = np.random.default_rng(self._seed).integers(0, last + 1, _SEEDED_WINDOWS)
+        yield from self._windows(program, tensor, [0, last, *seeded.tolist()])
+        poisoned = bits(self._poisons[tensor])[0]
+        for start in range(0, tensor.elements, _SCAN_CHUNK):
+            chunk = program.read(tensor, start, min(_SCAN_CHUNK, tensor.elements - start))
+            chosen = np.arange(-start % _PROBE_SPACING, len(chunk), _PROBE_SPACING)
+            if bits(chunk).max() == poisoned:
+                chosen = np.append(bits(chunk).argmax(), chosen)
+            yield start + chosen, chunk[chosen]
+
+    def _compare(self, tensor: Tensor, indexes: Array, actual: Array) -> None:
+        expected = Reference(self._blocks).at(tensor, indexes)
+        poisoned = bits(self._poisons[tensor])[0]
+        unwritten = (bits(actual) == poisoned) & (bits(expected.value) != poisoned)
+        wrong = unwritten | ~expected.accepts(actual)
+        if wrong.any():
+            first = wrong.argmax()
+            found = "was never written" if unwritten[first] else f"is {float(actual[first]):.9g}"
+            raise WrongResultError(
+                f"element {indexes[first]:,} {found}; "
+                f"the reference gives {float(expected.value[first]):.9g}"
+            )
+
+
+def poison(tensor: Tensor) -> Array:
+    """A block with every bit set: in each dtype a NaN that no arithmetic produces."""
+    size_bytes = min(tensor.elements, 2 * _WINDOW) * tensor.dtype.itemsize
+    return np.full(size_bytes, 0xFF, np.uint8).view(tensor.dtype.numpy)

@@ -1,0 +1,1 @@
+"""Run records: their format, their store, and the statistics over them."""

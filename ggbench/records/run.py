@@ -1,0 +1,119 @@
+"""The run record, as saved and as printed. An unknown figure is None, never 0 or NaN."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Annotated, Literal, TypeAlias
+
+from msgspec import Meta, Struct
+
+from ggbench.ops.tensors import Params
+
+# The format's history. A change that old readers would misread raises this number and adds an
+# upgrade step to `store.decode`; a new optional field does neither.
+#   1: the first format
+SCHEMA = 1
+
+Status: TypeAlias = Literal["ok", "unsupported", "too_large", "wrong", "failed", "planned"]
+Verdict: TypeAlias = Literal["faster", "slower", "same", "inconclusive"]
+HeadValue: TypeAlias = float | Literal["nan", "inf", "-inf"]
+Count: TypeAlias = Annotated[int, Meta(ge=0, lt=2**63)]
+Length: TypeAlias = Annotated[int, Meta(ge=1, lt=2**63)]
+Positive: TypeAlias = Annotated[float, Meta(ge=1e-18, le=1e18)]
+Rounds: TypeAlias = list[Annotated[list[Positive], Meta(min_length=1)]]
+
+
+class Settings(Struct, kw_only=True, frozen=True):
+    """How every case of a run is measured."""
+
+    rounds: int = 5
+    samples: int = 10
+    warmup: int = 2
+    seed: int = 0
+    verify: Literal["auto", "full"] = "auto"
+    fill: list[float] | None = None
+    head: int = 0
+    timeout_s: float | None = None
+
+
+class Cache(Struct):
+    level: int
+    size_bytes: Length
+    instances: Length
+
+
+class Environment(Struct, kw_only=True):
+    processor: str
+    physical_cores: int
+    logical_cpus: int
+    cpu_quota: float | None
+    caches: list[Cache]
+    memory_total_bytes: Count
+    memory_available_bytes: Count
+    container_limit_bytes: Count | None
+    huge_pages: str | None
+    system: str
+    load_average: list[float]
+    versions: dict[str, str]
+
+
+class CaseRecord(Struct, kw_only=True):
+    op: str
+    dtype: str
+    shape: Annotated[list[Length], Meta(min_length=4, max_length=4)]
+    elements: Length
+    params: Params
+    backend: str
+    device: str | None
+    device_name: str | None = None
+    threads: Length | None
+    inplace: bool
+    build: str | None = None
+    library_path: str | None = None
+    versions: dict[str, str] = {}
+    status: Status
+    reason: str | None = None
+    samples_s: Rounds = []
+    heats: list[int] = []  # one per round: rounds with equal numbers were measured together
+    calls_per_sample: list[Length] = []  # one per round
+    median_s: Positive | None = None
+    spread: float | None = None  # half the samples' interquartile range, over their median
+    bytes_moved: Count
+    bandwidth_gbs: Positive | None = None
+    fits_in_cache: bool | None = None
+    input_bytes: Count
+    planned_bytes: Count
+    host_peak_bytes: Count | None = None
+    host_peak_source: str | None = None
+    vram_peak_bytes: Count | None = None
+    verified: Literal["full", "sampled"] | None = None
+    head: list[HeadValue] | None = None
+
+
+class Comparison(Struct, kw_only=True):
+    baseline: Count  # indexes into the cases
+    case: Count
+    time_ratio: Positive  # case / baseline
+    interval: tuple[float, float] | None
+    verdict: Verdict | None
+    memory_ratio: float | None = None
+    paired: bool = True  # whether the two took turns
+
+
+class Run(Struct, kw_only=True):
+    schema: int
+    id: Annotated[str, Meta(min_length=1)]
+    label: str | None
+    created: Annotated[datetime, Meta(tz=True)]
+    complete: bool
+    command: str | None
+    settings: Settings
+    environment: Environment
+    cases: list[CaseRecord]
+    comparisons: list[Comparison]
+    warnings: list[str] = []
+
+
+def work_key(op: str, shape: list[int], params: Params) -> str:
+    """Equal for cases that do the same work."""
+    return repr((op, shape, sorted(params.items())))

@@ -1,0 +1,45 @@
+"""Saved runs: one JSON file each, named by the run's id."""
+
+import secrets
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from ggbench.files import write_atomically
+from ggbench.ops.errors import InputError
+from ggbench.records.run import Run
+
+
+def new_id() -> str:
+    """Random, so that commands running at once, or on other machines, never share a file."""
+    return secrets.token_hex(6)
+
+
+def encode(record: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(record), indent=2) + b"\n"
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+
+    @classmethod
+    def for_saving(cls, folder: Path) -> "Store":
+        folder = folder.expanduser()
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise InputError(
+                f"cannot save runs in {folder}: {error.strerror}. "
+                "Choose another --results-dir, or pass --no-save."
+            ) from error
+        return cls(folder)
+
+    def path(self, run: Run) -> Path:
+        return self.folder / f"{run.id}.json"
+
+    def save(self, run: Run) -> None:
+        write_atomically(self.path(run), encode(run))

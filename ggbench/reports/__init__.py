@@ -1,0 +1,1 @@
+"""Renders records. Nothing here prints."""

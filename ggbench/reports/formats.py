@@ -1,0 +1,66 @@
+"""The output formats. Each is a function and an entry."""
+
+import csv
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+from ggbench.records.store import encode
+from ggbench.reports.layout import Block, as_markdown, as_text
+
+Cell: TypeAlias = str | int | float | bool | None
+
+
+@dataclass(frozen=True)
+class Sheet:
+    columns: list[str]
+    rows: list[dict[str, Cell]]
+
+
+class Renderable(Protocol):
+    def blocks(self, for_sharing: bool) -> list[Block]:
+        """For people. What is shared must stand alone, and name no home folder."""
+
+    def document(self) -> object:
+        """For JSON."""
+
+    def sheet(self) -> Sheet:
+        """For CSV."""
+
+
+@dataclass(frozen=True)
+class Format:
+    render: Callable[[Renderable], str]
+    extensions: tuple[str, ...]
+    needs_byte_order_mark: bool = False
+
+    def file_encoding(self, text: str) -> str:
+        # Without the mark, Excel reads UTF-8 as the system's code page.
+        return "utf-8-sig" if self.needs_byte_order_mark and not text.isascii() else "utf-8"
+
+
+def _as_csv(report: Renderable) -> str:
+    sheet, text = report.sheet(), io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(sheet.columns)
+    writer.writerows([_csv_cell(row[column]) for column in sheet.columns] for row in sheet.rows)
+    return text.getvalue()
+
+
+def _csv_cell(value: Cell) -> Cell:
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, str) and (value.lstrip()[:1] in set("=+-@") or value[:1] in set("\t\r")):
+        return f"'{value}"  # else a spreadsheet runs it as a formula
+    return value
+
+
+FORMATS = {
+    "table": Format(lambda report: as_text(report.blocks(for_sharing=False)), (".txt",)),
+    "json": Format(lambda report: encode(report.document()).decode(), (".json",)),
+    "csv": Format(_as_csv, (".csv",), needs_byte_order_mark=True),
+    "markdown": Format(
+        lambda report: as_markdown(report.blocks(for_sharing=True)), (".md", ".markdown")
+    ),
+}

@@ -1,0 +1,134 @@
+"""A report's parts, and their layout as plain text and as Markdown."""
+
+import re
+import textwrap
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+WIDTH = 80
+MISSING = "-"
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    unit: str = ""
+    numeric: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({self.unit})" if self.unit else self.name
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[Column]
+    rows: list[list[str]]
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Statements:
+    """Sentences that each stand on their own."""
+
+    lines: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Verbatim:
+    """Lines to copy, such as a command. They are never wrapped."""
+
+    lines: list[str]
+
+
+Block: TypeAlias = Table | Heading | Statements | Verbatim
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that would move the cursor or reorder a line."""
+    if text.isprintable():
+        return text
+    return "".join(
+        ascii(character)[1:-1] if _is_control(character) else character for character in text
+    )
+
+
+def as_text(blocks: Sequence[Block]) -> str:
+    return "\n\n".join(filter(None, map(_text_block, blocks))) + "\n"
+
+
+def as_markdown(blocks: Sequence[Block]) -> str:
+    return "\n\n".join(filter(None, map(_markdown_block, blocks))) + "\n"
+
+
+def _is_control(character: str) -> bool:
+    reorders = unicodedata.bidirectional(character) in ("LRO", "RLO", "LRE", "RLE", "LRI", "RLI")
+    return reorders or unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp")
+
+
+def _text_block(block: Block) -> str:
+    match block:
+        case Heading(text):
+            return _wrap(text)
+        case Statements(lines):
+            return "\n".join(map(_wrap, lines))
+        case Verbatim(lines):
+            return "\n".join(f"  {printable(line)}" for line in lines)
+        case Table():
+            return _text_table(block)
+
+
+def _wrap(text: str) -> str:
+    return textwrap.fill(
+        printable(text),
+        WIDTH,
+        subsequent_indent="  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _text_table(table: Table) -> str:
+    from rich.cells import cell_len
+
+    header = [[column.name for column in table.columns]]
+    if any(column.unit for column in table.columns):
+        header.append([column.unit for column in table.columns])
+    rows = header + [list(map(printable, row)) for row in table.rows]
+    widths = [max(map(cell_len, cells)) for cells in zip(*rows, strict=True)]
+    gap = "  " if sum(widths) + 2 * (len(widths) - 1) <= WIDTH else " "
+
+    def pad(cell: str, column: Column, width: int) -> str:
+        padding = " " * (width - cell_len(cell))
+        return padding + cell if column.numeric else cell + padding
+
+    return "\n".join(gap.join(map(pad, row, table.columns, widths)).rstrip() for row in rows)
+
+
+def _markdown_block(block: Block) -> str:
+    match block:
+        case Heading(text):
+            return f"**{_escape(text.strip())}**"
+        case Statements(lines):
+            # A leading marker would turn the item into a heading or a nested list.
+            marker = re.compile(r"^\s*(\d*)([-+#.)])(?=[\s#-])")
+            return "\n".join("- " + marker.sub(r"\1\\\2", _escape(line)) for line in lines)
+        case Verbatim(lines):
+            fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", " ".join(lines)))])
+            return "\n".join([f"{fence}text", *map(printable, lines), fence])
+        case Table(columns, rows):
+            cells = [[_escape(column.title) for column in columns]]
+            cells.append(["---:" if column.numeric else ":---" for column in columns])
+            cells += [list(map(_escape, row)) for row in rows]
+            return "\n".join(f"| {' | '.join(row)} |" for row in cells)
+
+
+def _escape(text: str) -> str:
+    escaped = re.sub(r"[\\`*_\[\]|~$]", r"\\\g<0>", printable(text))
+    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

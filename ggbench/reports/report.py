@@ -1,0 +1,47 @@
+"""One run as a report."""
+
+from dataclasses import dataclass
+
+from ggbench.records.run import Run
+from ggbench.reports import machine, sentences
+from ggbench.reports.formats import Sheet
+from ggbench.reports.layout import Block, Statements, Verbatim
+from ggbench.reports.names import Row
+from ggbench.reports.sheets import case_sheet
+from ggbench.reports.tables import case_tables
+
+
+@dataclass(frozen=True)
+class RunReport:
+    run: Run
+
+    @property
+    def rows(self) -> list[Row]:
+        return [Row(self.run, case) for case in self.run.cases]
+
+    def blocks(self, for_sharing: bool) -> list[Block]:
+        run, rows = self.run, self.rows
+        blocks = [
+            *case_tables(rows),
+            Statements(sentences.comparison_sentences(rows, run.comparisons)),
+            Statements([sentences.method_sentence(run)]),
+        ]
+        return blocks + footer(run) if for_sharing else blocks
+
+    def document(self) -> object:
+        return self.run
+
+    def sheet(self) -> Sheet:
+        return case_sheet(self.rows, self.run.comparisons)
+
+
+def footer(run: Run) -> list[Block]:
+    """What a reader elsewhere needs in order to judge and repeat the run."""
+    label = f" ({run.label})" if run.label else ""
+    lines = [
+        f"Run {run.id}{label}, {run.created:%Y-%m-%d %H:%M %Z}, seed {run.settings.seed}.",
+        machine.machine_sentence(run.environment),
+        f"Versions: {machine.versions_text(machine.all_versions(run))}.",
+        *(f"Warning: {warning}" for warning in run.warnings),
+    ]
+    return [Statements(lines), *([Verbatim([run.command])] if run.command else [])]

@@ -1,0 +1,67 @@
+"""Cases as CSV rows. The columns are the same whatever the ops."""
+
+from collections.abc import Sequence
+
+from ggbench.records.run import Comparison
+from ggbench.reports import names
+from ggbench.reports.formats import Cell, Sheet
+from ggbench.reports.names import Row
+
+_RUN_COLUMNS = ["id", "label", "created", "complete", "processor"]
+_IDENTITY_COLUMNS = [
+    *("case", "op", "dtype", "shape", "elements", "params", "backend", "device", "device_name"),
+    *("threads", "inplace", "build", "library_path"),
+]
+_FIGURE_COLUMNS = [
+    *("status", "reason", "rounds", "samples", "median_s", "spread", "min_s", "max_s"),
+    *("bytes_moved", "bandwidth_gbs", "fits_in_cache", "input_bytes", "planned_bytes"),
+    *("host_peak_bytes", "vram_peak_bytes", "verified", "head"),
+]
+_COMPARISON_COLUMNS = [
+    *("baseline", "time_ratio", "interval_low", "interval_high", "verdict", "memory_ratio"),
+]
+
+
+def case_sheet(rows: Sequence[Row], comparisons: Sequence[Comparison]) -> Sheet:
+    """One row per case. A case with several baselines shows the first; JSON has them all."""
+    first = {comparison.case: comparison for comparison in reversed(comparisons)}
+    return Sheet(
+        _RUN_COLUMNS + _IDENTITY_COLUMNS + _FIGURE_COLUMNS + _COMPARISON_COLUMNS,
+        [_cells(row, n) | _comparison_cells(first.get(n)) for n, row in enumerate(rows)],
+    )
+
+
+def _cells(row: Row, number: int) -> dict[str, Cell]:
+    run, case = row.run, row.case
+    samples = [sample for one in case.samples_s for sample in one]
+    derived: dict[str, Cell] = {
+        "id": run.id,
+        "label": run.label,
+        "created": run.created.isoformat(timespec="seconds"),
+        "complete": run.complete,
+        "processor": run.environment.processor,
+        "case": number,
+        "shape": "x".join(map(str, case.shape)),
+        "params": " ".join(f"{k}={names.param_text(k, v)}" for k, v in case.params.items()),
+        "rounds": len(case.samples_s),
+        "samples": len(samples),
+        "min_s": min(samples, default=None),
+        "max_s": max(samples, default=None),
+        "head": " ".join(map(str, case.head or [])),
+    }
+    stored = (name for name in _IDENTITY_COLUMNS + _FIGURE_COLUMNS if name not in derived)
+    return derived | {name: getattr(case, name) for name in stored}
+
+
+def _comparison_cells(comparison: Comparison | None) -> dict[str, Cell]:
+    if comparison is None:
+        return dict.fromkeys(_COMPARISON_COLUMNS)
+    low, high = comparison.interval or (None, None)
+    return {
+        "baseline": comparison.baseline,
+        "time_ratio": comparison.time_ratio,
+        "interval_low": low,
+        "interval_high": high,
+        "verdict": comparison.verdict,
+        "memory_ratio": comparison.memory_ratio,
+    }

@@ -1,0 +1,134 @@
+"""The table of cases, and the notes under it."""
+
+from collections.abc import Callable, Sequence
+
+from ggbench.records.run import CaseRecord
+from ggbench.reports import names
+from ggbench.reports.layout import MISSING, Block, Column, Heading, Statements, Table
+from ggbench.reports.names import Row
+from ggbench.units import format_mib, plural, significant, time_unit
+
+Field = tuple[Column, Callable[[Row], str]]
+
+
+def case_tables(rows: Sequence[Row]) -> list[Block]:
+    """One table for each op with its parameters."""
+    sections: dict[str, list[Row]] = {}
+    for row in rows:
+        sections.setdefault(names.op_name(row.case), []).append(row)
+    blocks: list[Block] = []
+    for section in sections.values():
+        fields = _identity(section) + _figures(section)
+        cells = [[cell(row) for _, cell in fields] for row in section]
+        blocks += [Heading(_title(section)), Table([column for column, _ in fields], cells)]
+    return [*blocks, Statements(_notes(rows))]
+
+
+def status_word(case: CaseRecord) -> str:
+    return case.status.replace("_", " ")
+
+
+def _distinct(rows: Sequence[Row], value: Callable[[CaseRecord], object]) -> list[object]:
+    return list(dict.fromkeys(value(row.case) for row in rows if value(row.case) is not None))
+
+
+def _title(rows: Sequence[Row]) -> str:
+    case, parts = rows[0].case, [names.op_name(rows[0].case)]
+    if len(_distinct(rows, names.shape_name)) == 1:
+        shape = names.shape_name(case)
+        parts[0] += f" of {plural(case.elements, 'element')}"
+        parts[0] += "" if shape == str(case.elements) else f" ({shape})"
+    if all(row.case.inplace for row in rows):
+        parts.append("in place")
+    if len(threads := _distinct(rows, lambda case: case.threads)) == 1:
+        parts.append(plural(int(str(threads[0])), "thread"))
+    parts.append(" and ".join(map(str, _distinct(rows, lambda case: case.device_name))))
+    return ", ".join(filter(None, parts))
+
+
+def _identity(rows: Sequence[Row]) -> list[Field]:
+    """Dtype and backend, and any other setting that differs between the rows."""
+
+    def differs(value: Callable[[CaseRecord], object]) -> bool:
+        return len(_distinct(rows, value)) > 1
+
+    flat = all(row.case.shape[0] == row.case.elements for row in rows)
+    size: Field = Column("elements", numeric=True), lambda row: f"{row.case.elements:,}"
+    candidates: list[tuple[bool, Field]] = [
+        (differs(names.shape_name), size if flat else (Column("shape"), names.TRAITS["shape"])),
+        (any(row.run_name for row in rows), (Column("run"), names.TRAITS["run"])),
+        (True, (Column("dtype"), names.TRAITS["dtype"])),
+        (True, (Column("backend"), names.TRAITS["backend"])),
+        ("device" in names.varying(rows), (Column("device"), names.TRAITS["device"])),
+        (
+            differs(lambda case: case.threads),
+            (Column("threads", numeric=True), lambda row: str(row.case.threads or MISSING)),
+        ),
+        (
+            differs(lambda case: case.inplace),
+            (Column("inplace"), lambda row: "yes" if row.case.inplace else "no"),
+        ),
+    ]
+    return [field for shown, field in candidates if shown]
+
+
+def _figures(rows: Sequence[Row]) -> list[Field]:
+    def memory(name: str, size: Callable[[CaseRecord], int | None]) -> Field:
+        def cell(row: Row) -> str:
+            return MISSING if (size_bytes := size(row.case)) is None else format_mib(size_bytes)
+
+        return Column(name, "MiB", numeric=True), cell
+
+    tensors = memory("tensors", lambda case: case.planned_bytes)
+    if any(row.case.status == "planned" for row in rows):
+        return [
+            memory("inputs", lambda case: case.input_bytes),
+            tensors,
+            memory("moved", lambda case: case.bytes_moved),
+            (Column("status"), lambda row: status_word(row.case)),
+        ]
+    unit, scale = time_unit(min((r.case.median_s for r in rows if r.case.median_s), default=1e-3))
+    any_cached = any(_is_cached(row.case) for row in rows)
+
+    def time(row: Row) -> str:
+        median_s = row.case.median_s
+        return significant(median_s * scale) if median_s else status_word(row.case)
+
+    def spread(row: Row) -> str:
+        return MISSING if row.case.spread is None else f"±{row.case.spread:.1%}"
+
+    def bandwidth(row: Row) -> str:
+        mark = "*" if _is_cached(row.case) else " " * any_cached
+        return (significant(row.case.bandwidth_gbs) if row.case.bandwidth_gbs else MISSING) + mark
+
+    return [
+        (Column("time", unit, numeric=True), time),
+        (Column("spread", numeric=True), spread),
+        (Column("bandwidth", "GB/s", numeric=True), bandwidth),
+        tensors,
+        memory("host peak", lambda case: case.host_peak_bytes),
+        memory("VRAM", lambda case: case.vram_peak_bytes),
+    ]
+
+
+def _is_cached(case: CaseRecord) -> bool:
+    return bool(case.fits_in_cache) and case.status == "ok"
+
+
+def _notes(rows: Sequence[Row]) -> list[str]:
+    notes = []
+    if any(_is_cached(row.case) for row in rows):
+        notes.append("* The tensors fit in the last-level cache: this is not memory's bandwidth.")
+    named = list(zip(names.case_names(rows), (row.case for row in rows), strict=True))
+    troubles: dict[str, list[str]] = {}
+    for name, case in named:
+        if case.reason:
+            troubles.setdefault(f"{status_word(case)}: {case.reason}", []).append(name)
+    for trouble, who in troubles.items():
+        subject = ", ".join(who) if len(who) <= 3 else f"{who[0]} and {len(who) - 1} more"
+        notes.append(f"{subject} - {trouble}")
+    for name, case in named:
+        if case.head:
+            values = (value if isinstance(value, str) else f"{value:.7g}" for value in case.head)
+            notes.append(f"First results of {name}: {' '.join(values)}")
+    return notes

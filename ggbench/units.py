@@ -1,0 +1,37 @@
+"""Numbers as people read them."""
+
+import math
+
+MIB = 1 << 20
+SUFFIXES = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
+
+
+def format_count(elements: int) -> str:
+    """Exactly, and so that it can be typed back: `500M`, `1000`."""
+    for suffix, unit in reversed(SUFFIXES.items()):
+        if elements % unit == 0:
+            return f"{elements // unit}{suffix}"
+    return str(elements)
+
+
+def format_mib(size_bytes: int) -> str:
+    mib = size_bytes / MIB
+    if mib >= 10 or mib == 0:
+        return f"{mib:,.0f}"
+    return f"{mib:.2f}" if mib >= 0.005 else "<0.01"
+
+
+def significant(value: float, digits: int = 3) -> str:
+    """Without an exponent, and without cutting digits before the point."""
+    rounded = float(f"{value:.{digits}g}")
+    places = digits - 1 - math.floor(math.log10(rounded)) if rounded > 0 else 0
+    return f"{value:,.{max(0, places)}f}"
+
+
+def time_unit(shortest_s: float) -> tuple[str, float]:
+    """The unit for a column of times, and how many of it make a second."""
+    return ("s", 1) if shortest_s >= 1 else ("ms", 1e3) if shortest_s >= 1e-3 else ("µs", 1e6)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

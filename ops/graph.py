@@ -1,0 +1,52 @@
+"""The ops that some outputs need, in an order that can run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ggbench.ops.errors import InputError
+from ggbench.ops.tensors import Op, Tensor, require_tensors
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    # Sources come before their users, which also keeps pickling shallow.
+    inputs: tuple[Tensor, ...]
+    nodes: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]  # may be views
+
+    @classmethod
+    def of(cls, outputs: Tensor | Sequence[Tensor]) -> Graph:
+        wanted = tuple(outputs) if isinstance(outputs, Sequence) else (outputs,)
+        require_tensors("a graph", *wanted)
+        if not wanted:
+            raise InputError("the list of outputs is empty. Pass at least one tensor.")
+        ordered: dict[Tensor, None] = {}
+        pending = [output.storage for output in reversed(wanted)]
+        while pending:
+            sources = (source.storage for source in pending[-1].sources)
+            if missing := next((source for source in sources if source not in ordered), None):
+                pending.append(missing)
+            else:
+                ordered[pending.pop()] = None
+        inputs = tuple(tensor for tensor in ordered if tensor.op is None)
+        return cls(inputs, tuple(tensor for tensor in ordered if tensor.op), wanted)
+
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        """The nodes whose memory the outputs show."""
+        return tuple(dict.fromkeys(output.storage for output in self.outputs if output.storage.op))
+
+    @property
+    def input_bytes(self) -> int:
+        return sum(tensor.size_bytes for tensor in self.inputs)
+
+    @property
+    def bytes_moved(self) -> int:
+        return sum(op_of(node).bytes_moved(node) for node in self.nodes)
+
+
+def op_of(node: Tensor) -> Op:
+    assert node.op is not None
+    return node.op

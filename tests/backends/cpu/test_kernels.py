@@ -1,0 +1,148 @@
+import itertools
+import re
+import resource
+import threading
+import time
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ggbench import measure, ops
+from ggbench.backends.cpu.backend import CpuProgram, generate
+from ggbench.backends.cpu.pool import pool_module
+from ggbench.backends.cpu.target import Target
+from ggbench.backends.cpu.tuning import Tuning
+from ggbench.ops.graph import Graph
+from ggbench.ops.planner import plan_memory
+from tests.helpers import (
+    BINARY,
+    DTYPES,
+    assert_same_bits,
+    binary_problems,
+    every_value,
+    plain_binary,
+    random_values,
+)
+
+X86 = "x86_64-unknown-linux-gnu"
+TARGETS = {
+    "avx512": Target(X86, "skylake-avx512", "+avx,+avx2,+avx512f,+avx512bw,+f16c,+fma"),
+    "avx2": Target(X86, "haswell", "+avx,+avx2,+f16c,+fma"),
+    "plain": Target(X86, "x86-64"),
+    "arm": Target("aarch64-unknown-linux-gnu", "generic", "+neon"),
+}
+HOST = Target.host()
+RUNNABLE = {"host": HOST, "baseline": Target(HOST.triple, "x86-64" if HOST.is_x86 else "generic")}
+# With caches this small, small tensors take the paths of large ones.
+TINY_CACHES = replace(Tuning.for_host(3), first_level_bytes=1, last_level_bytes=1)
+AWKWARD = [0.0, -0.0, 1, -1, 3, 1 / 3, 2**-24, 2**-14, 1 + 2**-10, 2**-133, 65504, 3e38]
+AWKWARD += [np.inf, -np.inf, np.nan, 2**-11, 2**-8]
+
+
+def run(out, inputs, target=HOST, tuning=TINY_CACHES, inplace=False):
+    with closing(CpuProgram(plan_memory(Graph.of(out), inplace), target, tuning)) as program:
+        program.allocate()
+        for tensor, values in inputs.items():
+            program.write(tensor, 0, values.ravel())
+        program.run()
+        return program.read(out, 0, out.elements).copy()
+
+
+def assembly(out, target, tuning=TINY_CACHES):
+    return target.assembly(generate(plan_memory(Graph.of(out)), target, tuning)[0])
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_all_65536_values_against_awkward_operands(dtype, target):
+    for name, b_dtype in itertools.product(BINARY, [dtype, "f32"]):
+        a, b = ops.tensor(dtype, (65536, len(AWKWARD))), ops.tensor(b_dtype, (1, len(AWKWARD)))
+        x = np.tile(every_value(dtype), (len(AWKWARD), 1))
+        y = b.dtype.narrow(np.array(AWKWARD)[:, None])
+        result = run(getattr(ops, name)(a, b), {a: x, b: y}, RUNNABLE[target])
+        assert_same_bits(result, plain_binary(name, x, y))
+
+
+@given(binary_problems(), st.booleans(), st.sampled_from(list(RUNNABLE.values())))
+def test_streamed_threaded_and_in_place_paths(problem, inplace, target):
+    out, inputs, expected = problem
+    assert_same_bits(run(out, inputs, target, inplace=inplace), expected)
+
+
+@pytest.mark.parametrize("length", [1, 2, 31, 33, 8200, 3_000_017])
+def test_any_length_on_more_threads_than_there_is_work(length):
+    a, b = ops.tensor("f32", (length, 3)), ops.tensor("f16", (length,))
+    inputs = {a: random_values(a, 1), b: random_values(b, 2)}
+    assert_same_bits(run(ops.sub(a, b), inputs), plain_binary("sub", *inputs.values()))
+
+
+@pytest.mark.parametrize(
+    ("target", "wanted"),
+    [
+        ("avx512", [r"vdivps.*zmm", r"vcvtph2ps.*zmm", r"vmovnt"]),
+        ("avx2", [r"vdivps.*ymm", r"vcvtph2ps", r"vmovnt", "sfence"]),
+        ("plain", [r"\bdivps", r"movnt"]),
+        ("arm", [r"fdiv\s+v\d+\.4s", "fcvtl", "fcvtn"]),
+    ],
+)
+def test_other_processors_get_vector_code_and_no_library_calls(target, wanted):
+    outs = [ops.div(ops.tensor(a, (999, 9)), ops.tensor("f16", (999,))) for a in DTYPES]
+    text = assembly(outs, TARGETS[target])
+    assert [pattern for pattern in wanted if not re.search(pattern, text)] == []
+    assert not re.search(r"\bcallq?\b|\bbl\b|__extend|__trunc", text)
+    assert "serve" in TARGETS[target].assembly(pool_module(TARGETS[target]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "b_shape"),
+    [
+        ((8201, 99), (8201,)),
+        ((8201, 99), (1, 99)),
+        ((8201, 99), (1,)),
+        ((3, 9999), (3,)),
+        ((3, 9999), (1, 9999)),
+    ],
+)
+def test_broadcasts_run_on_the_vector_path(shape, b_shape):
+    out = ops.mul(ops.tensor("f16", shape), ops.tensor("f16", b_shape))
+    assert len(re.findall(r"vmulps.*ymm", assembly(out, TARGETS["avx2"]))) >= 4
+
+
+def test_data_that_fits_in_cache_is_not_streamed():
+    out = ops.add(ops.tensor("f32", (4096,)), ops.tensor("f32", (4096,)))
+    assert "movnt" not in assembly(out, TARGETS["avx2"], Tuning.for_host(1))
+
+
+def test_a_run_takes_almost_no_page_faults():
+    out = ops.add(ops.tensor("f32", (16 << 20,)), ops.tensor("f32", (16 << 20,)))
+    with closing(CpuProgram(plan_memory(Graph.of(out)), HOST, Tuning.for_host(2))) as program:
+        program.allocate()
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        program.run()
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 16
+
+
+def test_threads_wake_from_sleep_and_leave_on_close():
+    a = ops.tensor("f32", (4096,))
+    out, threads_before = ops.add(a, a), threading.active_count()
+    with closing(CpuProgram(plan_memory(Graph.of(out)), HOST, TINY_CACHES)) as program:
+        program.allocate()
+        for turn in range(200):
+            program.fill(a, np.float32([turn] * 4096))
+            time.sleep(turn % 8 * 2e-4)  # around the moment at which spinning ends
+            program.run()
+            assert (program.read(out, 0, 4096) == 2 * turn).all()
+    assert threading.active_count() == threads_before
+
+
+@pytest.mark.skipif(psutil.virtual_memory().available < 8 << 30, reason="needs 8 GiB of memory")
+def test_indexes_pass_2_to_the_31():
+    out = ops.add(ops.tensor("f16", (176384, 12200)), ops.tensor("f16", (1, 12200)))
+    assert out.elements > 2**31
+    (case,) = measure(out, "cpu", inplace=True, rounds=1, samples=1, warmup=1).cases
+    assert (case.status, case.reason) == ("ok", None)

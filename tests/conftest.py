@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import fakes
+from tests.helpers import run_in_process
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    """No test sees another's runs, or the developer's."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("GGBENCH_RESULTS_DIR", raising=False)
+    root = str(Path(__file__).parent.parent)
+    monkeypatch.setenv("PYTHONPATH", root, prepend=os.pathsep)
+
+
+@pytest.fixture
+def cli(monkeypatch, capfd):
+    """Runs a command line in this process, with the faulty backends of `fakes` available."""
+    for entry in fakes.ENTRIES:
+        monkeypatch.setitem(fakes.registry.BACKENDS, entry.name, entry)
+    return lambda line, *more: run_in_process(line, more, monkeypatch, capfd)

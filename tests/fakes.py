@@ -1,0 +1,102 @@
+"""Backends with one fault each. `python -m tests.fakes ARGS` is ggbench with them registered."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+
+from ggbench.backends import registry
+from ggbench.backends.peers.numpy_peer import NumpyBackend, NumpyProgram
+
+
+class FaultyProgram(NumpyProgram):
+    def __init__(self, plan, fault):
+        super().__init__(plan, threads=1)
+        self.fault = fault
+
+    def allocate(self):
+        super().allocate()
+        correct, result = self.run, self.flat(self.plan.graph.results[0])
+        self.run = lambda: self.fault(correct, result)
+
+
+class Faulty(NumpyBackend):
+    def prepare(self, plan, device, threads):
+        return FaultyProgram(plan, self.fault)
+
+
+class OffByOneBit(Faulty):
+    def fault(self, correct, result):
+        correct()
+        result.view(np.uint8)[-result.itemsize] ^= 1
+
+
+class Idle(Faulty):
+    def fault(self, correct, result):
+        pass
+
+
+class Killed(Faulty):
+    def fault(self, correct, result):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Aborts(Faulty):
+    def fault(self, correct, result):
+        os.write(2, b"assertion failed: rows are contiguous\n")
+        os.abort()
+
+
+class Raises(Faulty):
+    def fault(self, correct, result):
+        raise ZeroDivisionError("no lanes")
+
+
+class Hangs(Faulty):
+    """On large tensors only, so that a sweep gets some way first."""
+
+    def fault(self, correct, result):
+        correct()
+        if len(result) > 1000:
+            Path("hanging.pid").write_text(str(os.getpid()))
+            time.sleep(600)
+
+
+class Chatty(Faulty):
+    def prepare(self, plan, device, threads):
+        os.write(1, b"native chatter\n")
+        return NumpyProgram(plan, threads)
+
+
+class Greedy(Faulty):
+    def fault(self, correct, result):
+        np.ones(64 << 20, np.uint8)
+        correct()
+
+
+class Logs(Faulty):
+    def fault(self, correct, result):
+        with Path("calls.log").open("a") as log:
+            print(os.getpid(), "start", file=log, flush=True)
+            time.sleep(0.025)
+            correct()
+            print(os.getpid(), "end", file=log, flush=True)
+
+
+class Refuses(NumpyBackend):
+    def unsupported(self, graph, device):
+        return "it only does convolutions"
+
+
+ENTRIES = [
+    registry.Entry(kind.__name__.lower(), f"tests.fakes:{kind.__name__}")
+    for kind in (*Faulty.__subclasses__(), Refuses)
+] + [registry.Entry("absent", "no_such_package:Backend", extra="absent")]
+
+if __name__ == "__main__":
+    from ggbench.cli.main import main
+
+    registry.BACKENDS.update({entry.name: entry for entry in ENTRIES})
+    main()

@@ -1,0 +1,97 @@
+import json
+import shlex
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+from ggbench import ops
+from ggbench.cli.main import main
+from ggbench.ops.dtypes import DType, bits
+
+DTYPES = ["f32", "f16", "bf16"]
+BINARY = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
+QUICK = "--rounds 1 --samples 2 --warmup 1"
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return strict_json(self.out)
+
+    @property
+    def message(self):
+        """stderr without its line wrapping."""
+        return " ".join(self.err.split())
+
+    @property
+    def text(self):
+        return " ".join(self.out.split())
+
+
+def strict_json(text):
+    return json.loads(text, parse_constant=lambda name: pytest.fail(f"{name} in JSON"))
+
+
+def run_in_process(line, more, monkeypatch, capfd):
+    monkeypatch.setattr(sys, "argv", ["ggbench", *shlex.split(line), *map(str, more)])
+    with pytest.raises(SystemExit) as stopped:
+        main()
+    return Result(stopped.value.code or 0, *capfd.readouterr())
+
+
+def random_values(tensor, seed=0):
+    values = np.random.default_rng(seed).normal(0, 3, tensor.shape[::-1])
+    return tensor.dtype.narrow(values)
+
+
+def every_value(dtype):
+    return np.arange(65536, dtype=np.uint16).view(DType(dtype).numpy)
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.dtype, actual.size) == (expected.dtype, expected.size)
+    actual, expected = actual.ravel(), expected.ravel()
+    with np.errstate(invalid="ignore"):
+        differ = (bits(actual) != bits(expected)) & ~(np.isnan(actual) & np.isnan(expected))
+    assert not differ.any(), (np.flatnonzero(differ)[:4], actual[differ][:4], expected[differ][:4])
+
+
+def plain_binary(name, a, b):
+    """ggml's rule on whole NumPy arrays, sharing no code with the op layer."""
+    tiled = np.tile(b, [whole // part for whole, part in zip(a.shape, b.shape, strict=True)])
+    with np.errstate(all="ignore"):
+        return BINARY[name](a.astype(np.float32), tiled.astype(np.float32)).astype(a.dtype)
+
+
+def plain_permute(array, axes):
+    return np.moveaxis(array, [3, 2, 1, 0], [3 - axis for axis in axes])
+
+
+@st.composite
+def operands(draw, shape, seed):
+    """A tensor of `shape`, perhaps a view; with its storage's values and its own."""
+    axes = draw(st.just((0, 1, 2, 3)) | st.permutations(range(4)))
+    storage = ops.tensor(draw(st.sampled_from(DTYPES)), [shape[axis] for axis in axes])
+    values = random_values(storage, seed)
+    return ops.permute(storage, axes), {storage: values}, plain_permute(values, axes)
+
+
+@st.composite
+def binary_problems(draw):
+    """An output, its inputs' values and the right result."""
+    first = draw(st.sampled_from([1, 2, 3, 6, 8, 12, 31, 32, 33, 64, 100, 600]))
+    shape = [first, *(draw(st.sampled_from([1, 1, 2, 3, 4, 6, 35])) for _ in range(2))]
+    shape.append(draw(st.integers(1, 3)))
+    tile = [draw(st.sampled_from([n, *(d for d in range(1, n) if n % d == 0)])) for n in shape]
+    a, a_input, a_values = draw(operands(shape, 1))
+    b, b_input, b_values = draw(operands(tile, 2))
+    name = draw(st.sampled_from(list(BINARY)))
+    return getattr(ops, name)(a, b), a_input | b_input, plain_binary(name, a_values, b_values)
