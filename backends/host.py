@@ -65,5 +65,5 @@ class HostProgram(Program):
     def read(self, tensor: Tensor, start: int, count: int) -> Array:
         return self.flat(tensor)[start : start + count]
 
-    def close(self) -> None:
-        self.buffer = np.empty(0, np.uint8)
+    def release(self) -> None:
+        self.buffer, self.run = np.empty(0, np.uint8), lambda: None

@@ -1,13 +1,16 @@
 """What the harness asks of a backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from ggbench.ops.dtypes import Array
 from ggbench.ops.graph import Graph
 from ggbench.ops.planner import Plan
 from ggbench.ops.tensors import Tensor
+
+Step: TypeAlias = Callable[[], object]
 
 
 class UnavailableError(RuntimeError):
@@ -22,6 +25,52 @@ class Device:
     total_bytes: int | None = None
     free_bytes: int | None = None
     cache_bytes: int | None = None  # of the last level
+    pci_bus_id: str | None = None
+    busy: bool = False  # whether another process is computing on it
+    nominal_bandwidth_gbs: float | None = None
+
+    @property
+    def ordinal(self) -> int:
+        return int(self.id.removeprefix("cuda:"))
+
+    @property
+    def identity(self) -> str:
+        """Equal for one piece of hardware, whichever backend lists it."""
+        return self.pci_bus_id.lower()[-10:] if self.pci_bus_id else self.id
+
+    def is_same(self, other: "Device") -> bool:
+        return self.identity == other.identity
+
+
+def best_device(devices: Sequence[Device]) -> Device:
+    """The first idle card; failing that any card, and then the processor."""
+    return min(devices, key=lambda device: (not device.is_card, device.busy))
+
+
+def find_device(devices: Sequence[Device], spelling: str) -> Device | None:
+    """By id in any letter case. `0` is `cuda:0`, and `cuda` or `gpu` is the best card."""
+    wanted, cards = str(spelling).strip().lower(), [device for device in devices if device.is_card]
+    if wanted in ("cuda", "gpu") and cards:
+        return best_device(cards)
+    return next((d for d in devices if d.id.lower() in (wanted, f"cuda:{wanted}")), None)
+
+
+class Card(ABC):
+    """What timing and metering need from the library that drives a card."""
+
+    source: str  # where `free_bytes` comes from
+
+    @abstractmethod
+    def free_bytes(self) -> int:
+        """The library's own figure, for when NVML cannot answer."""
+
+    @abstractmethod
+    def flush_cache(self) -> None:
+        """Queue a write that fills the L2 cache."""
+
+    @abstractmethod
+    def time_on_card(self, run: Step) -> float | None:
+        """Seconds between events queued around `run`; None if the library has no events."""
 
 
 class Program(ABC):
@@ -29,7 +78,8 @@ class Program(ABC):
 
     # Starts the graph once, and may return before the work is done. `allocate` sets it. As an
     # attribute it can be a native call itself, with no Python frame to show in a short timing.
-    run: Callable[[], object]
+    run: Step
+    card: Card | None = None
 
     @abstractmethod
     def allocate(self) -> None:
@@ -41,8 +91,15 @@ class Program(ABC):
 
     def fill(self, tensor: Tensor, block: Array) -> None:
         """Repeat flat `block` through the whole of an input or a result."""
-        for start in range(0, tensor.elements, len(block)):
-            self.write(tensor, start, block[: tensor.elements - start])
+        done = min(len(block), tensor.elements)
+        self.write(tensor, 0, block[:done])
+        while done < tensor.elements:
+            self.repeat(tensor, done, min(done, tensor.elements - done))
+            done *= 2
+
+    def repeat(self, tensor: Tensor, start: int, count: int) -> None:
+        """Copy the tensor's first `count` elements to `start`. A card does this on its own."""
+        self.write(tensor, start, self.read(tensor, 0, count))
 
     @abstractmethod
     def read(self, tensor: Tensor, start: int, count: int) -> Array:
@@ -51,8 +108,13 @@ class Program(ABC):
     def synchronize(self) -> None:  # noqa: B027
         """Wait until all that `run` started is done."""
 
-    def close(self) -> None:  # noqa: B027
-        """Give back memory and threads."""
+    @abstractmethod
+    def release(self) -> None:
+        """Give back the tensors' memory. `allocate` may follow."""
+
+    def close(self) -> None:
+        """Give back everything."""
+        self.release()
 
 
 class Backend(ABC):
@@ -78,3 +140,13 @@ class Backend(ABC):
     @abstractmethod
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
         """Compile a supported graph."""
+
+
+def in_sequence(steps: Sequence[Step]) -> Step:
+    """One call for all steps. A lone step is its own call, so that it pays for no wrapper."""
+
+    def run() -> None:
+        for step in steps:
+            step()
+
+    return steps[0] if len(steps) == 1 else run

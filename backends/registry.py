@@ -23,8 +23,7 @@ class Entry:
             if self.extra is None:
                 raise
             raise UnavailableError(
-                f"the package {error.name} is not installed. "
-                f'In ggbench\'s folder run: pip install ".[{self.extra}]"'
+                f"the package {error.name} is not installed. {install_command(self.extra)}"
             ) from error
         return backend
 
@@ -33,8 +32,10 @@ BACKENDS = {
     entry.name: entry
     for entry in (
         Entry("cpu", "ggbench.backends.cpu.backend:CpuBackend"),
+        Entry("cuda", "ggbench.backends.cuda.backend:CudaBackend"),
         Entry("numpy", "ggbench.backends.peers.numpy_peer:NumpyBackend"),
         Entry("torch", "ggbench.backends.peers.torch_peer:TorchBackend", "torch", process_mib=350),
+        Entry("cupy", "ggbench.backends.peers.cupy_peer:CupyBackend"),
     )
 }
 AUTO = "auto"
@@ -45,3 +46,7 @@ def backend_name(spelling: str) -> str:
     if name != AUTO and name not in BACKENDS:
         raise unknown("backend", str(spelling), [AUTO, *BACKENDS])
     return name
+
+
+def install_command(extra: str) -> str:
+    return f'In the ggbench folder run: pip install ".[{extra}]"'

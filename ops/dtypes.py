@@ -40,10 +40,14 @@ class DType(StrEnum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        import ml_dtypes
         import numpy as np
 
-        return np.dtype(ml_dtypes.bfloat16 if self is DType.BF16 else self.long_name)
+        if self is DType.BF16:
+            import ml_dtypes  # only here: some releases take a second to import
+
+            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return bfloat16
+        return np.dtype(self.long_name)
 
     def narrow(self, values: Array) -> Array:
         """Round as a kernel does: to f32, then to this dtype."""

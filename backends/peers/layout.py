@@ -1,13 +1,9 @@
 """How array libraries, whose axes are ggml's reversed, see a graph's tensors."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from ggbench.ops.loops import loop_nest
 from ggbench.ops.tensors import Tensor
-
-Step: TypeAlias = Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -42,13 +38,3 @@ def broadcast_layouts(node: Tensor) -> tuple[Layout, list[Layout]]:
         for which, source in enumerate(node.sources)
     ]
     return Layout(node, tuple(loop.length for loop in loops), tuple(packed[1:])), operands
-
-
-def in_sequence(steps: Sequence[Step]) -> Step:
-    """One call for all steps. A lone step is its own call, so a peer pays for no wrapper."""
-
-    def run() -> None:
-        for step in steps:
-            step()
-
-    return steps[0] if len(steps) == 1 else run

@@ -1,12 +1,13 @@
 """NumPy as a peer."""
 
-import ml_dtypes
+from importlib.metadata import version
+
 import numpy as np
 
 from ggbench.backends.host import HostProgram, host_device
-from ggbench.backends.peers.layout import Layout, in_sequence
+from ggbench.backends.peers.layout import Layout
 from ggbench.backends.peers.ufuncs import ufunc_step
-from ggbench.backends.protocol import Backend, Device, Program
+from ggbench.backends.protocol import Backend, Device, Program, in_sequence
 from ggbench.ops.dtypes import Array
 from ggbench.ops.planner import Plan
 
@@ -16,7 +17,7 @@ class NumpyBackend(Backend):
         return [host_device()]
 
     def versions(self) -> dict[str, str]:
-        return {"numpy": np.__version__, "ml_dtypes": ml_dtypes.__version__}
+        return {"numpy": np.__version__, "ml_dtypes": version("ml_dtypes")}
 
     def threads_used(self, requested: int) -> int:
         return 1

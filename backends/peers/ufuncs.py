@@ -5,7 +5,8 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from ggbench.backends.peers.layout import Layout, Step, broadcast_layouts
+from ggbench.backends.peers.layout import Layout, broadcast_layouts
+from ggbench.backends.protocol import Step
 from ggbench.ops.graph import op_of
 from ggbench.ops.tensors import Tensor
 

@@ -9,7 +9,7 @@ def devices(output: OutputOptions) -> None:
     from ggbench.cli.output import Destination
     from ggbench.cli.progress import ProgressListener
     from ggbench.harness.environment import capture_environment
-    from ggbench.harness.placement import Prober
+    from ggbench.harness.probe import Prober
     from ggbench.reports.devices import BackendRow, DevicesReport
 
     destination = Destination.choose(output)

@@ -1,13 +1,20 @@
 """Runs a graph once in this process, on the caller's own arrays."""
 
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ggbench.backends import limits, registry
-from ggbench.backends.protocol import Backend, Device, Program, UnavailableError
+from ggbench.backends.protocol import (
+    Backend,
+    Device,
+    Program,
+    UnavailableError,
+    best_device,
+    find_device,
+)
 from ggbench.harness.experiment import MAX_THREADS, require_between
 from ggbench.ops.dtypes import Array
 from ggbench.ops.errors import InputError, unknown
@@ -27,7 +34,7 @@ def run_once(
     if threads is not None:
         require_between("threads", threads, 1, MAX_THREADS)
     values = {tensor: _flat_input(tensor, inputs) for tensor in graph.inputs}
-    backend, device = _choose(registry.backend_name(backend_name), device_id)
+    backend, device = _choose(registry.backend_name(backend_name), device_id, threads)
     if reason := backend.unsupported(graph, device):
         raise InputError(f"{backend_name} cannot run this graph: {reason}. Try backend='cpu'.")
     plan = plan_memory(graph)
@@ -46,15 +53,22 @@ def run_once(
         return [_copy_out(program, output) for output in graph.outputs]
 
 
-def _choose(name: str, device_id: str | None) -> tuple[Backend, Device]:
+def _choose(name: str, device_id: str | None, threads: int | None) -> tuple[Backend, Device]:
+    if name == registry.AUTO:
+        if device_id is None and threads is None:
+            with suppress(InputError):
+                return _choose("cuda", None, None)
+        name = "cpu" if device_id in (None, "cpu") else "cuda"
     try:
-        backend = registry.BACKENDS["cpu" if name == registry.AUTO else name].load()
-        devices = {device.id: device for device in backend.devices()}
+        backend = registry.BACKENDS[name].load()
+        devices = backend.devices()
     except UnavailableError as error:
         raise InputError(f"backend {name} is not available: {error}") from error
-    if device_id is not None and device_id not in devices:
-        raise unknown("device", device_id, devices)
-    return backend, devices[device_id or next(iter(devices))]
+    if device_id is None:
+        return backend, devices[0] if threads else best_device(devices)
+    if device := find_device(devices, device_id):
+        return backend, device
+    raise unknown("device", str(device_id), [device.id for device in devices])
 
 
 def _flat_input(tensor: Tensor, inputs: Mapping[Tensor, ArrayLike]) -> Array:

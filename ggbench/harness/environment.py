@@ -30,8 +30,3 @@ def capture_environment() -> Environment:
             "numpy": np.__version__,
         },
     )
-
-
-def busy_cpus() -> float:
-    """How many CPUs other programs keep busy just now. The load average lags by a minute."""
-    return sum(psutil.cpu_percent(interval=0.1, percpu=True)) / 100

@@ -11,7 +11,15 @@ from ggbench.ops.planner import plan_memory
 from ggbench.units import MIB, format_count, format_mib
 
 _HEADROOM = 1.03  # page tables, rounding, and others' needs changing meanwhile
-_HOST = "cpu"
+_CONTEXT_BYTES = 600 * MIB  # on the card, and about as much again in the worker
+_HOST = "host"
+
+
+@dataclass(frozen=True)
+class _Shortage:
+    memory: str
+    need_bytes: int
+    available_bytes: int
 
 
 @dataclass(frozen=True)
@@ -26,34 +34,49 @@ class Budget:
         """The same placement, refused if it does not fit even alone."""
         if placement.refusal or (shortage := self._shortage([placement])) is None:
             return placement
-        need, available = shortage
-        limit = self.host.container_limit_bytes
-        within = f" within the container's limit of {format_mib(limit)} MiB" if limit else ""
-        reason = (
-            f"needs {format_mib(need)} MiB ({format_mib(placement.case.plan.size_bytes)} MiB of "
-            f"tensors, the rest for the worker), but {format_mib(available)} MiB of memory is "
-            f"available{within}. {_advice(placement, need - available)}"
-        )
+        assert placement.device
+        limit, on_host = self.host.container_limit_bytes, shortage.memory == _HOST
+        if not on_host:
+            where = f"is free on {placement.device.id}"
+        elif limit:
+            where = f"is available within the container's limit of {format_mib(limit)} MiB"
+        else:
+            where = "of memory is available"
+        reason = f"needs {format_mib(shortage.need_bytes)} MiB"
+        advice = "Free some memory."
+        if on_host != placement.device.is_card:
+            reason += (
+                f" ({format_mib(placement.case.plan.size_bytes)} MiB of tensors, plus headroom)"
+            )
+            advice = _advice(placement, shortage.need_bytes - shortage.available_bytes) or advice
+        reason += f", but {format_mib(shortage.available_bytes)} MiB {where}. {advice}"
         return replace(placement, refusal=CaseError("too_large", reason))
 
-    def _shortage(self, placements: Sequence[Placement]) -> tuple[int, int] | None:
+    def _shortage(self, placements: Sequence[Placement]) -> _Shortage | None:
         needs: Counter[str] = Counter()
+        available = {_HOST: self.host.available_bytes}
         for placement in placements:
-            needs[_HOST] += placement.entry.process_mib * MIB + _tensor_need(placement)
-        available = self.host.available_bytes
-        return (needs[_HOST], available) if needs[_HOST] > available else None
+            device, memory = placement.device, _HOST
+            needs[_HOST] += placement.entry.process_mib * MIB
+            if device and device.is_card:
+                memory = device.identity
+                available[memory] = device.free_bytes or 0
+                needs.update({_HOST: _CONTEXT_BYTES, memory: _CONTEXT_BYTES})
+            needs[memory] += _tensor_need(placement)
+        short = (memory for memory in needs if needs[memory] > available[memory])
+        return next((_Shortage(memory, needs[memory], available[memory]) for memory in short), None)
 
 
 def _tensor_need(placement: Placement) -> int:
     return int((placement.case.plan.size_bytes + placement.scratch_bytes) * _HEADROOM)
 
 
-def _advice(placement: Placement, excess_bytes: int) -> str:
+def _advice(placement: Placement, excess_bytes: int) -> str | None:
     graph = placement.case.graph
     # A little under the edge, so that the size offered still fits a moment later.
     elements = int(0.98 * graph.inputs[0].elements * (1 - excess_bytes / _tensor_need(placement)))
     if elements < 1:
-        return "Free some memory."
+        return None
     unit = MIB if elements >= 10 * MIB else 1024 if elements >= 10240 else 1
     advice = f"The largest size that fits is about {format_count(elements // unit * unit)}"
     saved = placement.case.plan.size_bytes - plan_memory(graph, inplace=True).size_bytes

@@ -1,18 +1,15 @@
-"""Settles each case's backend, device and threads, and whether it can run at all.
-
-Backends are asked in short-lived workers, so the parent never loads a peer or a driver.
-"""
+"""Settles each case's backend, device and threads, and whether it can run at all."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
 from ggbench.backends import limits, registry
-from ggbench.backends.protocol import Device
+from ggbench.backends.protocol import Device, best_device, find_device
 from ggbench.backends.registry import Entry
 from ggbench.harness.experiment import Case
 from ggbench.harness.listener import Listener
-from ggbench.harness.process import CaseError, Worker
+from ggbench.harness.probe import Probe, Prober
+from ggbench.harness.process import CaseError
 from ggbench.harness.session import Support
 from ggbench.ops.errors import unknown
 
@@ -22,58 +19,66 @@ class Placement:
     case: Case
     entry: Entry
     device: Device | None = None
-    threads: int | None = None
+    threads: int | None = None  # None on a card
     versions: dict[str, str] = field(default_factory=dict)
     scratch_bytes: int = 0
     refusal: CaseError | None = None
 
 
-@dataclass(frozen=True)
-class Probe:
-    """A backend's answer about this machine."""
-
-    entry: Entry
-    worker: Worker
-    devices: list[Device] = field(default_factory=list)
-    versions: dict[str, str] = field(default_factory=dict)
-    error: CaseError | None = None
-
-
-class Prober(ExitStack):
-    """Asks each backend once, and keeps its worker for further questions."""
-
-    def __init__(self, listener: Listener) -> None:
-        super().__init__()
-        self._listener = listener
-        self._probes: dict[Entry, Probe] = {}
-
-    def probe(self, entry: Entry) -> Probe:
-        if entry not in self._probes:
-            worker = self.enter_context(Worker(self._listener.output))
-            try:
-                worker.call("load", entry)
-                self._probes[entry] = Probe(entry, worker, *worker.call("describe"))
-            except CaseError as error:
-                self._probes[entry] = Probe(entry, worker, error=error)
-        return self._probes[entry]
-
-
 def place(cases: Sequence[Case], listener: Listener) -> list[Placement]:
     with Prober(listener) as prober:
-        names = ["cpu" if case.backend == registry.AUTO else case.backend for case in cases]
-        probes = [prober.probe(registry.BACKENDS[name]) for name in names]
-        known = {device.id: None for probe in probes for device in probe.devices}
-        for case in cases:
-            if known and case.device is not None and case.device not in known:
-                raise unknown("device", case.device, known)
-        return [_place(case, probe) for case, probe in zip(cases, probes, strict=True)]
+        notes: dict[str, None] = {}
+        probes = [_probe(case, prober, notes) for case in cases]
+        for note in notes:
+            listener.note(note)
+        devices = [device for probe in probes for device in probe.devices]
+        for case, probe in zip(cases, probes, strict=True):
+            if case.device and not probe.error and not find_device(devices, case.device):
+                raise unknown("device", case.device, dict.fromkeys(d.id for d in devices))
+        leader = _leading_device(probes)
+        return [_place(case, probe, leader) for case, probe in zip(cases, probes, strict=True)]
 
 
-def _place(case: Case, probe: Probe) -> Placement:
+def _probe(case: Case, prober: Prober, notes: dict[str, None]) -> Probe:
+    if case.backend != registry.AUTO:
+        return prober.probe(registry.BACKENDS[case.backend])
+    if case.device:
+        return prober.probe(registry.BACKENDS["cpu" if case.device.lower() == "cpu" else "cuda"])
+    why = "--threads is given."
+    if case.threads is None:
+        cuda = prober.probe(registry.BACKENDS["cuda"])
+        if cuda.error is None:
+            card = best_device(cuda.devices)
+            state = "no card is idle" if card.busy else "this card is idle"
+            notes[f"Using cuda on {card.id} ({card.name}): CUDA works and {state}."] = None
+            return cuda
+        why = cuda.error.reason
+    notes[f"Using the CPU: {why}"] = None
+    return prober.probe(registry.BACKENDS["cpu"])
+
+
+def _leading_device(probes: Sequence[Probe]) -> Device | None:
+    """Where the first backend runs that has no choice between processor and card."""
+    for probe in probes:
+        if len({device.is_card for device in probe.devices}) == 1:
+            return best_device(probe.devices)
+    return None
+
+
+def _device(case: Case, devices: Sequence[Device], leader: Device | None) -> Device | None:
+    """Unless told otherwise, a peer goes where the backend that it is compared with goes."""
+    if case.device:
+        return find_device(devices, case.device)
+    beside_leader = (device for device in devices if leader and device.is_same(leader))
+    on_host = (device for device in devices if case.threads and not device.is_card)
+    return next(beside_leader, None) or next(on_host, None) or best_device(devices)
+
+
+def _place(case: Case, probe: Probe, leader: Device | None) -> Placement:
     placement = Placement(case, probe.entry, versions=probe.versions)
     if probe.error:
         return replace(placement, refusal=probe.error)
-    device = next((d for d in probe.devices if case.device in (None, d.id)), None)
+    device = _device(case, probe.devices, leader)
     if device is None:
         offered = ", ".join(device.id for device in probe.devices)
         reason = f"{probe.entry.name} runs on {offered}, not on {case.device}"
@@ -86,7 +91,7 @@ def _place(case: Case, probe: Probe) -> Placement:
     return replace(
         placement,
         device=device,
-        threads=support.threads,
+        threads=None if device.is_card else support.threads,
         scratch_bytes=support.scratch_bytes,
         refusal=CaseError("unsupported", support.refusal) if support.refusal else None,
     )

@@ -6,22 +6,21 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-import psutil
-
 from ggbench.backends import limits
-from ggbench.harness.environment import busy_cpus, capture_environment
+from ggbench.harness import warnings
+from ggbench.harness.environment import capture_environment
 from ggbench.harness.experiment import Experiment
 from ggbench.harness.fit import Budget
 from ggbench.harness.heat import Heat
 from ggbench.harness.listener import Listener
 from ggbench.harness.placement import place
 from ggbench.harness.schedule import Lineup, schedule
+from ggbench.harness.session import Round
 from ggbench.harness.tally import Tally
 from ggbench.ops.errors import InputError
 from ggbench.records.pairing import compare_in_run
 from ggbench.records.run import SCHEMA, Run
 from ggbench.records.store import Store, new_id
-from ggbench.units import plural
 
 _STEP_OVERHEAD_BYTES = 500e6  # a step's fixed cost, as the traffic that takes about as long
 
@@ -62,7 +61,9 @@ class Runner:
         if not self._lineups:
             reasons = (f"{t.placement.entry.name}: {t.error}" for t in self._tallies)
             raise InputError("\n".join(["no case can run.", *list(dict.fromkeys(reasons))[:6]]))
-        self._warn_of_conditions()
+        placements = [self._tallies[i].placement for lineup in self._lineups for i in lineup.cases]
+        for warning in warnings.before_measuring(placements, self._lineups):
+            self._warn(warning)
         complete = False
         try:
             self._run_rounds()
@@ -105,10 +106,12 @@ class Runner:
             finally:
                 for case, result in heat.results.items():
                     self._tallies[case].add(number, result)
-        for case in alive:
-            if finished := self._tallies[case].rounds.get(number):
-                for warning in finished.warnings:
-                    self._warn(warning)
+            for case, result in heat.results.items():
+                if isinstance(result, Round):
+                    for text in warnings.after_round(
+                        placements[case], result, [*placements.values()]
+                    ):
+                        self._warn(text)
 
     def _step_effort(self, case: int) -> float:
         return _STEP_OVERHEAD_BYTES + self._experiment.cases[case].plan.size_bytes
@@ -119,25 +122,6 @@ class Runner:
     def _step_done(self, case: int) -> None:
         self._effort_done += self._step_effort(case)
         self._listener.progress(self._effort_done / self._effort, self._activity)
-
-    def _warn_of_conditions(self) -> None:
-        threads = max(tally.placement.threads or 1 for tally in self._tallies)
-        if threads > limits.usable_cpus():
-            self._warn(
-                f"{threads} threads exceed the {plural(limits.usable_cpus(), 'CPU')} that this "
-                "process may use, so they will wait for each other. Lower --threads."
-            )
-        busy = busy_cpus()
-        if busy >= 0.5 and busy + threads > (psutil.cpu_count() or 1):
-            self._warn(
-                f"other programs keep {busy:.1f} CPUs busy, which will slow the cases. "
-                "Stop them for figures that you can quote."
-            )
-        if not all(lineup.take_turns for lineup in self._lineups):
-            self._warn(
-                "some cases do not fit in memory beside their baseline and run one after the "
-                "other, which hides small differences. A smaller size lets them take turns."
-            )
 
     def _warn(self, text: str) -> None:
         if text not in self._warnings:

@@ -9,13 +9,14 @@ from typing import Literal
 from ggbench.backends import system
 from ggbench.backends.protocol import Device
 from ggbench.backends.registry import Entry
+from ggbench.harness.card import CardWatch
 from ggbench.harness.inputs import input_blocks
 from ggbench.harness.timing import Timer, settle
 from ggbench.harness.verify import Verifier
 from ggbench.ops.graph import Graph
 from ggbench.ops.planner import Plan
 from ggbench.ops.tensors import Tensor
-from ggbench.records.run import HeadValue, Settings
+from ggbench.records.run import CardRound, HeadValue, Settings
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class Round:
     host_peak_source: str
     verified: Literal["full", "sampled"]
     head: list[HeadValue] | None
-    warnings: list[str]
+    settled: bool  # whether its threads came to rest between turns
+    kernel_samples_s: list[float]
+    card: CardRound | None
 
 
 class Session:
@@ -56,8 +59,12 @@ class Session:
     def set_up(self, plan: Plan, device: Device, threads: int, settings: Settings) -> None:
         self._plan, self._settings = plan, settings
         self._samples_s: list[float] = []
-        self._warnings: set[str] = set()
+        self._kernel_samples_s: list[float] = []
+        self._settled = True
+        self._watch = CardWatch(device) if device.is_card else None
         self._program = self._backend.prepare(plan, device, threads)
+        if self._watch:
+            self._watch.take_baseline(self._program)
         self._blocks = input_blocks(plan.graph, settings.seed, settings.fill)
         self._verifier = Verifier(plan, self._blocks, settings.seed, settings.verify == "full")
         gc.disable()
@@ -66,10 +73,14 @@ class Session:
         self._verifier.poison(self._program)
         self._write(plan.graph.inputs)
         restore = (lambda: self._write(plan.overwritten)) if plan.overwritten else None
-        self._timer = Timer(self._program, restore)
+        # A set twice the cache's size still finds part of itself there.
+        self._flush = device.is_card and plan.size_bytes <= 2 * (device.cache_bytes or 0)
+        self._timer = Timer(self._program, restore, self._flush)
 
     def warm_up(self) -> None:
         self._timer.warm_up()
+        if self._watch:
+            self._watch.read_memory()
 
     def get_ready(self) -> None:
         self._timer.choose_batch()
@@ -77,6 +88,10 @@ class Session:
 
     def sample(self, others_waiting: bool) -> None:
         self._samples_s.append(self._timer.sample())
+        if kernel_s := self._timer.kernel_sample():
+            self._kernel_samples_s.append(kernel_s)
+        if self._watch:
+            self._watch.read_condition()
         if others_waiting:
             self._pass_turn()
 
@@ -90,7 +105,9 @@ class Session:
             host_peak_source=self._resident.source,
             verified=self._verifier.check(self._program),
             head=self._head() if self._settings.head else None,
-            warnings=sorted(self._warnings),
+            settled=self._settled,
+            kernel_samples_s=self._kernel_samples_s,
+            card=self._watch.report(self._flush) if self._watch else None,
         )
 
     def _write(self, tensors: Sequence[Tensor]) -> None:
@@ -98,11 +115,7 @@ class Session:
             self._program.fill(tensor, self._blocks[tensor])
 
     def _pass_turn(self) -> None:
-        if not settle():
-            self._warnings.add(
-                "a backend's threads keep spinning between its turns, which slows the other "
-                "cases. Unset OMP_WAIT_POLICY, or measure that backend alone."
-            )
+        self._settled = settle() and self._settled
 
     def _head(self) -> list[HeadValue]:
         result = self._plan.graph.results[0]

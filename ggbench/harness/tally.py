@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import dataclass, field
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -34,9 +35,17 @@ class Tally:
         rounds = list(self.rounds.values())
         samples = [sample for one in rounds for sample in one.samples_s]
         median_s = statistics.median(samples)
+        kernel_samples = [one.kernel_samples_s for one in rounds if one.kernel_samples_s]
+        cards = [one.card for one in rounds if one.card]
         return replace(
             planned,
             status="ok",
+            kernel_samples_s=kernel_samples,
+            kernel_median_s=statistics.median(chain(*kernel_samples)) if kernel_samples else None,
+            vram_peak_bytes=max((card.vram_peak_bytes for card in cards), default=None),
+            vram_source=cards[0].vram_source if cards else None,
+            context_bytes=cards[0].context_bytes if cards else None,
+            card_rounds=cards,
             samples_s=[one.samples_s for one in rounds],
             heats=list(self.rounds),
             calls_per_sample=[one.calls_per_sample for one in rounds],

@@ -10,6 +10,8 @@ from ggbench.backends.protocol import Program
 MIN_SAMPLE_S = 0.002  # shorter calls are batched until a sample lasts this long
 SHORT_CALL_S = 0.02  # shorter calls would feel sleeping threads and cold caches
 _MAX_SETTLE_S = 0.5
+_STALLING_FLUSHES = 8
+_CLOCK_RESOLUTION_S = time.get_clock_info("perf_counter").resolution
 
 
 class Timer:
@@ -17,18 +19,20 @@ class Timer:
         self,
         program: Program,
         restore: Callable[[], None] | None = None,
+        flush: bool = False,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        """`restore` rewrites the inputs that an in-place run destroys."""
+        """`restore` rewrites the inputs that a run destroys. `flush` empties a card's L2."""
         self._program, self._restore, self._clock = program, restore, clock
-        self._short = False
+        self._flush, self._short = flush, False
         self.calls_per_sample = 1
 
     def warm_up(self) -> None:
         self._short = self._time(1) < SHORT_CALL_S
 
     def choose_batch(self) -> None:
-        if self._short and self._restore is None:
+        # On a card, queued calls would overlap their launches and find their data in L2.
+        if self._short and self._restore is None and self._program.card is None:
             # The least of two, so that one stall does not end the search early.
             while min(self._time(self.calls_per_sample) for _ in range(2)) < MIN_SAMPLE_S:
                 self.calls_per_sample *= 2
@@ -39,10 +43,24 @@ class Timer:
             self._time(self.calls_per_sample)
         return self._time(self.calls_per_sample) / self.calls_per_sample
 
+    def kernel_sample(self) -> float | None:
+        """Seconds by the card's own events, in a call of its own: events would slow a sample."""
+        if (card := self._program.card) is None:
+            return None
+        if self._restore:
+            self._restore()
+        # The card is still busy with these when the work is queued, which hides launch delay.
+        for _ in range(_STALLING_FLUSHES):
+            card.flush_cache()
+        seconds = card.time_on_card(self._program.run)
+        return None if seconds is None else max(seconds, _CLOCK_RESOLUTION_S)
+
     def _time(self, calls: int) -> float:
         run, synchronize, clock = self._program.run, self._program.synchronize, self._clock
         if self._restore:
             self._restore()
+        if self._flush and self._program.card:
+            self._program.card.flush_cache()
         synchronize()
         repeats = itertools.repeat(None, calls)
         start = clock()
@@ -50,9 +68,6 @@ class Timer:
             run()
         synchronize()
         return max(clock() - start, _CLOCK_RESOLUTION_S)
-
-
-_CLOCK_RESOLUTION_S = time.get_clock_info("perf_counter").resolution
 
 
 def settle() -> bool:

@@ -57,6 +57,20 @@ class Environment(Struct, kw_only=True):
     versions: dict[str, str]
 
 
+class CardRound(Struct, kw_only=True):
+    """The card during one round. Clocks are the lowest seen, the temperature the highest."""
+
+    vram_peak_bytes: Count
+    vram_source: str
+    context_bytes: Count | None  # the context, the kernels and the buffer that flushes L2
+    sm_clock_mhz: int | None
+    memory_clock_mhz: int | None
+    temperature_c: int | None
+    throttling: list[str]
+    processes: int | None
+    l2_flushed: bool
+
+
 class CaseRecord(Struct, kw_only=True):
     op: str
     dtype: str
@@ -78,6 +92,8 @@ class CaseRecord(Struct, kw_only=True):
     calls_per_sample: list[Length] = []  # one per round
     median_s: Positive | None = None
     spread: float | None = None  # half the samples' interquartile range, over their median
+    kernel_samples_s: Rounds = []  # from events on a card
+    kernel_median_s: Positive | None = None
     bytes_moved: Count
     bandwidth_gbs: Positive | None = None
     fits_in_cache: bool | None = None
@@ -86,6 +102,9 @@ class CaseRecord(Struct, kw_only=True):
     host_peak_bytes: Count | None = None
     host_peak_source: str | None = None
     vram_peak_bytes: Count | None = None
+    vram_source: str | None = None
+    context_bytes: Count | None = None
+    card_rounds: list[CardRound] = []
     verified: Literal["full", "sampled"] | None = None
     head: list[HeadValue] | None = None
 

@@ -46,11 +46,12 @@ class DevicesReport:
         return self
 
     def sheet(self) -> Sheet:
+        no_device: list[Device | None] = [None]
         rows: list[dict[str, Cell]] = [
             {"backend": row.backend, "reason": row.reason, "device": getattr(device, "id", None)}
             | {column: getattr(device, column, None) for column in _DEVICE_COLUMNS}
             for row in self.backends
-            for device in (row.devices if row.reason is None else [None])
+            for device in row.devices or no_device
         ]
         return Sheet(["backend", "device", *_DEVICE_COLUMNS, "reason"], rows)
 

@@ -16,6 +16,7 @@ _FIGURE_COLUMNS = [
     *("status", "reason", "rounds", "samples", "median_s", "spread", "min_s", "max_s"),
     *("bytes_moved", "bandwidth_gbs", "fits_in_cache", "input_bytes", "planned_bytes"),
     *("host_peak_bytes", "vram_peak_bytes", "verified", "head"),
+    *("kernel_median_s", "vram_source", "context_bytes"),
 ]
 _COMPARISON_COLUMNS = [
     *("baseline", "time_ratio", "interval_low", "interval_high", "verdict", "memory_ratio"),

@@ -101,9 +101,15 @@ def _figures(rows: Sequence[Row]) -> list[Field]:
         mark = "*" if _is_cached(row.case) else " " * any_cached
         return (significant(row.case.bandwidth_gbs) if row.case.bandwidth_gbs else MISSING) + mark
 
+    def kernel(row: Row) -> str:
+        kernel_s = row.case.kernel_median_s
+        return significant(kernel_s * scale) if kernel_s else MISSING
+
+    on_card = any(row.case.kernel_median_s for row in rows)
     return [
         (Column("time", unit, numeric=True), time),
         (Column("spread", numeric=True), spread),
+        *([(Column("kernel", unit, numeric=True), kernel)] if on_card else []),
         (Column("bandwidth", "GB/s", numeric=True), bandwidth),
         tensors,
         memory("host peak", lambda case: case.host_peak_bytes),
@@ -119,6 +125,7 @@ def _notes(rows: Sequence[Row]) -> list[str]:
     notes = []
     if any(_is_cached(row.case) for row in rows):
         notes.append("* The tensors fit in the last-level cache: this is not memory's bandwidth.")
+    notes += _card_notes([row.case for row in rows if row.case.vram_source])
     named = list(zip(names.case_names(rows), (row.case for row in rows), strict=True))
     troubles: dict[str, list[str]] = {}
     for name, case in named:
@@ -132,3 +139,13 @@ def _notes(rows: Sequence[Row]) -> list[str]:
             values = (value if isinstance(value, str) else f"{value:.7g}" for value in case.head)
             notes.append(f"First results of {name}: {' '.join(values)}")
     return notes
+
+
+def _card_notes(cases: Sequence[CaseRecord]) -> list[str]:
+    if not cases:
+        return []
+    note = f"VRAM is from {' and '.join(sorted({str(case.vram_source) for case in cases}))}"
+    if contexts := sorted(case.context_bytes for case in cases if case.context_bytes):
+        extent = " to ".join(dict.fromkeys(map(format_mib, (contexts[0], contexts[-1]))))
+        note += f", without the {extent} MiB that context and kernels take"
+    return [f"{note}."]

@@ -9,6 +9,8 @@ from ggbench.harness.timing import MIN_SAMPLE_S, Timer
 class Simulated:
     """A program on a fake clock. Its work is done only once it has been waited for."""
 
+    card = None
+
     def __init__(self, call_s):
         self.call_s, self.now, self.queued_s, self.events = call_s, 0.0, 0.0, []
 

@@ -1,0 +1,1 @@
+"""Kernels generated as CUDA source, compiled by NVRTC and launched through CuPy."""

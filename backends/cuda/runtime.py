@@ -1,0 +1,154 @@
+"""Cards, their memory and their clock, through CuPy. Shared by our kernels and the CuPy peer."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ggbench.backends import nvml
+from ggbench.backends.protocol import Backend, Card, Device, Program, UnavailableError
+from ggbench.backends.registry import install_command
+from ggbench.ops.dtypes import Array
+from ggbench.ops.planner import Plan
+from ggbench.ops.tensors import Tensor
+
+_OUT_OF_MEMORY, _DRIVER_TOO_OLD, _NO_DEVICE = 2, 35, 100
+# This one runs on every driver from CUDA 12 on, and on cards that CUDA 13 dropped.
+_INSTALL = install_command("cuda12")
+
+
+@functools.cache
+def load_cupy() -> Any:
+    """CuPy, known to have a card; else an error that says which part is missing."""
+    try:
+        import cupy
+    except ImportError as error:
+        missing = "is not installed" if error.name == "cupy" else f"does not load ({error})"
+        if nvml.card_count():
+            raise UnavailableError(f"there is a card, but CuPy {missing}. {_INSTALL}") from error
+        lack = "card" if nvml.driver_version() else "driver"
+        raise UnavailableError(f"no NVIDIA {lack} was found, and CuPy {missing}.") from error
+    runtime = cupy.cuda.runtime
+    try:
+        runtime.getDeviceCount()
+    except runtime.CUDARuntimeError as error:
+        raise UnavailableError(_explain(error, runtime.driverGetVersion())) from error
+    try:
+        cupy.cuda.nvrtc.getVersion()
+    except (RuntimeError, OSError) as error:
+        raise UnavailableError(f"CuPy cannot find the NVRTC compiler. {_INSTALL}") from error
+    return cupy
+
+
+def _explain(error: Any, driver: int) -> str:
+    if error.status == _NO_DEVICE:
+        return "the NVIDIA driver sees no card. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+    if error.status != _DRIVER_TOO_OLD:
+        return f"CUDA does not start ({error}). Check nvidia-smi."
+    if driver == 0:
+        return "no NVIDIA driver was found. If there is a card, install its driver."
+    return (
+        f"the NVIDIA driver supports CUDA {_dotted(driver)}, too old for this CuPy. "
+        "Update the driver, or install the extra for that CUDA version."
+    )
+
+
+def _dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+class CupyBasedBackend(Backend):
+    def devices(self) -> list[Device]:
+        return [self._device(number) for number in range(load_cupy().cuda.runtime.getDeviceCount())]
+
+    def versions(self) -> dict[str, str]:
+        cupy = load_cupy()
+        return {
+            "cupy": cupy.__version__,
+            "nvrtc": ".".join(map(str, cupy.cuda.nvrtc.getVersion())),
+            "cuda": _dotted(cupy.cuda.runtime.driverGetVersion()),
+            "driver": nvml.driver_version() or "unknown",
+        }
+
+    def _device(self, number: int) -> Device:
+        cuda = load_cupy().cuda
+        properties, device = cuda.runtime.getDeviceProperties(number), cuda.Device(number)
+        return nvml.card_device(
+            f"cuda:{number}",
+            properties["name"].decode(),
+            device.pci_bus_id,
+            properties["totalGlobalMem"],
+            properties["l2CacheSize"],
+            lambda: int(device.mem_info[0]),
+        )
+
+
+class CupyCard(Card):
+    source = "cudaMemGetInfo"
+
+    def __init__(self, device: Device) -> None:
+        self.cuda = load_cupy().cuda
+        self.runtime = self.cuda.runtime
+        self.cuda.Device(device.ordinal).use()
+        self.cuda.set_allocator(None)  # a pool would keep freed blocks, and hide later deltas
+        self._flush_bytes = device.cache_bytes or 1
+        self._flush_buffer = self.allocate(self._flush_bytes)
+        self._events = self.cuda.Event(), self.cuda.Event()
+
+    def allocate(self, size_bytes: int) -> Any:
+        try:
+            return self.cuda.Memory(size_bytes)
+        except self.runtime.CUDARuntimeError as error:
+            if error.status == _OUT_OF_MEMORY:
+                raise MemoryError(f"the card refused {size_bytes >> 20:,} MiB") from error
+            raise
+
+    def free_bytes(self) -> int:
+        return int(self.runtime.memGetInfo()[0])
+
+    def flush_cache(self) -> None:
+        self.runtime.memsetAsync(self._flush_buffer.ptr, 0, self._flush_bytes, 0)
+
+    def time_on_card(self, run: Callable[[], object]) -> float:
+        start, stop = self._events
+        start.record()
+        run()
+        stop.record()
+        stop.synchronize()
+        return float(self.cuda.get_elapsed_time(start, stop)) / 1e3
+
+
+class CupyBasedProgram(Program):
+    card: CupyCard
+
+    def __init__(self, plan: Plan, device: Device) -> None:
+        self.plan, self.card = plan, CupyCard(device)
+        self.memory: Any = None
+        self._runtime = self.card.runtime
+
+    def allocate(self) -> None:
+        self.memory = self.card.allocate(self.plan.size_bytes)
+
+    def release(self) -> None:
+        self.memory = None
+        self.run = lambda: None  # its arguments may hold on to the memory
+
+    def address(self, tensor: Tensor, start: int = 0) -> int:
+        return int(self.memory.ptr) + self.plan.offset(tensor) + start * tensor.dtype.itemsize
+
+    def write(self, tensor: Tensor, start: int, values: Array) -> None:
+        kind = self._runtime.memcpyHostToDevice
+        self._runtime.memcpy(self.address(tensor, start), values.ctypes.data, values.nbytes, kind)
+
+    def repeat(self, tensor: Tensor, start: int, count: int) -> None:
+        size_bytes, kind = count * tensor.dtype.itemsize, self._runtime.memcpyDeviceToDevice
+        self._runtime.memcpy(self.address(tensor, start), self.address(tensor), size_bytes, kind)
+
+    def read(self, tensor: Tensor, start: int, count: int) -> Array:
+        values, kind = np.empty(count, tensor.dtype.numpy), self._runtime.memcpyDeviceToHost
+        self._runtime.memcpy(values.ctypes.data, self.address(tensor, start), values.nbytes, kind)
+        return values
+
+    def synchronize(self) -> None:
+        self._runtime.deviceSynchronize()

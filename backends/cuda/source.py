@@ -1,0 +1,130 @@
+"""What all CUDA kernels share: helper functions, formulas as C, and the shape of a kernel."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ggbench.ops.dtypes import DType
+from ggbench.ops.formula import Term, evaluate
+from ggbench.ops.tensors import Tensor
+
+BLOCK_THREADS = 256
+MAX_BLOCKS = 2**31 - 1  # along x, the only grid axis that we use: y and z stop at 65,535
+
+# RawModule would append -ftz=true, which turns subnormals into zero.
+OPTIONS = ("--std=c++17", "--ftz=false", "--fmad=false", "--prec-div=true", "--prec-sqrt=true")
+
+# The two instructions are written out so that compiling needs no toolkit headers.
+INTRINSICS = r"""
+__device__ inline float widen_f16(unsigned short bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+__device__ inline unsigned short narrow_f16(float value) {
+    unsigned short bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+"""
+
+PRELUDE = r"""
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+__device__ inline float widen_f32(u32 bits) { return __uint_as_float(bits); }
+__device__ inline u32 narrow_f32(float value) { return __float_as_uint(value); }
+__device__ inline float widen_bf16(u16 bits) { return __uint_as_float((u32)bits << 16); }
+__device__ inline u16 narrow_bf16(float value) {
+    const u32 bits = __float_as_uint(value);
+    return value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+// N elements that move in accesses of 16 bytes.
+struct alignas(16) Quad { u32 words[4]; };
+template <class T, int N> union Pack {
+    T lanes[N];
+    Quad quads[N * sizeof(T) / 16];
+    __device__ void load(const T* from) {
+        for (u32 q = 0; q < N * sizeof(T) / 16; ++q) quads[q] = ((const Quad*)from)[q];
+    }
+    __device__ void store(T* to) const {
+        for (u32 q = 0; q < N * sizeof(T) / 16; ++q) ((Quad*)to)[q] = quads[q];
+    }
+};
+"""
+
+_OPERATORS = {"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}"}
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    """Its arguments are the addresses of the node and then of the node's sources."""
+
+    name: str
+    text: str
+    blocks: int
+
+
+def module_text(kernels: Iterable[KernelSource]) -> str:
+    return "\n".join([INTRINSICS, PRELUDE, *(kernel.text for kernel in kernels)])
+
+
+def stored_type(dtype: DType) -> str:
+    return f"u{8 * dtype.itemsize}"
+
+
+def index_type(node: Tensor) -> str:
+    """32-bit arithmetic is several times cheaper on a card, so it is used where it is safe."""
+    return "int" if max(t.elements for t in (node, *node.sources)) <= 2**30 else "i64"
+
+
+def kernel(
+    name: str, node: Tensor, blocks: int, body: Sequence[str], before: str = ""
+) -> KernelSource:
+    """The pointers are `out`, `in0`, `in1` and so on. In place, two of them are equal."""
+    assert blocks <= MAX_BLOCKS
+    parameters = [f"{stored_type(node.dtype)}* out"]
+    parameters += [f"const {stored_type(s.dtype)}* in{n}" for n, s in enumerate(node.sources)]
+    lines = [
+        *([before] if before else []),
+        f'extern "C" __global__ void __launch_bounds__({BLOCK_THREADS})',
+        f"{name}({', '.join(parameters)}) {{",
+        *indented([f"typedef {index_type(node)} index;", *body]),
+        "}",
+    ]
+    return KernelSource(name, "\n".join(lines) + "\n", blocks)
+
+
+def thread_kernel(
+    name: str, node: Tensor, threads: int, body: Sequence[str], before: str = ""
+) -> KernelSource:
+    """A kernel whose body runs once for each `thread` below `threads`."""
+    start = [
+        f"const index thread = (index)blockIdx.x * {BLOCK_THREADS} + threadIdx.x;",
+        f"if (thread >= {threads}) return;",
+    ]
+    return kernel(name, node, math.ceil(threads / BLOCK_THREADS), [*start, *body], before)
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def unrolled(counter: str, count: int, body: Sequence[str]) -> list[str]:
+    head = f"for (int {counter} = 0; {counter} < {count}; ++{counter}) {{"
+    return ["#pragma unroll", head, *indented(body), "}"]
+
+
+def formula_lines(formula: Term, operands: Sequence[str]) -> tuple[list[str], str]:
+    """Statements that compute `formula` from f32 `operands`, and the name of its value."""
+    lines: list[str] = []
+
+    def apply(term: Term, arguments: list[str]) -> str:
+        name = f"t{len(lines)}"
+        lines.append(f"const float {name} = {_OPERATORS[term.primitive].format(*arguments)};")
+        return name
+
+    return lines, evaluate(formula, operands, apply)

@@ -1,0 +1,117 @@
+"""What NVML knows of a card. It answers for the whole card, and needs no CUDA context."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pynvml
+
+from ggbench.backends.protocol import Device
+
+Answer = TypeVar("Answer")
+
+_BUSY_PERCENT = 10
+_SLOWDOWNS = {
+    0x04: "power cap",
+    0x08: "hardware slowdown",
+    0x20: "thermal",
+    0x40: "thermal",
+    0x80: "power brake",
+}
+
+
+@dataclass(frozen=True)
+class Condition:
+    sm_clock_mhz: int | None
+    memory_clock_mhz: int | None
+    temperature_c: int | None
+    throttling: list[str]
+    processes: int | None  # with a compute context, ours included
+
+
+class Sensor:
+    """Each reading is None where NVML is missing or cannot answer."""
+
+    def __init__(self, pci_bus_id: str | None) -> None:
+        # By PCI id, because NVML's indexes ignore CUDA_VISIBLE_DEVICES and CUDA's own order.
+        self._handle = None
+        if pci_bus_id and driver_version():
+            self._handle = _ask(pynvml.nvmlDeviceGetHandleByPciBusId, pci_bus_id)
+
+    def free_bytes(self) -> int | None:
+        mig_mode = self._ask(pynvml.nvmlDeviceGetMigMode)
+        if mig_mode and mig_mode[0]:  # the figure would be the whole card's, not our slice's
+            return None
+        memory = self._ask(pynvml.nvmlDeviceGetMemoryInfo)
+        return None if memory is None else int(memory.free)
+
+    def condition(self) -> Condition:
+        reasons = self._ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons)
+        if reasons is None:  # the call's name in older drivers
+            reasons = self._ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons) or 0
+        processes = self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses)
+        return Condition(
+            self._ask(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_SM),
+            self._ask(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_MEM),
+            self._ask(pynvml.nvmlDeviceGetTemperature, pynvml.NVML_TEMPERATURE_GPU),
+            sorted({name for bit, name in _SLOWDOWNS.items() if reasons & bit}),
+            None if processes is None else len(processes),
+        )
+
+    def is_busy(self) -> bool:
+        use = self._ask(pynvml.nvmlDeviceGetUtilizationRates)
+        return bool(self.condition().processes) or (use is not None and use.gpu > _BUSY_PERCENT)
+
+    def nominal_bandwidth_gbs(self) -> float | None:
+        clock_mhz = self._ask(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_MEM)
+        bus_bits = self._ask(pynvml.nvmlDeviceGetMemoryBusWidth)
+        # Two transfers per clock.
+        return 2 * clock_mhz * bus_bits / 8e3 if clock_mhz and bus_bits else None
+
+    def _ask(self, query: Callable[..., Any], *arguments: object) -> Any:
+        return None if self._handle is None else _ask(query, self._handle, *arguments)
+
+
+def card_device(
+    device_id: str,
+    name: str,
+    pci_bus_id: str | None,
+    total_bytes: int,
+    cache_bytes: int | None,
+    own_free_bytes: Callable[[], int],
+) -> Device:
+    """`own_free_bytes` is asked only if NVML cannot answer, because it makes a context."""
+    sensor = Sensor(pci_bus_id)
+    busy, free_bytes = sensor.is_busy(), sensor.free_bytes()
+    return Device(
+        id=device_id,
+        name=name,
+        is_card=True,
+        total_bytes=total_bytes,
+        free_bytes=own_free_bytes() if free_bytes is None else free_bytes,
+        cache_bytes=cache_bytes,
+        pci_bus_id=pci_bus_id,
+        busy=busy,
+        nominal_bandwidth_gbs=sensor.nominal_bandwidth_gbs(),
+    )
+
+
+@functools.cache
+def driver_version() -> str | None:
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        return str(pynvml.nvmlSystemGetDriverVersion())
+    return None
+
+
+def card_count() -> int:
+    return (_ask(pynvml.nvmlDeviceGetCount) or 0) if driver_version() else 0
+
+
+def _ask(query: Callable[..., Answer], *arguments: object) -> Answer | None:
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError:
+        return None

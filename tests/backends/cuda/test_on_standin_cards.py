@@ -1,0 +1,173 @@
+"""Whole commands through the real CuPy, NVRTC and pynvml, over cards made of host memory."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import QUICK
+from tests.standin import cupy_device
+from tests.standin.emulator import HERE
+
+pytest.importorskip("cupy_backends", reason="CuPy is not installed")
+pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="the stand-ins need g++")
+MIB = 1 << 20
+
+
+class Cards:
+    def __init__(self, root):
+        self.root = root
+        for number in (0, 1):
+            (root / str(number) / "used").mkdir(parents=True)
+            self.set(
+                number, total=4096 * MIB, temperature=50 + number, clock=1000, bus=256, throttle=1
+            )
+
+    def set(self, number, **facts):
+        for name, value in facts.items():
+            (self.root / str(number) / name).write_text(str(value))
+
+    def occupy(self, number):
+        (self.root / str(number) / "used" / str(os.getpid())).write_text(str(500 * MIB))
+
+    @property
+    def events(self):
+        return (self.root / "events").read_text().splitlines()
+
+
+@pytest.fixture
+def cards(tmp_path, monkeypatch):
+    library = tmp_path / "libnvidia-ml.so.1"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-w", HERE / "nvml.c", "-o", library], check=True)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("STANDIN_CARDS", str(tmp_path / "cards"))
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("CUPY_CACHE_IN_MEMORY", "1")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.syspath_prepend(HERE / "site")
+    return Cards(tmp_path / "cards")
+
+
+def test_the_main_command_picks_the_idle_card_and_meters_it(cards, cli):
+    cards.occupy(0)
+    result = cli(f"add --dtype f32,f16 --size 8M {QUICK} --json")
+    assert "Using cuda on cuda:1 (Stand-in 1)" in result.message
+    assert not {"throttled", "another", "VRAM"} & set(result.message.split())
+    for case, mib in zip(result.json["cases"], (96, 48), strict=True):
+        assert (case["status"], case["device"], case["threads"]) == ("ok", "cuda:1", None)
+        assert (case["vram_peak_bytes"], case["vram_source"]) == (mib * MIB, "NVML")
+        assert case["context_bytes"] == cupy_device.CONTEXT_BYTES + cupy_device.GRANULE
+        assert len(case["kernel_samples_s"][0]) == 2
+        (card,) = case["card_rounds"]
+        assert (card["temperature_c"], card["sm_clock_mhz"], card["l2_flushed"]) == (
+            51,
+            1000,
+            False,
+        )
+    assert result.json["comparisons"][0]["memory_ratio"] == 0.5
+    uploads = [int(event.split()[2]) for event in cards.events if event.startswith("memcpy 1")]
+    assert max(uploads) < MIB
+
+
+def test_vram_comes_from_the_card_that_cuda_visible_devices_chose(cards, cli, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    (case,) = cli(f"mul --size 2M --inplace --backend cuda --device 0 {QUICK} --json").json["cases"]
+    assert (case["device_name"], case["vram_peak_bytes"]) == ("Stand-in 1", 16 * MIB)
+
+
+def test_a_small_case_is_flushed_from_l2_before_every_sample(cards, cli):
+    result = cli(f"add --size 4K --backend cuda,numpy {QUICK}")
+    assert "kernel" in result.out
+    assert "VRAM is from NVML, without the 302 MiB" in result.text
+    assert " ".join(cards.events).count("flush synchronize launch synchronize") >= 3
+
+
+@pytest.mark.parametrize("lack", ["library", "integrated", "mig"])
+def test_without_nvml_cudas_own_figure_is_used_and_named(cards, cli, tmp_path, lack):
+    if lack == "library":
+        (tmp_path / "libnvidia-ml.so.1").write_text("not a library")
+    cards.set(0, **{lack: 1})
+    (case,) = cli(f"add --size 2M --backend cuda {QUICK} --json").json["cases"]
+    assert (case["vram_peak_bytes"], case["vram_source"]) == (24 * MIB, "cudaMemGetInfo")
+    assert case["context_bytes"] is None
+
+
+def test_throttling_and_other_processes_are_warned_of(cards, cli):
+    cards.set(0, throttle=0x24)
+    cards.occupy(0)
+    message = cli(f"add --size 4K --device cuda:0 {QUICK}").message
+    assert "throttled (power cap, thermal)" in message
+    assert "another process is using cuda:0" in message
+
+
+def test_a_delta_that_disagrees_with_the_plan_is_warned_of(cards, cli, monkeypatch):
+    monkeypatch.setenv("STANDIN_GRANULE", str(128 * MIB))
+    message = cli(f"add --size 2M --backend cuda {QUICK}").message
+    assert "took 128 MiB of VRAM where the plan has 24" in message
+
+
+def test_a_case_too_large_for_the_card_is_refused_before_allocating(cards, cli):
+    result = cli("add --size 500M --backend cuda")
+    assert result.code == 2
+    assert "but 4,096 MiB is free on cuda:0" in result.message
+    assert not (cards.root / "events").exists()
+
+
+def test_running_out_of_memory_costs_one_row(cards, cli):
+    cards.set(0, largest_block=20 * MIB)
+    result = cli(f"add --size 2M --dtype f32,f16 --backend cuda {QUICK} --json")
+    assert (result.code, [case["status"] for case in result.json["cases"]]) == (
+        1,
+        ["too_large", "ok"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cause"),
+    [
+        ("STANDIN_NO_CUPY", "1", 'pip install ".[cuda12]"'),
+        ("STANDIN_DRIVER", "0", "no NVIDIA driver"),
+        ("STANDIN_DRIVER", "11080", "supports CUDA 11.8, too old"),
+        ("CUDA_VISIBLE_DEVICES", "", "sees no card"),
+    ],
+)
+def test_cuda_never_falls_back_and_auto_says_why_it_does(
+    cards, cli, monkeypatch, variable, value, cause
+):
+    monkeypatch.setenv(variable, value)
+    forced, auto = cli("add --backend cuda"), cli("add --dry-run --json")
+    assert (forced.code, forced.out, auto.json["cases"][0]["backend"]) == (2, "", "cpu")
+    assert cause in forced.message
+    assert cause in auto.message
+
+
+def test_devices_lists_cards_with_their_memory(cards, cli, monkeypatch):
+    from ggbench.backends import registry
+
+    monkeypatch.setattr(registry, "BACKENDS", {"cuda": registry.BACKENDS["cuda"]})
+    cards.occupy(1)
+    assert "cuda cuda:1 Stand-in 1 4,096 3,596" in cli("devices").text
+
+
+@pytest.mark.parametrize("options", ["--dtype f16:f32 --b-shape 1024", "--inplace"])
+def test_the_cupy_peer_is_timed_and_metered_like_ours(cards, cli, options):
+    line = f"sub --shape 1024x2048 {options} --backend cuda,cupy {QUICK} --json"
+    ours, peer = cli(line).json["cases"]
+    assert (ours["status"], peer["status"], peer["reason"]) == ("ok", "ok", None)
+    assert peer["vram_peak_bytes"] == ours["vram_peak_bytes"] > 0
+    assert peer["kernel_median_s"] > 0
+
+
+def test_compute_runs_on_a_card(cards):
+    script = (
+        "from ggbench import compute, ops\n"
+        "a, b = ops.tensor('bf16', (4,)), ops.tensor('f16', (2,))\n"
+        "out = ops.add(ops.mul(a, b), a)\n"
+        "print(compute(out, {a: [1, 2, 3, 4], b: [0.5, 2]}).astype(float).ravel().tolist())\n"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert done.stdout == b"[1.5, 6.0, 4.5, 12.0]\n", done.stderr
+    assert cards.events.count("launch") == 2

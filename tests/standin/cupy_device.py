@@ -1,0 +1,256 @@
+"""Cards made of host memory, under the real CuPy.
+
+CuPy links the CUDA runtime statically, so the only seam is the table of C functions that its
+`runtime` and `driver` modules export. That is an internal of the pinned version. Source still
+goes through the real NVRTC, but what runs is the host build of it.
+"""
+
+import ctypes
+import os
+import re
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from tests.standin.emulator import HostModule, build
+
+CONTEXT_BYTES = 300 << 20
+L2_BYTES = 1 << 20
+GRANULE = int(os.environ.get("STANDIN_GRANULE", 2 << 20))
+_C_TYPES = {
+    "PyObject *": ctypes.py_object,
+    "float": ctypes.c_float,
+    "int": ctypes.c_int,
+    "unsigned int": ctypes.c_uint,
+    "size_t": ctypes.c_size_t,
+    "intptr_t": ctypes.c_ssize_t,
+}
+_keep_alive = []
+
+
+class Machine:
+    def __init__(self, error):
+        self.error, self.root = error, Path(os.environ["STANDIN_CARDS"])
+        every = ",".join(sorted(card.name for card in self.root.glob("[0-9]")))
+        self.visible = [
+            int(n) for n in os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",") if n
+        ]
+        self.current, self.blocks, self.handles, self.sources = 0, {}, [None], {}
+
+    def fact(self, name, ordinal=None):
+        path = self.folder(ordinal) / name
+        return int(path.read_text()) if path.exists() else 0
+
+    def folder(self, ordinal=None):
+        return self.root / str(self.visible[self.current if ordinal is None else ordinal])
+
+    def publish(self):
+        taken = sum(-(-block.size // GRANULE) * GRANULE for block in self.blocks.values())
+        (self.folder() / "used" / str(os.getpid())).write_text(str(CONTEXT_BYTES + taken))
+
+    def log(self, event):
+        with (self.root / "events").open("a") as file:
+            print(event, file=file)
+
+    def handle(self, thing):
+        self.handles.append(thing)
+        return len(self.handles) - 1
+
+    def require_on_card(self, address, size):
+        assert any(0 <= address - start <= b.size - size for start, b in self.blocks.items())
+
+    def runtime_functions(self):
+        def nothing(*_):
+            return None
+
+        return {
+            "getDeviceCount": self.count,
+            "getDevice": lambda: self.current,
+            "setDevice": lambda ordinal: setattr(self, "current", ordinal),
+            "driverGetVersion": lambda: int(os.environ.get("STANDIN_DRIVER", 12090)),
+            "deviceGetAttribute": lambda which, ordinal: {75: 8, 76: 6}.get(which, 1024),
+            "deviceGetPCIBusId": lambda ordinal: f"0000:{0xA0 + self.visible[ordinal]:X}:00.0",
+            "getDeviceProperties": self.properties,
+            "memGetInfo": self.memory_info,
+            "malloc": self.malloc,
+            "free": self.free,
+            "memcpy": self.memcpy,
+            "memcpyAsync": lambda to, source, size, kind, stream: self.memcpy(
+                to, source, size, kind
+            ),
+            "memsetAsync": self.memset,
+            "eventCreateWithFlags": lambda flags: self.handle(None),
+            "eventRecord": lambda event, stream: self.handles.__setitem__(
+                event, time.perf_counter()
+            ),
+            "eventElapsedTime": lambda start, stop: (
+                1e3 * (self.handles[stop] - self.handles[start])
+            ),
+            "streamIsCapturing": lambda stream: False,
+            "deviceSynchronize": lambda: self.log("synchronize"),
+            **dict.fromkeys(["_ensure_context", "eventSynchronize", "eventDestroy"], nothing),
+        }
+
+    def driver_functions(self):
+        return {
+            "moduleLoadData": lambda binary: self.handle(self.sources[binary]),
+            "moduleUnload": lambda module: None,
+            "moduleGetFunction": self.function,
+            "launchKernel": self.launch,
+        }
+
+    def count(self):
+        if int(os.environ.get("STANDIN_DRIVER", 12090)) < 12000:
+            raise self.error(35)
+        if not self.visible:
+            raise self.error(100)
+        return len(self.visible)
+
+    def properties(self, ordinal):
+        name = f"Stand-in {self.visible[ordinal]}".encode()
+        return {
+            "name": name,
+            "totalGlobalMem": self.fact("total", ordinal),
+            "l2CacheSize": L2_BYTES,
+        }
+
+    def memory_info(self):
+        self.publish()
+        alive = [f for f in (self.folder() / "used").iterdir() if Path("/proc", f.name).exists()]
+        return self.fact("total") - sum(int(f.read_text()) for f in alive), self.fact("total")
+
+    def malloc(self, size):
+        if size > min(self.memory_info()[0], self.fact("largest_block") or size):
+            return 0
+        memory = np.zeros(size + 256, np.uint8)
+        block = memory[-memory.ctypes.data % 256 :][:size]
+        self.blocks[block.ctypes.data] = block
+        self.publish()
+        return block.ctypes.data
+
+    def free(self, address):
+        del self.blocks[address]
+        self.publish()
+
+    def memcpy(self, to, source, size, kind):
+        for address in {1: [to], 2: [source], 3: [to, source]}[kind]:
+            self.require_on_card(address, size)
+        self.log(f"memcpy {kind} {size}")
+        ctypes.memmove(to, source, size)
+
+    def memset(self, address, value, size, stream):
+        self.require_on_card(address, size)
+        self.log("flush")
+
+    def function(self, module, name):
+        text = self.handles[module]
+        return self.handle((name, text, None if "cupy/" in text else HostModule(text, self.root)))
+
+    def launch(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
+        name, text, module = self.handles[function]
+        self.log("launch")
+        declared = re.search(rf"\b{name}\((.*?)\) *{{", text, re.S)[1]
+        slots = ctypes.cast(parameters, ctypes.POINTER(ctypes.POINTER(ctypes.c_int64)))
+        if module is None:
+            run_stock_ufunc(name, declared, slots)
+        else:
+            assert (gy, gz, by, bz) == (1, 1, 1, 1)
+            module.launch(name, gx, bx, [slots[i][0] for i in range(declared.count("*"))])
+
+
+def run_stock_ufunc(name, declared, slots):
+    """CuPy's own kernels do not build on the host, so NumPy acts on the arguments they got."""
+    operation, dtypes = name.removeprefix("cupy_").split("__")
+    arrays = []
+    for position, axes in enumerate(map(int, re.findall(r"CArray<[\w:]+, (\d)", declared))):
+        address, _, *layout = slots[position][: 2 + 2 * axes]
+        first = np.frombuffer(
+            (ctypes.c_char * 4).from_address(address), dtypes.split("_")[position]
+        )
+        arrays.append(np.lib.stride_tricks.as_strided(first, layout[:axes], layout[axes:]))
+    getattr(np, operation)(*arrays, casting="unsafe")
+
+
+def exported(module, name):
+    """The signature and address of a function that Cython modules call."""
+    get_name, get = ctypes.pythonapi.PyCapsule_GetName, ctypes.pythonapi.PyCapsule_GetPointer
+    get_name.restype, get_name.argtypes = ctypes.c_char_p, [ctypes.py_object]
+    get.restype, get.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
+    signature = get_name(module.__pyx_capi__[name])
+    return signature, get(module.__pyx_capi__[name], signature)
+
+
+def export(module, name, function):
+    new = ctypes.pythonapi.PyCapsule_New
+    new.restype, new.argtypes = (
+        ctypes.py_object,
+        [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p],
+    )
+    signature, _ = exported(module, name)
+    _keep_alive.append((function, signature))
+    module.__pyx_capi__[name] = new(ctypes.cast(function, ctypes.c_void_p), signature, None)
+
+
+def replace(module, name, function):
+    """For callers in Python and for callers in Cython."""
+    setattr(module, name, function)
+    result, parameters = re.fullmatch(
+        r"(.*?) ?\((.*)\)", exported(module, name)[0].decode()
+    ).groups()
+    types = [_C_TYPES[p] for p in parameters.split(", ") if p != "void" and "__pyx" not in p]
+    export(module, name, ctypes.PYFUNCTYPE(_C_TYPES[result], *types)(function))
+
+
+def raise_on_null(runtime, folder):
+    """A ctypes callback cannot raise, so C turns malloc's null into CuPy's own error."""
+    shim = """
+        long (*allocate)(long);
+        void (*check_status)(int, int);
+        extern "C" long checked(long size) {
+            const long address = allocate(size);
+            if (!address) check_status(2, 0);
+            return address;
+        }
+    """
+    library = ctypes.CDLL(build(shim, folder, "-shared", "-fPIC"))
+    for variable, name in (("allocate", "malloc"), ("check_status", "check_status")):
+        ctypes.c_void_p.in_dll(library, variable).value = exported(runtime, name)[1]
+    export(runtime, "malloc", library.checked)
+
+
+def install():
+    if os.environ.get("STANDIN_NO_CUPY"):
+        raise ModuleNotFoundError("No module named 'cupy'", name="cupy")
+    from cupy_backends.cuda.api import driver, runtime
+
+    machine = Machine(runtime.CUDARuntimeError)
+    for module, functions in (
+        (runtime, machine.runtime_functions()),
+        (driver, machine.driver_functions()),
+    ):
+        for name, function in functions.items():
+            replace(module, name, function)
+    raise_on_null(runtime, machine.root)
+    sys.meta_path.insert(0, AfterCompiler(machine))
+
+
+class AfterCompiler:
+    """Notes which source each binary came from, once CuPy's compiler module exists."""
+
+    def __init__(self, machine):
+        self.machine = machine
+
+    def find_spec(self, name, path=None, target=None):
+        if name == "cupy.fft":
+            sys.meta_path.remove(self)
+            program = sys.modules["cupy.cuda.compiler"]._NVRTCProgram
+            real = program.compile
+
+            def compile_and_note(this, *arguments):
+                binary, names = real(this, *arguments)
+                self.machine.sources[binary] = this.src
+                return binary, names
+
+            program.compile = compile_and_note

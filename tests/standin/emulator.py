@@ -1,0 +1,91 @@
+"""Runs our CUDA source on the host. Nothing timed here means anything."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+from ggbench.backends.cuda import source
+from ggbench.backends.cuda.kernels import generate
+from ggbench.backends.host import HostProgram, host_device
+from ggbench.backends.protocol import Backend
+
+HERE = Path(__file__).parent
+MAX_ARGUMENTS = 10
+
+
+def build(text, folder, *flags):
+    text = '#include "host_cuda.h"\n' + text.replace(source.INTRINSICS, "")
+    built = Path(folder, hashlib.sha256(repr((text, flags)).encode()).hexdigest()[:16]).resolve()
+    if not built.exists():
+        partial = built.with_suffix(f".{os.getpid()}")
+        command = ["g++", "-std=c++17", "-ffp-contract=off", "-fno-strict-aliasing", f"-I{HERE}"]
+        command += ["-march=native"] * (platform.machine() == "x86_64")
+        subprocess.run(
+            [*command, *flags, "-xc++", "-", "-o", partial], input=text.encode(), check=True
+        )
+        partial.replace(built)
+    return built
+
+
+class HostModule:
+    """Kernels in a shared library, working on this process's memory."""
+
+    def __init__(self, text, folder):
+        self._library = ctypes.CDLL(build(text, folder, "-O1", "-shared", "-fPIC"))
+        self._has_barriers = "__syncthreads" in text
+
+    def launch(self, name, blocks, threads, addresses, first_block=0):
+        arguments = (ctypes.c_void_p * MAX_ARGUMENTS)(*addresses)
+        kernel = self._library[name]
+        self._library.launch(kernel, first_block, blocks, threads, arguments, self._has_barriers)
+
+
+class SanitizedBackend(Backend):
+    """Runs the given graphs under the address and alignment sanitizers, from one build."""
+
+    def __init__(self, graphs):
+        self._kernels = {graph: generate(graph, f"g{n}_") for n, graph in enumerate(graphs)}
+        text = source.module_text(k for kernels in self._kernels.values() for k in kernels)
+        checks = "-fsanitize=address,alignment,bounds,signed-integer-overflow"
+        text += '#include "sanitized_main.cpp"\n'
+        self._program = build(text, ".", checks, "-fno-sanitize-recover=all", "-rdynamic")
+
+    def devices(self):
+        return [host_device()]
+
+    def versions(self):
+        return {}
+
+    def prepare(self, plan, device, threads):
+        return SanitizedProgram(plan, self._program, self._kernels[plan.graph])
+
+
+class SanitizedProgram(HostProgram):
+    def __init__(self, plan, executable, kernels):
+        super().__init__(plan, threads=1)
+        self._executable, self._kernels = executable, kernels
+
+    def run(self):
+        for node, kernel in zip(self.plan.graph.nodes, self._kernels, strict=True):
+            files = [Path(f"at_{self.plan.offset(tensor)}") for tensor in (node, *node.sources)]
+            for tensor, file in zip((node, *node.sources), files, strict=True):
+                file.write_bytes(self.flat(tensor).tobytes())
+            launch = [
+                kernel.name,
+                kernel.blocks,
+                source.BLOCK_THREADS,
+                int("__sync" in kernel.text),
+            ]
+            done = subprocess.run(
+                [self._executable, *map(str, launch), *files],
+                capture_output=True,
+                text=True,
+                env={"ASAN_OPTIONS": "detect_leaks=0"},
+            )
+            assert done.returncode == 0, done.stderr[:2000]
+            self.write(node, 0, np.frombuffer(files[0].read_bytes(), node.dtype.numpy))
