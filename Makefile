@@ -23,5 +23,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev,torch,cuda12]"
+	$(INSTALL) ".[dev,torch,cuda12,ggml]"
 	touch $@

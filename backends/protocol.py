@@ -1,14 +1,17 @@
 """What the harness asks of a backend."""
 
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeAlias
 
 from ggbench.ops.dtypes import Array
-from ggbench.ops.graph import Graph
+from ggbench.ops.graph import Graph, op_of
 from ggbench.ops.planner import Plan
 from ggbench.ops.tensors import Tensor
+from ggbench.ops.tolerance import Tolerance
 
 Step: TypeAlias = Callable[[], object]
 
@@ -52,7 +55,8 @@ def find_device(devices: Sequence[Device], spelling: str) -> Device | None:
     wanted, cards = str(spelling).strip().lower(), [device for device in devices if device.is_card]
     if wanted in ("cuda", "gpu") and cards:
         return best_device(cards)
-    return next((d for d in devices if d.id.lower() in (wanted, f"cuda:{wanted}")), None)
+    spellings = wanted, f"cuda:{wanted}", wanted.replace("cuda", "cuda:")  # ggml says CUDA0
+    return next((device for device in devices if device.id.lower() in spellings), None)
 
 
 class Card(ABC):
@@ -80,10 +84,15 @@ class Program(ABC):
     # attribute it can be a native call itself, with no Python frame to show in a short timing.
     run: Step
     card: Card | None = None
+    follows_plan = True  # False if the library places the tensors itself
+    form: str | None = None  # what `tune` chose
 
     @abstractmethod
     def allocate(self) -> None:
         """Take the tensors' memory and touch every page of it."""
+
+    def tune(self) -> None:  # noqa: B027
+        """Choose between ways to run, now that the inputs hold real values. It may run them."""
 
     @abstractmethod
     def write(self, tensor: Tensor, start: int, values: Array) -> None:
@@ -112,6 +121,10 @@ class Program(ABC):
     def release(self) -> None:
         """Give back the tensors' memory. `allocate` may follow."""
 
+    def listings(self) -> dict[str, str]:
+        """The generated code, by file extension."""
+        return {}
+
     def close(self) -> None:
         """Give back everything."""
         self.release()
@@ -126,6 +139,18 @@ class Backend(ABC):
     def versions(self) -> dict[str, str]:
         """The libraries that decide this backend's speed."""
 
+    def files(self) -> list[Path]:
+        """The user's files that this backend has loaded, the main one first."""
+        return []
+
+    def explain(self, error: BaseException) -> str:
+        """Why a case failed, for its row."""
+        return one_line(error)
+
+    def advice(self, graph: Graph, device: Device, threads: int) -> str | None:
+        """A warning about a case that will run, but not at this backend's best."""
+        return None
+
     def unsupported(self, graph: Graph, device: Device) -> str | None:
         """Why this backend cannot run `graph`, or None if it can."""
         return None
@@ -133,6 +158,13 @@ class Backend(ABC):
     def scratch_bytes(self, graph: Graph, device: Device) -> int:
         """Temporaries that a run allocates beyond the plan, for deciding what fits."""
         return 0
+
+    def bytes_moved(self, graph: Graph) -> int:
+        return graph.bytes_moved
+
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
+        """A peer's own bound, where it rounds differently from the op's definition."""
+        return None
 
     def threads_used(self, requested: int) -> int:
         return requested
@@ -150,3 +182,12 @@ def in_sequence(steps: Sequence[Step]) -> Step:
             step()
 
     return steps[0] if len(steps) == 1 else run
+
+
+def kernel_name(node: Tensor, number: int) -> str:
+    """As profilers and dumped kernels show it."""
+    return f"{op_of(node).name.replace('-', '_')}_{number}"
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join("".join(traceback.format_exception_only(error)).split())

@@ -1,7 +1,7 @@
 """The backends by name. Each is imported only when chosen."""
 
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ggbench.backends.protocol import Backend, UnavailableError
 from ggbench.ops.errors import unknown
@@ -15,10 +15,18 @@ class Entry:
     factory: str  # module:class
     extra: str | None = None  # the pip extra that installs what it imports
     process_mib: int = 150  # what a worker takes before any tensor, for deciding what fits
+    fuses: bool = False  # whether it takes fused graphs
+    # For a ggml build or a user's kernel: the user's name for it, and the factory's arguments.
+    build: str | None = None
+    arguments: tuple[str, ...] = ()
+
+    @property
+    def title(self) -> str:
+        return f"{self.name}:{self.build}" if self.build else self.name
 
     def load(self) -> Backend:
         try:
-            backend: Backend = pkgutil.resolve_name(self.factory)()
+            backend: Backend = pkgutil.resolve_name(self.factory)(*self.arguments)
         except ModuleNotFoundError as error:
             if self.extra is None:
                 raise
@@ -31,21 +39,44 @@ class Entry:
 BACKENDS = {
     entry.name: entry
     for entry in (
-        Entry("cpu", "ggbench.backends.cpu.backend:CpuBackend"),
-        Entry("cuda", "ggbench.backends.cuda.backend:CudaBackend"),
+        Entry("cpu", "ggbench.backends.cpu.backend:CpuBackend", fuses=True),
+        Entry("cuda", "ggbench.backends.cuda.backend:CudaBackend", fuses=True),
         Entry("numpy", "ggbench.backends.peers.numpy_peer:NumpyBackend"),
         Entry("torch", "ggbench.backends.peers.torch_peer:TorchBackend", "torch", process_mib=350),
         Entry("cupy", "ggbench.backends.peers.cupy_peer:CupyBackend"),
+        Entry("ggml", "ggbench.backends.ggml.backend:GgmlBackend"),
     )
 }
 AUTO = "auto"
+CPU_COPY = Entry("copy", "ggbench.backends.cpu.ceiling:CpuCopyBackend")
+CUDA_COPY = Entry("copy", "ggbench.backends.cuda.ceiling:CudaCopyBackend")
+
+# Whose arrays a user's kernel gets on each backend. Our own have no array type.
+ARRAY_BACKENDS = {
+    "cpu": "numpy",
+    "numpy": "numpy",
+    "cuda": "cupy",
+    "cupy": "cupy",
+    "torch": "torch",
+}
 
 
-def backend_name(spelling: str) -> str:
+def ggml_build(name: str, library: str) -> Entry:
+    return replace(BACKENDS["ggml"], build=name, arguments=(library,))
+
+
+def user_kernel(name: str, path: str, backend: str) -> Entry:
+    factory = "ggbench.backends.user_kernel:UserKernelBackend"
+    arguments = path, ARRAY_BACKENDS[backend]
+    return replace(BACKENDS[backend], factory=factory, fuses=True, build=name, arguments=arguments)
+
+
+def find_backend(spelling: str) -> Entry | None:
+    """None for `auto`."""
     name = str(spelling).strip().lower()
     if name != AUTO and name not in BACKENDS:
         raise unknown("backend", str(spelling), [AUTO, *BACKENDS])
-    return name
+    return BACKENDS.get(name)
 
 
 def install_command(extra: str) -> str:

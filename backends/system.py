@@ -81,12 +81,37 @@ def reserve_pages(size_bytes: int) -> memoryview:
     if sys.platform == "win32":
         return memoryview(mmap.mmap(-1, size_bytes))
     pages = mmap.mmap(-1, size_bytes + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(pages)) % _HUGE_PAGE_BYTES
-    # Whole huge pages only: rounding up would show in the measured peak.
-    whole = size_bytes - size_bytes % _HUGE_PAGE_BYTES
-    if sys.platform == "linux" and whole and huge_page_mode():
-        pages.madvise(mmap.MADV_HUGEPAGE, start, whole)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
+    start = -address % _HUGE_PAGE_BYTES
+    advise_huge_pages(address + start, size_bytes)
     return memoryview(pages)[start : start + size_bytes]
+
+
+def advise_huge_pages(address: int, size_bytes: int) -> None:
+    """Whole huge pages only: rounding up would show in the measured peak."""
+    start = address + -address % _HUGE_PAGE_BYTES
+    whole = (address + size_bytes - start) // _HUGE_PAGE_BYTES * _HUGE_PAGE_BYTES
+    if sys.platform == "linux" and whole > 0:
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(start), ctypes.c_size_t(whole), mmap.MADV_HUGEPAGE
+        )
+
+
+def library_pattern(name: str) -> str:
+    """A glob for a shared library's file, with or without a version in its name."""
+    patterns = {"win32": f"*{name}.dll", "darwin": f"lib{name}.*dylib"}
+    return patterns.get(sys.platform, f"lib{name}.so*")
+
+
+def cuda_driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def mapped_files() -> list[Path]:
+    """The files in this process's memory. macOS does not tell."""
+    if sys.platform == "darwin":
+        return []
+    return sorted(Path(region.path) for region in psutil.Process().memory_maps())
 
 
 class ResidentPeak:
@@ -101,6 +126,11 @@ class ResidentPeak:
             self._baseline = self._high_water_mark()
         else:
             threading.Thread(target=self._sample, daemon=True).start()
+
+    def forget(self) -> None:
+        """Keep the baseline, but not memory that has been given back since."""
+        self._reset_high_water_mark()
+        self._sampled_peak = self._baseline
 
     def stop(self) -> int:
         self._stopped.set()

@@ -62,6 +62,7 @@ def measure(
     device: str | None = None,
     threads: int | None = None,
     inplace: bool = False,
+    fusion: bool = True,
     rounds: int = 5,
     samples: int = 10,
     warmup: int = 2,
@@ -76,8 +77,9 @@ def measure(
     JSON fields. It is saved only if `results_dir` is given.
     Raises ValueError for bad input, and when no case can start.
     """
-    from ggbench.backends.registry import backend_name
+    from ggbench.backends.registry import find_backend
     from ggbench.harness.experiment import Case, Experiment
+    from ggbench.harness.ledger import Ledger
     from ggbench.harness.listener import Listener
     from ggbench.harness.runner import Runner
     from ggbench.records.run import Settings
@@ -85,8 +87,8 @@ def measure(
 
     graph = Graph.of(outputs)
     names = backend.split(",") if isinstance(backend, str) else backend
-    cases = [Case(graph, backend_name(name), device, threads, inplace) for name in names]
+    cases = [Case(graph, find_backend(name), device, threads, inplace, fusion) for name in names]
     settings = Settings(rounds=rounds, samples=samples, warmup=warmup, seed=seed, verify=verify)
     experiment = Experiment(cases, settings, label)
     store = None if results_dir is None else Store.for_saving(Path(results_dir))
-    return Runner(experiment, Listener(), store).run()
+    return Runner(Ledger(experiment, Listener()), Listener(), store).run()

@@ -41,5 +41,13 @@ def require_writable(path: Path) -> None:
         raise _cannot_write(path, error) from error
 
 
+def create_folder(folder: Path, advice: str) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"cannot write in {folder}: {error.strerror}. {advice}") from error
+
+
 def _cannot_write(path: Path, error: OSError) -> InputError:
     return InputError(f"cannot write {path}: {error.strerror}. Choose another place.")

@@ -21,6 +21,14 @@ def format_mib(size_bytes: int) -> str:
     return f"{mib:.2f}" if mib >= 0.005 else "<0.01"
 
 
+def format_bytes(size_bytes: int) -> str:
+    """In the largest binary unit that it fills: `512 KiB`."""
+    for suffix, unit in reversed(SUFFIXES.items()):
+        if size_bytes >= unit:
+            return f"{size_bytes / unit:.4g} {suffix}iB"
+    return f"{size_bytes} B"
+
+
 def significant(value: float, digits: int = 3) -> str:
     """Without an exponent, and without cutting digits before the point."""
     rounded = float(f"{value:.{digits}g}")

@@ -1,41 +1,118 @@
-"""Right values, and what counts as equal to them."""
+"""Right values, and the interval around each that still counts as right.
 
-from collections.abc import Sequence
+An inexact step widens the interval by its tolerance. Every later step carries it on, and every
+rounding to a dtype rounds both ends, so a 16-bit chain usually admits a single value again.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ggbench.ops.dtypes import Array, DType, bits
 from ggbench.ops.formula import Term, evaluate
+from ggbench.ops.tolerance import INPUT_CAP, Tolerance
 
 
 @dataclass(frozen=True)
 class Expected:
     value: Array  # in the tensor's dtype
+    # As f64; None when only `value` is right. NaN ends around a number admit anything.
+    interval: tuple[Array, Array] | None = None
+    copied: bool = False  # no arithmetic was done, so even a NaN's payload must survive
+
+    @property
+    def ends(self) -> Sequence[Array]:
+        return self.interval or [wide(self.value)]
 
     def accepts(self, actual: Array) -> Array:
-        """Per element: equal bit for bit, any NaN being equal to any other."""
         accepted: Array = bits(actual) == bits(self.value)
-        if not accepted.all():
-            with np.errstate(invalid="ignore"):
-                accepted |= np.isnan(actual) & np.isnan(self.value)
+        if self.copied or accepted.all():
+            return accepted
+        found, value = wide(actual), wide(self.value)
+        accepted |= np.isnan(found) & np.isnan(value)
+        if self.interval:
+            low, high = self.interval
+            accepted |= ((low <= found) & (found <= high)) | (np.isnan(low) & ~np.isnan(value))
         return accepted
 
 
-def expect_formula(formula: Term, operands: Sequence[Expected], dtype: DType) -> Expected:
+def wide(values: Array) -> Array:
+    with np.errstate(invalid="ignore"):  # signalling NaNs
+        return values.astype(np.float64)
+
+
+def ulp(values: Array) -> Array:
+    """The spacing of f32 at `values`."""
+    _, exponents = np.frexp(np.clip(np.abs(values), 2.0**-126, 2.0**127))
+    spacing: Array = np.ldexp(1.0, exponents - 24)
+    return spacing
+
+
+def bounded(
+    value: Array, low: Array, high: Array, dtype: DType, tolerance: Tolerance | None
+) -> Expected:
+    """From true values in f64, and the interval that inputs and summation order allow."""
+    precision = dtype
+    if tolerance:
+        low = low - tolerance.ulps * ulp(low) - tolerance.absolute
+        high = high + tolerance.ulps * ulp(high) + tolerance.absolute
+        precision = tolerance.precision or dtype
+    low, high = (wide(dtype.narrow(precision.narrow(end))) for end in (low, high))
+    return Expected(dtype.narrow(value), (low, high))
+
+
+def expect_formula(
+    formula: Term, operands: Sequence[Expected], dtype: DType, tolerance: Tolerance | None
+) -> Expected:
     with np.errstate(all="ignore"):
-        widened = [operand.value.astype(np.float32, copy=False) for operand in operands]
-        return Expected(dtype.narrow(evaluate(formula, widened, _apply)))
+        # For + - * / and sqrt, rounding f64 to f32 gives exactly what f32 arithmetic gives.
+        values = [wide(operand.value) for operand in operands]
+        value = true_value(formula, values)
+        if tolerance is None and all(operand.interval is None for operand in operands):
+            return Expected(dtype.narrow(value))
+        # Between its operands' ends a step is monotonic, but for a turn or a pole at zero.
+        points = [_ends_and_zero(operand) for operand in operands]
+        results = [true_value(formula, corner) for corner in itertools.product(*points)]
+        low, high = np.min([value, *results], axis=0), np.max([value, *results], axis=0)
+        if tolerance and tolerance.per_input:
+            slack = tolerance.per_input * np.fmin(np.abs(values[0]), INPUT_CAP)
+            low, high = low - slack, high + slack
+        return bounded(value, low, high, dtype, tolerance)
 
 
-def _apply(term: Term, arguments: list[Array]) -> Array:
-    result: Array = _PRIMITIVES[term.primitive](*arguments)
-    return result
+def true_value(formula: Term, operands: Sequence[Array]) -> Array:
+    def apply(term: Term, arguments: list[Array]) -> Array:
+        if term.primitive == "constant":
+            return np.array(term.literal, np.float64)
+        return _PRIMITIVES[term.primitive](*arguments)
+
+    return evaluate([formula], operands, apply)[0]
 
 
-_PRIMITIVES: dict[str, np.ufunc] = {
+def _ends_and_zero(operand: Expected) -> Sequence[Array]:
+    if operand.interval is None:
+        return operand.ends
+    low, high = operand.interval
+    straddles = (low <= 0) & (high >= 0) & (low < high)
+    zeros = [np.where(straddles, zero, low) for zero in (0.0, -0.0)] if straddles.any() else []
+    return [low, high, *zeros]
+
+
+_PRIMITIVES: dict[str, Callable[..., Array]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
+    "neg": np.negative,
+    "abs": np.abs,
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "log": np.log,
+    "tanh": np.tanh,
+    "logistic_divisor": lambda x: 1 + np.exp(x),
+    "at_most": lambda a, b, x, y: np.select([a <= b], [x], y),
 }

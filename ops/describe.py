@@ -1,5 +1,7 @@
 """Names the work that a graph does, alike for the command line and for Python."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ggbench.ops.graph import Graph, op_of
@@ -13,10 +15,13 @@ class Description:
     shape: list[int]  # of the first input
     params: Params
 
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
 
 def describe(graph: Graph) -> Description:
-    dtypes = [tensor.dtype.value for tensor in graph.inputs]
-    dtype = ":".join(dtypes) if len(set(dtypes)) > 1 else dtypes[0]
+    dtype = dtype_label(graph.inputs)
     shape = list(graph.inputs[0].shape)
     node = graph.nodes[0]
     if len(graph.nodes) > 1 or len(node.sources) > len(graph.inputs):
@@ -28,6 +33,11 @@ def describe(graph: Graph) -> Description:
         if source.base and (axes := permutation(source)) != [0, 1, 2, 3]:
             params[f"{prefix}permute"] = axes
     return Description(op_of(node).name, dtype, shape, params)
+
+
+def dtype_label(inputs: Iterable[Tensor]) -> str:
+    dtypes = [tensor.dtype.value for tensor in inputs]
+    return ":".join(dtypes) if len(set(dtypes)) > 1 else dtypes[0]
 
 
 def permutation(view: Tensor) -> list[int]:

@@ -1,6 +1,15 @@
 """Scalar formulas: what an element-wise op does to one element, in f32.
 
-The reference and every code generator walk the same terms, each with its own primitives.
+The reference and every code generator walk the same terms, each with its own primitives:
+
+    add sub mul div neg abs sqrt    as in IEEE 754
+    below, at_most (a, b, x, y)     x if a < b (or a <= b), else y; y when either is NaN
+    round_f16, round_bf16           to that dtype and back
+    exp log tanh logistic_divisor   the generators get these through `approximations.lower`
+
+Approximations also use fma, which may round once or twice, and these on a value's 32 bits:
+bits (a constant), bit_and, bit_xor, int_add, int_sub, shift_left, shift_right (arithmetic, by
+the literal) and int_to_float.
 """
 
 from __future__ import annotations
@@ -16,7 +25,7 @@ Value = TypeVar("Value")
 class Term:
     primitive: str
     arguments: tuple[Term, ...] = ()
-    literal: float = 0  # an operand's position, or a constant's value
+    literal: float = 0  # an operand's position, a constant's value or a shift's distance
 
     def __add__(self, other: Term | float) -> Term:
         return call("add", self, other)
@@ -29,6 +38,9 @@ class Term:
 
     def __truediv__(self, other: Term | float) -> Term:
         return call("div", self, other)
+
+    def __neg__(self) -> Term:
+        return call("neg", self)
 
 
 def operand(position: int) -> Term:
@@ -44,17 +56,21 @@ def call(primitive: str, *arguments: Term | float) -> Term:
 
 
 def evaluate(
-    formula: Term, operands: Sequence[Value], apply: Callable[[Term, list[Value]], Value]
-) -> Value:
-    """Fold `formula` with `apply`, which sees each term once however often it is used."""
+    formulas: Sequence[Term], operands: Sequence[Value], apply: Callable[[Term, list[Value]], Value]
+) -> list[Value]:
+    """Fold `formulas` with `apply`, which sees each term once however often it is used."""
     values: dict[Term, Value] = {}
-    pending = [formula]
+    pending = list(formulas)
     while pending:
         term = pending[-1]
         if missing := [argument for argument in term.arguments if argument not in values]:
             pending.append(missing[0])
         elif pending.pop().primitive == "operand":
             values[term] = operands[int(term.literal)]
-        else:
+        elif term not in values:
             values[term] = apply(term, [values[argument] for argument in term.arguments])
-    return values[formula]
+    return [values[formula] for formula in formulas]
+
+
+def rebuilt(term: Term, arguments: list[Term]) -> Term:
+    return Term(term.primitive, tuple(arguments), term.literal)

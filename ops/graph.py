@@ -34,6 +34,11 @@ class Graph:
         return cls(inputs, tuple(tensor for tensor in ordered if tensor.op), wanted)
 
     @property
+    def variables(self) -> tuple[Tensor, ...]:
+        """The inputs that are not numbers of an expression."""
+        return tuple(tensor for tensor in self.inputs if tensor.constant is None)
+
+    @property
     def results(self) -> tuple[Tensor, ...]:
         """The nodes whose memory the outputs show."""
         return tuple(dict.fromkeys(output.storage for output in self.outputs if output.storage.op))

@@ -31,3 +31,32 @@ def loop_nest(node: Tensor) -> list[Loop]:
             else:
                 loops.append(Loop(outer // inner, strides))
     return loops or [Loop(1, (1,) * len(node.sources))]
+
+
+@dataclass(frozen=True)
+class Axis:
+    length: int
+    source_stride: int
+    result_stride: int
+
+
+@dataclass(frozen=True)
+class Transposition:
+    """A copy whose source and result are contiguous along different axes."""
+
+    written: Axis  # contiguous in the result
+    read: Axis  # contiguous in the source
+    others: list[Axis]
+
+
+def transposition(node: Tensor) -> Transposition | None:
+    """None if copying `node`'s one source keeps its rows contiguous."""
+    axes, result_stride = [], 1
+    for loop in loop_nest(node):
+        axes.append(Axis(loop.length, loop.strides[0], result_stride))
+        result_stride *= loop.length
+    written, *rest = axes
+    if written.source_stride == 1:
+        return None
+    read, *others = sorted(rest, key=lambda axis: axis.source_stride)
+    return Transposition(written, read, others)

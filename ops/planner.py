@@ -49,7 +49,14 @@ def plan_memory(graph: Graph, inplace: bool = False) -> Plan:
     for node in graph.nodes:
         sources = dict.fromkeys(source.storage for source in node.sources)
         dying = [s for s in sources if last_reader[s] is node and s not in kept]
-        donor = next((s for s in dying if (s.op or inplace) and _can_overwrite(node, s)), None)
+        donor = next(
+            (
+                s
+                for s in dying
+                if (s.op or (inplace and s.constant is None)) and _can_overwrite(node, s)
+            ),
+            None,
+        )
         if donor is None:
             place(node)
         else:

@@ -5,16 +5,23 @@ from collections.abc import Mapping
 from ggbench.ops.bounds import Expected
 from ggbench.ops.dtypes import Array
 from ggbench.ops.tensors import Shape, Tensor
+from ggbench.ops.tolerance import Tolerance
 
 
 class Reference:
     """Evaluates a graph with NumPy. Make one per batch of indexes: it keeps what it computed."""
 
-    def __init__(self, blocks: Mapping[Tensor, Array]) -> None:
-        """Each input holds its flat block of values, repeated to its length."""
-        self._blocks = blocks
+    def __init__(
+        self, blocks: Mapping[Tensor, Array], tolerances: Mapping[Tensor, Tolerance] | None = None
+    ) -> None:
+        """Each input is its flat block, repeated. `tolerances` replace some nodes' own."""
+        self._blocks, self.tolerances = blocks, tolerances or {}
         self._known: dict[tuple[Tensor, int], tuple[Array, Expected]] = {}
         self._offsets: dict[tuple[Shape, Shape, Shape, int], tuple[Array, Array]] = {}
+
+    def apart(self) -> "Reference":
+        """For a batch that is not worth keeping."""
+        return Reference(self._blocks, self.tolerances)
 
     def at(self, tensor: Tensor, indexes: Array) -> Expected:
         """`tensor` at flat `indexes`, counted through its own shape."""
@@ -36,6 +43,7 @@ class Reference:
                 expected = storage.op.reference(storage, offsets, self)
             else:
                 block = self._blocks[storage]
-                expected = Expected(block.take(offsets - offsets // len(block) * len(block)))
+                values = block.take(offsets - offsets // len(block) * len(block))
+                expected = Expected(values, copied=True)
             self._known[key] = offsets, expected
         return self._known[key][1]

@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 from ggbench.ops.dtypes import Array, DType
 from ggbench.ops.errors import InputError
@@ -21,10 +21,23 @@ Params: TypeAlias = dict[str, int | float | str | list[int]]
 MAX_ELEMENTS = 2**48
 
 
+@dataclass(frozen=True)
+class ValueRange:
+    low: float
+    high: float
+    signed: bool = False  # half of the values are negated
+
+
 class Op:
     """What a computed tensor does with its sources."""
 
     name: str
+    compute_bound: ClassVar[bool] = False  # so elements per second say more than bandwidth
+
+    @property
+    def input_range(self) -> ValueRange | None:
+        """Generated inputs that suit this op better than the usual ones."""
+        return None
 
     @property
     def params(self) -> Params:
@@ -50,6 +63,8 @@ class Tensor:
     op: Op | None = None
     sources: tuple[Tensor, ...] = ()
     base: Tensor | None = None
+    name: str | None = None  # of an expression's input
+    constant: float | None = None  # a number in an expression is an input with a fixed value
 
     def __repr__(self) -> str:
         kind = "view" if self.base else self.op.name if self.op else "input"

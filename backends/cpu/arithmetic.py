@@ -10,11 +10,21 @@ from llvmlite import ir
 
 from ggbench.backends.cpu.code import I16, I32, Code, Value
 from ggbench.backends.cpu.target import Target
+from ggbench.ops.approximations import lower
 from ggbench.ops.dtypes import DType
 from ggbench.ops.formula import Term, evaluate
 
 F16, F32 = ir.HalfType(), ir.FloatType()
-_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
+_FLOAT_INSTRUCTIONS = {name: f"f{name}" for name in ("add", "sub", "mul", "div", "neg")}
+_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "fma": "fmuladd"}
+_INTEGER_INSTRUCTIONS = {
+    "bit_and": "and_",
+    "bit_xor": "xor",
+    "int_add": "add",
+    "int_sub": "sub",
+    "shift_left": "shl",
+    "shift_right": "ashr",
+}
 
 
 class Arithmetic:
@@ -25,8 +35,8 @@ class Arithmetic:
         self._floats, self._words = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
         self._shorts, self._halves = ir.VectorType(I16, lanes), ir.VectorType(F16, lanes)
 
-    def evaluate(self, formula: Term, operands: Sequence[Value]) -> Value:
-        return evaluate(formula, operands, self._apply)
+    def evaluate(self, formulas: Sequence[Term], operands: Sequence[Value]) -> list[Value]:
+        return evaluate(lower(formulas, len(operands)), operands, self._apply)
 
     def widen(self, stored: Value, dtype: DType) -> Value:
         builder = self._builder
@@ -44,9 +54,7 @@ class Arithmetic:
         if dtype is DType.F32:
             return self._as_words(value)
         if dtype is DType.BF16:
-            rounded = self._shift_rounding(self._as_words(value), 16)
-            is_nan = builder.fcmp_unordered("uno", value, value)
-            return builder.trunc(builder.select(is_nan, self._word(0x7FC0), rounded), self._shorts)
+            return builder.trunc(self._round_to_bf16(value), self._shorts)
         if self._target.converts_f16:
             return builder.bitcast(builder.fptrunc(value, self._halves), self._shorts)
         return builder.trunc(self._narrow_f16_by_hand(self._as_words(value)), self._shorts)
@@ -55,7 +63,36 @@ class Arithmetic:
         return ir.Constant(self._floats, [F32(float(value))] * self._lanes)
 
     def _apply(self, term: Term, arguments: list[Value]) -> Value:
-        return getattr(self._builder, _INSTRUCTIONS[term.primitive])(*arguments)
+        builder, name = self._builder, term.primitive
+        if name in _FLOAT_INSTRUCTIONS:
+            return getattr(builder, _FLOAT_INSTRUCTIONS[name])(*arguments)
+        if name in _INTRINSICS:
+            intrinsic = f"llvm.{_INTRINSICS[name]}.v{self._lanes}f32"
+            return self._code.intrinsic(intrinsic, self._floats, *arguments)
+        if name in _INTEGER_INSTRUCTIONS:
+            words = [*map(self._as_words, arguments), self._word(int(term.literal))][:2]
+            return self._as_floats(getattr(builder, _INTEGER_INSTRUCTIONS[name])(*words))
+        match name:
+            case "constant":
+                return self.constant(term.literal)
+            case "bits":
+                return self._as_floats(self._word(int(term.literal)))
+            case "below" | "at_most":
+                holds = builder.fcmp_ordered("<" if name == "below" else "<=", *arguments[:2])
+                return builder.select(holds, *arguments[2:])
+            case "int_to_float":
+                return builder.sitofp(self._as_words(arguments[0]), self._floats)
+        return self._round(arguments[0], DType(name.removeprefix("round_")))
+
+    def _round(self, value: Value, dtype: DType) -> Value:
+        if dtype is DType.BF16:  # without leaving the 32-bit lanes
+            return self._as_floats(self._builder.shl(self._round_to_bf16(value), self._word(16)))
+        return self.widen(self.narrow(value, dtype), dtype)
+
+    def _round_to_bf16(self, value: Value) -> Value:
+        is_nan = self._builder.fcmp_unordered("uno", value, value)
+        rounded = self._shift_rounding(self._as_words(value), 16)
+        return self._builder.select(is_nan, self._word(0x7FC0), rounded)
 
     # Without conversion instructions LLVM would call a runtime library once per element.
 

@@ -88,7 +88,9 @@ class Code:
 
     def stack(self, kind: ir.Type) -> Value:
         """Room for one value, reserved on entry so that a loop does not grow the stack."""
-        return self._entry.alloca(kind)
+        slot = self._entry.alloca(kind)
+        slot.type = POINTER
+        return slot
 
     def variable(self, initial: Index | int) -> Variable:
         variable = Variable(self.builder, self.stack(I64))
@@ -123,6 +125,12 @@ class Code:
 
     def count(self, start: Index | int, stop: Index | int) -> AbstractContextManager[Index]:
         return self.advance(self.variable(start), stop)
+
+    @contextmanager
+    def cover(self, start: Index, stop: Index, step: int) -> Iterator[Index]:
+        """Steps over a range. The last one moves back, so that it ends at `stop`."""
+        with self.advance(self.variable(start), stop + (step - 1), step) as position:
+            yield position.at_most(stop - step)
 
     def intrinsic(self, name: str, result: ir.Type, *arguments: Value) -> Value:
         module = self.function.module

@@ -4,17 +4,20 @@ import math
 from collections.abc import Sequence
 
 from ggbench.backends.cpu.code import Index, Value, Variable
-from ggbench.backends.cpu.kernel import Kernel, Memory, Work
+from ggbench.backends.cpu.kernel import MIN_STREAMED_ROW_BYTES, Kernel, Memory, Work
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.loops import loop_nest
 
 _INTERLEAVED_REGISTERS = 4  # independent vectors per step, to hide latency
 _MAX_CELL_ELEMENTS = 31
-_MIN_STREAMED_ROW_BYTES = 16 * CACHE_LINE_BYTES  # shorter rows are mostly edges
 
 
-class ElementwiseGenerator:
+def elementwise_kernel(kernel: Kernel) -> Work:
+    return _Generator(kernel).generate()
+
+
+class _Generator:
     """Walks the result in order, row by row.
 
     The unit of work is a cell, normally one element. Inner loops too short to fill a vector
@@ -38,7 +41,7 @@ class ElementwiseGenerator:
         self.width = max(_INTERLEAVED_REGISTERS * kernel.target.lanes, CACHE_LINE_BYTES // itemsize)
         self.step = self.width // math.gcd(self.width, self.cell)  # cells that fill whole vectors
         self.rows_aligned = not self.outer or self.row.length % self.step == 0
-        long_rows = self.row.length * self.cell * itemsize >= _MIN_STREAMED_ROW_BYTES
+        long_rows = self.row.length * self.cell * itemsize >= MIN_STREAMED_ROW_BYTES
         self.streams = kernel.streams and (self.rows_aligned or long_rows)
 
     def generate(self) -> Work:
@@ -59,15 +62,15 @@ class ElementwiseGenerator:
                 self._edge(origins, cursor, stop)
         return Work(self.node.elements // self.cell, granule=self.step)
 
-    def compute(self, operands: Sequence[Value], lanes: int) -> Value:
+    def _compute(self, operands: Sequence[Value], lanes: int) -> Value:
         """The result's stored values from the operands'."""
-        assert isinstance(self.node.op, Elementwise)
+        if not isinstance(self.node.op, Elementwise):  # a plain copy
+            return operands[0]
         arithmetic = self.kernel.arithmetic(lanes)
         pairs = zip(operands, self.node.sources, strict=True)
         widened = [arithmetic.widen(stored, source.dtype) for stored, source in pairs]
-        return arithmetic.narrow(
-            arithmetic.evaluate(self.node.op.formula, widened), self.node.dtype
-        )
+        (value,) = arithmetic.evaluate([self.node.op.formula], widened)
+        return arithmetic.narrow(value, self.node.dtype)
 
     def _origins(self, row: Index) -> list[Memory]:
         """For each operand, the address from which this row's cell p lies p strides on."""
@@ -100,7 +103,7 @@ class ElementwiseGenerator:
             ]
             destination = self.kernel.result + (position * self.cell + first)
             (destination.stream if stream else destination.store)(
-                self.compute(operands, len(lanes))
+                self._compute(operands, len(lanes))
             )
 
     def _prefetch(self, origins: list[Memory], position: Index) -> None:

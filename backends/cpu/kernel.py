@@ -1,19 +1,22 @@
 """What every kernel generator starts from: the function, its tensors, and vector memory access."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from llvmlite import ir
 
 from ggbench.backends.cpu.arithmetic import Arithmetic
-from ggbench.backends.cpu.code import I32, I64, POINTER, VOID, Code, Index, Value
+from ggbench.backends.cpu.code import I8, I32, I64, POINTER, VOID, Code, Index, Value
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES, Target
 from ggbench.backends.cpu.tuning import Tuning
+from ggbench.ops.dtypes import Array
 from ggbench.ops.planner import Plan
 from ggbench.ops.tensors import Tensor
 
 # Elements that lie this close together are loaded at once and shuffled, not fetched one by one.
 _MAX_SHUFFLED_SPREAD = 4
+MIN_STREAMED_ROW_BYTES = 16 * CACHE_LINE_BYTES  # shorter rows, unless aligned, are mostly edges
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,45 @@ class Kernel:
 
     def arithmetic(self, lanes: int) -> Arithmetic:
         return Arithmetic(self.code, self.target, lanes)
+
+    def scratch(self, elements: int, itemsize: int) -> Memory:
+        """On the stack, so each thread has its own."""
+        pointer = self.code.stack(ir.ArrayType(I8, elements * itemsize))
+        pointer.align = CACHE_LINE_BYTES
+        return Memory(self.code, pointer, itemsize)
+
+    def table(self, values: Array) -> Memory:
+        data = ir.Constant(ir.ArrayType(I8, values.nbytes), bytearray(values.tobytes()))
+        table = ir.GlobalVariable(
+            self.code.function.module, data.type, f"{self.code.function.name}.table"
+        )
+        table.initializer, table.global_constant, table.align = data, True, CACHE_LINE_BYTES
+        table.linkage, table.type = "private", POINTER
+        return Memory(self.code, table, values.itemsize, constant=True)
+
+    @contextmanager
+    def staged(
+        self, unit: int, batch: int, margin: int = 0
+    ) -> Iterator[tuple[Memory, Index, Index]]:
+        """Batches of this call's units, each written to a buffer that then leaves in whole lines.
+
+        That lets a kernel store at any alignment, and up to `margin` elements around its batch.
+        A unit is `unit` elements, and `batch` of them fill whole lines. The buffer is indexed as
+        the result is.
+        """
+        code, itemsize = self.code, self.result.itemsize
+        line = CACHE_LINE_BYTES // itemsize
+        buffer = self.scratch(unit * batch + 2 * margin, itemsize) + margin
+        with code.advance(code.variable(self.begin), self.end + (batch - 1), batch) as first:
+            stop = (first + batch).at_most(self.end)
+            staging = buffer + first * -unit
+            yield staging, first, stop
+            cursor = code.variable(first * unit)
+            for count in (line, 1):
+                with code.advance(cursor, stop * unit, count) as position:
+                    destination = self.result + position
+                    write = destination.stream if self.streams and count > 1 else destination.store
+                    write((staging + position).load(count))
 
     def finish(self) -> None:
         if self.streams and self.target.is_x86:  # streamed stores are weakly ordered

@@ -28,11 +28,14 @@ class Tuning:
         last = caches[-1]
         return cls(threads, caches[0].size_bytes, last.size_bytes * min(threads, last.instances))
 
+    def exceeds_cache(self, size_bytes: int) -> bool:
+        return size_bytes > self.last_level_bytes
+
     def streams(self, node: Tensor) -> bool:
-        return op_of(node).bytes_moved(node) > self.last_level_bytes
+        return self.exceeds_cache(op_of(node).bytes_moved(node))
 
     def prefetch_bytes(self, source: Tensor) -> int:
-        return _PREFETCH_BYTES if source.size_bytes > self.last_level_bytes else 0
+        return _PREFETCH_BYTES if self.exceeds_cache(source.size_bytes) else 0
 
     def threads_for(self, size_bytes: int) -> int:
         """A thread earns its wake-up once it gets more than a first-level cache of data."""

@@ -37,3 +37,21 @@ class CudaProgram(CupyBasedProgram):
             addresses = tuple(np.uint64(self.address(tensor)) for tensor in (node, *node.sources))
             steps.append(partial(function, (kernel.blocks,), (source.BLOCK_THREADS,), addresses))
         self.run = in_sequence(steps)
+
+    def listings(self) -> dict[str, str]:
+        text = source.module_text(self._kernels)
+        return {"cu": text, "ptx": compile_to_ptx(text, self.card.cuda.Device().compute_capability)}
+
+
+def compile_to_ptx(text: str, architecture: str) -> str:
+    """Needs NVRTC, but no driver. `architecture` is a compute capability, such as "86"."""
+    from cupy_backends.cuda.libs import nvrtc
+
+    program = nvrtc.createProgram(text, "kernels.cu", (), ())
+    try:
+        nvrtc.compileProgram(program, (*source.OPTIONS, f"-arch=sm_{architecture}"))
+        return str(nvrtc.getPTX(program).decode())
+    except nvrtc.NVRTCError as error:
+        raise RuntimeError(nvrtc.getProgramLog(program)) from error
+    finally:
+        nvrtc.destroyProgram(program)

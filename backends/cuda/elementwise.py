@@ -56,8 +56,8 @@ def pack_kernel(name: str, node: Tensor, element_function: str) -> KernelSource:
 def _element_function(name: str, node: Tensor) -> str:
     assert isinstance(node.op, Elementwise)
     parameters = ", ".join(f"{stored_type(s.dtype)} s{k}" for k, s in enumerate(node.sources))
-    lines, value = formula_lines(
-        node.op.formula, [f"widen_{s.dtype}(s{k})" for k, s in enumerate(node.sources)]
+    lines, (value,) = formula_lines(
+        [node.op.formula], [f"widen_{s.dtype}(s{k})" for k, s in enumerate(node.sources)]
     )
     head = f"__device__ inline {stored_type(node.dtype)} {name}({parameters}) {{"
     return "\n".join([head, *indented([*lines, f"return narrow_{node.dtype}({value});"]), "}"])

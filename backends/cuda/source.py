@@ -1,9 +1,11 @@
 """What all CUDA kernels share: helper functions, formulas as C, and the shape of a kernel."""
 
 import math
+import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from ggbench.ops.approximations import lower
 from ggbench.ops.dtypes import DType
 from ggbench.ops.formula import Term, evaluate
 from ggbench.ops.tensors import Tensor
@@ -54,9 +56,35 @@ template <class T, int N> union Pack {
         for (u32 q = 0; q < N * sizeof(T) / 16; ++q) ((Quad*)to)[q] = quads[q];
     }
 };
+template <class T> union Pack<T, 1> {
+    T lanes[1];
+    __device__ void load(const T* from) { lanes[0] = *from; }
+    __device__ void store(T* to) const { *to = lanes[0]; }
+};
 """
 
-_OPERATORS = {"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}"}
+_EXPRESSIONS = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "neg": "-{}",
+    "abs": "fabsf({})",
+    "sqrt": "sqrtf({})",
+    "fma": "fmaf({}, {}, {})",
+    "below": "{} < {} ? {} : {}",
+    "at_most": "{} <= {} ? {} : {}",
+    "round_f16": "widen_f16(narrow_f16({}))",
+    "round_bf16": "widen_bf16(narrow_bf16({}))",
+    "bits": "widen_f32({literal}u)",
+    "bit_and": "widen_f32(narrow_f32({}) & narrow_f32({}))",
+    "bit_xor": "widen_f32(narrow_f32({}) ^ narrow_f32({}))",
+    "int_add": "widen_f32(narrow_f32({}) + narrow_f32({}))",
+    "int_sub": "widen_f32(narrow_f32({}) - narrow_f32({}))",
+    "shift_left": "widen_f32(narrow_f32({}) << {literal})",
+    "shift_right": "widen_f32((int)narrow_f32({}) >> {literal})",
+    "int_to_float": "(float)(int)narrow_f32({})",
+}
 
 
 @dataclass(frozen=True)
@@ -118,13 +146,23 @@ def unrolled(counter: str, count: int, body: Sequence[str]) -> list[str]:
     return ["#pragma unroll", head, *indented(body), "}"]
 
 
-def formula_lines(formula: Term, operands: Sequence[str]) -> tuple[list[str], str]:
-    """Statements that compute `formula` from f32 `operands`, and the name of its value."""
+def float_literal(value: float) -> str:
+    """Rounded to f32 here, as the CPU's constants are."""
+    packed = struct.pack("<f", value)
+    if math.isfinite(value):
+        return f"({struct.unpack('<f', packed)[0]:.8e}f)"
+    return f"widen_f32({int.from_bytes(packed, 'little'):#x}u)"
+
+
+def formula_lines(formulas: Sequence[Term], operands: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Statements that compute `formulas` from f32 `operands`, and the names of their values."""
     lines: list[str] = []
 
     def apply(term: Term, arguments: list[str]) -> str:
-        name = f"t{len(lines)}"
-        lines.append(f"const float {name} = {_OPERATORS[term.primitive].format(*arguments)};")
-        return name
+        if term.primitive == "constant":
+            return float_literal(term.literal)
+        value = _EXPRESSIONS[term.primitive].format(*arguments, literal=int(term.literal))
+        lines.append(f"const float t{len(lines)} = {value};")
+        return f"t{len(lines) - 1}"
 
-    return lines, evaluate(formula, operands, apply)
+    return lines, evaluate(lower(formulas, len(operands)), operands, apply)

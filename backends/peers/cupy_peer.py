@@ -3,21 +3,35 @@
 from typing import Any
 
 from ggbench.backends.cuda.runtime import CupyBasedBackend, CupyBasedProgram, load_cupy
-from ggbench.backends.peers.layout import Layout
-from ggbench.backends.peers.ufuncs import ufunc_step
+from ggbench.backends.peers import ufuncs
+from ggbench.backends.peers.layout import ArrayProgram, Layout
 from ggbench.backends.protocol import Device, Program, in_sequence
+from ggbench.ops.graph import Graph
 from ggbench.ops.planner import Plan
+from ggbench.ops.tensors import Tensor
+from ggbench.ops.tolerance import Tolerance
 
 
 class CupyBackend(CupyBasedBackend):
+    def unsupported(self, graph: Graph, device: Device) -> str | None:
+        return ufuncs.unsupported("CuPy", graph)
+
+    def scratch_bytes(self, graph: Graph, device: Device) -> int:
+        return ufuncs.scratch_bytes(graph)
+
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
+        return ufuncs.tolerance(node)
+
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
         return CupyProgram(plan, device)
 
 
-class CupyProgram(CupyBasedProgram):
+class CupyProgram(CupyBasedProgram, ArrayProgram):
     def allocate(self) -> None:
         super().allocate()
         cupy = load_cupy()
+        # Temporaries get a pool, as CuPy's users have. It is new, so the meter sees them.
+        cupy.cuda.set_allocator(cupy.cuda.MemoryPool().malloc)
         arrays: dict[object, Any] = {}
 
         def array(layout: Layout) -> Any:
@@ -27,5 +41,9 @@ class CupyProgram(CupyBasedProgram):
             made = cupy.ndarray(layout.shape, dtype.numpy, pointer, layout.byte_strides)
             return arrays.setdefault((offset, dtype, layout.shape, layout.strides), made)
 
-        steps = [ufunc_step(cupy, array, node) for node in self.plan.graph.nodes]
-        self.run = in_sequence(steps)
+        steps = (ufuncs.ufunc_step(cupy, array, node) for node in self.plan.graph.nodes)
+        self.run = self.custom(array) if self.custom else in_sequence(list(steps))
+
+    def release(self) -> None:
+        super().release()
+        self.card.cuda.set_allocator(None)

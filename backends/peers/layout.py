@@ -1,7 +1,11 @@
 """How array libraries, whose axes are ggml's reversed, see a graph's tensors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+from ggbench.backends.protocol import Program, Step
+from ggbench.ops.dtypes import DType
 from ggbench.ops.loops import loop_nest
 from ggbench.ops.tensors import Tensor
 
@@ -13,6 +17,7 @@ class Layout:
     tensor: Tensor
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    stored_as: DType | None = None  # if not in the tensor's own dtype
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Layout":
@@ -38,3 +43,10 @@ def broadcast_layouts(node: Tensor) -> tuple[Layout, list[Layout]]:
         for which, source in enumerate(node.sources)
     ]
     return Layout(node, tuple(loop.length for loop in loops), tuple(packed[1:])), operands
+
+
+class ArrayProgram(Program):
+    """A program whose tensors are arrays of some library."""
+
+    # Set before `allocate`, this makes the step that runs instead of the library's operators.
+    custom: Callable[[Callable[[Layout], Any]], Step] | None = None

@@ -8,12 +8,14 @@ import torch
 from ggbench.backends import nvml
 from ggbench.backends.host import HostProgram, host_device
 from ggbench.backends.peers import torch_ops
-from ggbench.backends.peers.layout import Layout
-from ggbench.backends.protocol import Backend, Card, Device, Program, Step, in_sequence
-from ggbench.ops.dtypes import Array
+from ggbench.backends.peers.layout import ArrayProgram, Layout
+from ggbench.backends.protocol import Backend, Card, Device, Program, in_sequence
+from ggbench.backends.racing import fastest
+from ggbench.ops.dtypes import Array, DType, bits
 from ggbench.ops.graph import Graph
 from ggbench.ops.planner import Plan
 from ggbench.ops.tensors import Tensor
+from ggbench.ops.tolerance import Tolerance
 
 
 class TorchBackend(Backend):
@@ -24,8 +26,17 @@ class TorchBackend(Backend):
     def versions(self) -> dict[str, str]:
         return {"torch": str(torch.__version__)}
 
+    def unsupported(self, graph: Graph, device: Device) -> str | None:
+        return next(filter(None, map(torch_ops.unsupported, graph.nodes)), None)
+
+    def bytes_moved(self, graph: Graph) -> int:
+        return graph.bytes_moved - sum(n.size_bytes // 2 for n in torch_ops.narrow_results(graph))
+
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
+        return torch_ops.tolerance(node)
+
     def scratch_bytes(self, graph: Graph, device: Device) -> int:
-        return max(torch_ops.scratch_bytes(node, device.is_card) for node in graph.nodes)
+        return sum(torch_ops.scratch_bytes(node, device.is_card) for node in graph.nodes)
 
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
         torch.set_num_threads(threads)
@@ -44,22 +55,62 @@ def _card_device(number: int) -> Device:
     )
 
 
-def _steps(plan: Plan, buffer: torch.Tensor) -> Step:
-    def array(layout: Layout) -> torch.Tensor:
-        memory = buffer[plan.offset(layout.tensor) :][: layout.tensor.size_bytes]
-        flat = memory.view(getattr(torch, layout.tensor.dtype.long_name))
-        return flat.as_strided(layout.shape, layout.strides)
+class _TorchSteps(ArrayProgram):
+    """What the programs for the CPU and for a card share."""
 
-    return in_sequence([torch_ops.torch_step(array, node) for node in plan.graph.nodes])
+    plan: Plan
+
+    def bind(self, buffer: torch.Tensor) -> None:
+        def array(layout: Layout) -> torch.Tensor:
+            memory = buffer[self.plan.offset(layout.tensor) :][: layout.tensor.size_bytes]
+            dtype = getattr(torch, (layout.stored_as or layout.tensor.dtype).long_name)
+            return memory.view(dtype).as_strided(layout.shape, layout.strides)
+
+        graph, self._buffer = self.plan.graph, buffer
+        if self.custom:
+            self._narrow, self._forms = {}, [[self.custom(array)]]
+        else:
+            self._narrow = torch_ops.narrow_results(graph)
+            self._forms = [
+                torch_ops.torch_forms(array, node, self._narrow.get(node, node.dtype))
+                for node in graph.nodes
+            ]
+        self.run = in_sequence([forms[0] for forms in self._forms])
+
+    def tune(self) -> None:
+        self._forms = [[forms[fastest(forms, self.synchronize)]] for forms in self._forms]
+        self.run = in_sequence([forms[0] for forms in self._forms])
+        if self.card:
+            torch.cuda.empty_cache()  # what only the other forms needed
+
+    def release(self) -> None:
+        self._buffer, self._forms, self.run = torch.empty(0), [], lambda: None
+
+    def read(self, tensor: Tensor, start: int, count: int) -> Array:
+        dtype = self._narrow.get(tensor, tensor.dtype)
+        stored: Array = self.memory(tensor, start, count, dtype).cpu().numpy().view(dtype.numpy)
+        if dtype is tensor.dtype:
+            return stored
+        widened = stored.astype(np.float32)
+        bits(widened)[bits(stored) == 0xFFFF] = 0xFFFFFFFF  # poison stays poison
+        return widened
+
+    def memory(self, tensor: Tensor, start: int, count: int, dtype: DType) -> torch.Tensor:
+        first = self.plan.offset(tensor) + start * dtype.itemsize
+        return self._buffer[first : first + count * dtype.itemsize]
 
 
-class TorchProgram(HostProgram):
+class TorchProgram(_TorchSteps, HostProgram):
     def allocate(self) -> None:
         super().allocate()
-        self.run = _steps(self.plan, torch.from_numpy(self.buffer))
+        self.bind(torch.from_numpy(self.buffer))
 
     def touch(self, memory: Array) -> None:
         torch.from_numpy(memory).fill_(1)
+
+    def release(self) -> None:
+        _TorchSteps.release(self)
+        HostProgram.release(self)
 
 
 class TorchCard(Card):
@@ -92,33 +143,26 @@ class TorchCard(Card):
         return float(start.elapsed_time(stop)) / 1e3
 
 
-class TorchCardProgram(Program):
+class TorchCardProgram(_TorchSteps):
     card: TorchCard
 
     def __init__(self, plan: Plan, device: Device) -> None:
-        self._plan, self.card = plan, TorchCard(device)
+        self.plan, self.card = plan, TorchCard(device)
 
     def allocate(self) -> None:
-        self._buffer = self.card.allocate(self._plan.size_bytes)
-        self.run = _steps(self._plan, self._buffer)
+        self.bind(self.card.allocate(self.plan.size_bytes))
 
     def release(self) -> None:
-        self._buffer, self.run = torch.empty(0), lambda: None
+        super().release()
         torch.cuda.empty_cache()
 
     def write(self, tensor: Tensor, start: int, values: Array) -> None:
-        self._bytes(tensor, start, len(values)).copy_(torch.from_numpy(values.view(np.uint8)))
+        destination = self.memory(tensor, start, len(values), tensor.dtype)
+        destination.copy_(torch.from_numpy(values.view(np.uint8)))
 
     def repeat(self, tensor: Tensor, start: int, count: int) -> None:
-        self._bytes(tensor, start, count).copy_(self._bytes(tensor, 0, count))
-
-    def read(self, tensor: Tensor, start: int, count: int) -> Array:
-        values: Array = self._bytes(tensor, start, count).cpu().numpy()
-        return values.view(tensor.dtype.numpy)
+        source, destination = (self.memory(tensor, at, count, tensor.dtype) for at in (0, start))
+        destination.copy_(source)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
-
-    def _bytes(self, tensor: Tensor, start: int, count: int) -> torch.Tensor:
-        itemsize = tensor.dtype.itemsize
-        return self._buffer[self._plan.offset(tensor) + start * itemsize :][: count * itemsize]

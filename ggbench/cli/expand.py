@@ -1,76 +1,98 @@
-"""Multiplies an op's options out into cases, in the order given."""
+"""From options to cases and an experiment."""
 
 import itertools
-import math
-from collections.abc import Sequence, Sized
-from typing import TypeVar
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
 
 from ggbench.backends import registry
+from ggbench.backends.ggml.locate import find_library
+from ggbench.backends.registry import Entry
 from ggbench.cli import parsing
-from ggbench.cli.options import CaseOptions, RunOptions
-from ggbench.harness.experiment import Case, require_case_count
-from ggbench.ops.errors import InputError, unknown
-from ggbench.ops.graph import Graph
-from ggbench.ops.recipe import Recipe
-from ggbench.ops.tensors import Shape, as_shape, tensor
+from ggbench.cli.graphs import Workload
+from ggbench.cli.options import CaseOptions, MethodOptions
+from ggbench.harness.experiment import Case, Experiment, require_case_count, require_name
+from ggbench.ops.errors import InputError
 from ggbench.records.run import Settings
 
-DEFAULT_SIZE = "64M"
 Item = TypeVar("Item")
 
 
-def expand_cases(recipe: Recipe, options: CaseOptions) -> list[Case]:
-    shapes = _shapes(options)
-    b_shapes = [parsing.parse_shape(text) for text in options.b_shape or []]
-    dtypes = [
-        parsing.parse_dtypes(text, recipe.operands)
-        for text in parsing.split_list("--dtype", options.dtype or ["f32"])
-    ]
-    backends = [
-        registry.backend_name(text)
-        for text in parsing.split_list("--backend", options.backend or [registry.AUTO])
-    ]
-    devices = parsing.split_list("--device", options.device or [])
+def expand_cases(workloads: Sequence[Workload], options: CaseOptions) -> list[Case]:
     threads = [
         parsing.parse_integer("--threads", text)
         for text in parsing.split_list("--threads", options.threads or [])
     ]
-    lists: list[Sized] = [shapes, b_shapes, dtypes, backends, devices, threads]
-    require_case_count(math.prod(len(values) or 1 for values in lists))
-    graphs = [
-        Graph.of(recipe.build(*map(tensor, operand_dtypes, (shape, b_shape or shape))))
-        for shape, b_shape, operand_dtypes in itertools.product(shapes, _or_none(b_shapes), dtypes)
+    fusions = [
+        parsing.parse_switch("--fusion", text)
+        for text in parsing.split_list("--fusion", options.fusion or ["on"])
     ]
-    return [
-        Case(graph, backend, device, count, options.inplace)
-        for graph, backend, device, count in itertools.product(
-            graphs, backends, _or_none(devices), _or_none(threads)
+    devices = parsing.split_list("--device", options.device or [])
+    entries = _entries(options)
+    settings = len(entries) * (len(devices) or 1) * (len(threads) or 1)
+    require_case_count(len(workloads) * settings)
+    cases = []
+    for load, entry, device, count in itertools.product(
+        workloads, entries, _or_none(devices), _or_none(threads)
+    ):
+        case = Case(load.graph, entry, device, count, options.inplace, True, load.description)
+        cases += [case] if case.fusion is None else [replace(case, fuse=on) for on in fusions]
+        require_case_count(len(cases))
+    return cases
+
+
+def read_experiment(cases: list[Case], options: MethodOptions, command: str) -> Experiment:
+    given: dict[str, Any] = {
+        name: getattr(options, name) for name in ("rounds", "samples", "warmup", "seed", "head")
+    }
+    given["verify"] = options.verify and options.verify.strip().lower()
+    given["fill"] = None if options.fill is None else parsing.parse_fill(options.fill)
+    given |= {"timeout_s": options.timeout, "ceiling": options.ceiling}
+    settings = Settings(**{name: value for name, value in given.items() if value is not None})
+    baseline = parsing.parse_baseline(options.baseline or [])
+    return Experiment(cases, settings, options.label, command, baseline)
+
+
+def _entries(options: CaseOptions) -> list[Entry | None]:
+    """The backends, with `ggml` standing for each named build, and then the users' kernels."""
+    builds = [
+        registry.ggml_build(name, str(find_library(path)))
+        for name, path in _named_paths("--ggml-lib", options.ggml_lib, "old=build")
+    ]
+    kernels = _named_paths("--kernel-file", options.kernel_file, "mine=kernel.py")
+    default = "ggml" if builds else "cpu" if kernels else registry.AUTO
+    chosen = [
+        registry.find_backend(text)
+        for text in parsing.split_list("--backend", options.backend or [default])
+    ]
+    if builds and registry.BACKENDS["ggml"] not in chosen:
+        chosen.append(registry.BACKENDS["ggml"])
+    entries: list[Entry | None] = []
+    for entry in chosen:
+        entries += builds if builds and entry is registry.BACKENDS["ggml"] else [entry]
+    return entries + [_user_kernel(name, path, chosen[0]) for name, path in kernels]
+
+
+def _user_kernel(name: str, path: Path, base: Entry | None) -> Entry:
+    if base is None or base.name not in registry.ARRAY_BACKENDS:
+        raise InputError(
+            "--kernel-file works on the arrays of the first backend, which must be one of "
+            f"{', '.join(registry.ARRAY_BACKENDS)}. Try --backend cpu."
         )
-    ]
+    if not path.is_file():
+        raise InputError(f"there is no file {path}. Check the path after --kernel-file {name}=.")
+    return registry.user_kernel(name, str(path.absolute()), base.name)
 
 
-def read_settings(options: RunOptions) -> Settings:
-    verify = options.verify.strip().lower()
-    if verify not in ("auto", "full"):
-        raise unknown("--verify value", options.verify, ["auto", "full"])
-    return Settings(
-        rounds=options.rounds,
-        samples=options.samples,
-        warmup=options.warmup,
-        seed=options.seed,
-        verify="full" if verify == "full" else "auto",
-        fill=None if options.fill is None else parsing.parse_fill(options.fill),
-        head=options.head,
-        timeout_s=options.timeout,
-    )
-
-
-def _shapes(options: CaseOptions) -> list[Shape]:
-    if options.shape and options.size:
-        raise InputError("--size and --shape both set the tensor's shape. Give one of them.")
-    if options.shape:
-        return [parsing.parse_shape(text) for text in options.shape]
-    return [as_shape([size]) for size in parsing.parse_sizes(options.size or [DEFAULT_SIZE])]
+def _named_paths(option: str, texts: Sequence[str] | None, example: str) -> list[tuple[str, Path]]:
+    named = [parsing.parse_assignment(option, text, example) for text in texts or []]
+    for number, (name, _) in enumerate(named):
+        require_name("name", name)
+        if name in dict(named[:number]):
+            raise InputError(f"{option} has the name {name!r} twice. Give each its own.")
+    return [(name, Path(os.path.expanduser(path))) for name, path in named]  # noqa: PTH111
 
 
 def _or_none(values: Sequence[Item]) -> Sequence[Item | None]:

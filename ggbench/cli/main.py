@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 import ggbench
-from ggbench.cli import terminal
+from ggbench.cli import op_commands, run_commands, terminal
+from ggbench.cli.check import check
 from ggbench.cli.devices import devices
-from ggbench.cli.op_commands import add_op_command, examples
-from ggbench.cli.options import with_option_groups
+from ggbench.cli.options import examples, with_option_groups
 from ggbench.ops.catalog import RECIPES
 from ggbench.ops.errors import InputError
 
@@ -20,11 +20,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog=examples(
-        [
-            "add --dtype f16 --size 500M",
-            "add --dtype f32,f16 --size 500M",
-            "mul --shape 4096x512 --b-shape 4096 --backend cpu,torch",
-        ]
+        "add --dtype f16 --size 500M",
+        "mul --shape 4096x512 --b-shape 4096 --backend cpu,torch",
+        'expr "silu(a*b+c)" --size 100M --fusion on,off',
+        "compare old new --fail-if-slower 5%",
     ),
 )
 
@@ -41,8 +40,28 @@ def _top(
 
 
 for _recipe in RECIPES.values():
-    add_op_command(app, _recipe)
-app.command()(with_option_groups(devices))
+    op_commands.add_op_command(app, _recipe)
+for _name, _command, _without, _examples in (
+    (
+        "expr",
+        op_commands.expr,
+        op_commands.NOT_FOR_EXPRESSIONS,
+        [
+            '"silu(a*b+c)" --size 100M --fusion on,off',
+            '"gelu(x+bias)" --shape 4096x512 --input bias=4096',
+        ],
+    ),
+    ("suite", op_commands.suite, ("b_shape", "input"), ["quick", "llm --backend cpu,ggml"]),
+    ("check", check, (), ["", "--backend torch --op pool1d,pool2d", "--ggml-lib new=build"]),
+    ("devices", devices, (), ["--json"]),
+    ("list", run_commands.list_runs, (), ["--op add --dtype f16"]),
+    ("show", run_commands.show, (), ["latest --format markdown", "--plot run.png"]),
+    ("compare", run_commands.compare, (), ["", "old new --fail-if-slower 5%"]),
+    ("export", run_commands.export, (), ["--all -o report.csv", "old new -o runs.md"]),
+    ("report", run_commands.report, (), ["old new -o report.html"]),
+):
+    _epilog = examples(*(f"{_name} {example}".strip() for example in _examples))
+    app.command(_name, epilog=_epilog)(with_option_groups(_command, _without))
 
 
 def main() -> None:

@@ -8,21 +8,29 @@ from ggbench.cli import terminal
 from ggbench.cli.options import OutputOptions
 from ggbench.files import require_writable, write_atomically
 from ggbench.ops.errors import InputError, unknown
+from ggbench.reports.comparison import ComparisonReport
 from ggbench.reports.formats import FORMATS, Format, Renderable
+from ggbench.reports.report import RunReport
 
 
 @dataclass(frozen=True)
 class Destination:
     format: Format
     path: Path | None
+    plot: Path | None
 
     @classmethod
-    def choose(cls, options: OutputOptions, default: str = "table") -> "Destination":
+    def choose(
+        cls, options: OutputOptions, default: str = "table", plot: Path | None = None
+    ) -> "Destination":
         """Check the options now, so that a mistake costs no measuring."""
-        name = _named_format(options)
-        if options.output is None or str(options.output) == "-":
-            return cls(FORMATS[name or default], None)
-        path = options.output.expanduser()
+        if plot:
+            if plot.suffix.lower() not in (".png", ".svg"):
+                raise InputError(f"cannot tell the format of {plot}. End it in .png or .svg.")
+            require_writable(plot)
+        name, path = _named_format(options), options.output
+        if path is None or str(path) == "-":
+            return cls(FORMATS[name or default], None, plot)
         require_writable(path)
         implied = [key for key, f in FORMATS.items() if path.suffix.lower() in f.extensions]
         if not name and not implied:
@@ -31,10 +39,17 @@ class Destination:
                 f"cannot tell the format of {path} from its name. "
                 f"End it in one of {extensions}, or pass --format."
             )
-        return cls(FORMATS[name or implied[0]], path)
+        return cls(FORMATS[name or implied[0]], path, plot)
 
     def send(self, report: Renderable) -> None:
-        text = self.format.render(report)
+        self._write(self.format.render(report))
+        if self.plot and isinstance(report, RunReport | ComparisonReport) and report.rows:
+            from ggbench.reports.plots import results_picture
+
+            write_atomically(self.plot, results_picture(report.rows, self.plot.suffix[1:].lower()))
+            terminal.tell(f"Wrote {self.plot}")
+
+    def _write(self, text: str) -> None:
         if self.path:
             write_atomically(self.path, text.encode(self.format.file_encoding(text)))
             terminal.tell(f"Wrote {self.path}")
@@ -63,6 +78,6 @@ def _print_with_emphasis(plain: str) -> None:
 
     text = Text(plain)
     text.highlight_regex(r"\bfaster\b", "bold green")
-    text.highlight_regex(r"\b(slower|wrong|failed)\b", "bold red")
+    text.highlight_regex(r"\b(slower|(?<!\b0 )wrong|failed)\b", "bold red")
     text.highlight_regex(r"\b(inconclusive|unsupported|too large)\b", "yellow")
     Console().print(text, end="", soft_wrap=True)

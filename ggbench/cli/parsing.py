@@ -2,12 +2,15 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
+from functools import partial
 
+from ggbench.cli.options import GateOptions
 from ggbench.ops.dtypes import DType
-from ggbench.ops.errors import InputError, quoted
+from ggbench.ops.errors import InputError, quoted, unknown
 from ggbench.ops.tensors import MAX_ELEMENTS, Shape, as_shape
+from ggbench.records.gate import Gate
 from ggbench.units import SUFFIXES, format_count
 
 _MAX_LENGTH = 100
@@ -46,14 +49,25 @@ def parse_count(text: str, what: str = "size") -> int:
 
 
 def parse_sizes(texts: Sequence[str]) -> list[int]:
-    for text in texts:
-        if _THOUSANDS.fullmatch(text.strip()):
-            raise InputError(
-                f"size {quoted(text)} could be one number or a list. For one number write "
-                f"{text.strip().replace(',', '_')}, or use a suffix as in 500M; for a list put a "
-                "space after each comma, or repeat --size."
-            )
-    return [size for item in split_list("--size", texts) for size in _size_or_range(item)]
+    return [size for item in _split_numbers("--size", texts) for size in _size_or_range(item)]
+
+
+def parse_counts(option: str, texts: Sequence[str]) -> list[int]:
+    """A negative one is left for the op to refuse, with its own limits."""
+    items = _split_numbers(option, texts)
+    return [parse_integer(option, i) if i[0] == "-" else parse_count(i, option) for i in items]
+
+
+def parse_pair(option: str, text: str) -> tuple[int, int]:
+    """`3x2`, or `3` for both axes."""
+    parts = [part.strip() for part in _TIMES.split(text)]
+    if "," in text or len(parts) > 2 or "" in parts:
+        raise InputError(
+            f"cannot read {option} {quoted(text)}. Write 3x2, or 3 for both axes; for several "
+            "repeat the option."
+        )
+    values = parse_counts(option, parts)
+    return values[0], values[-1]
 
 
 def parse_shape(text: str) -> Shape:
@@ -88,6 +102,77 @@ def parse_fill(text: str) -> list[float]:
         return [float(item) for item in items]
     except ValueError:
         raise InputError(f"--fill takes numbers, not {quoted(text)}. Try --fill 1.5,2.5") from None
+
+
+def parse_dtype_label(text: str) -> str:
+    """As records spell it."""
+    names = [DType.parse(name).value for name in text.split(":")]
+    return ":".join(names) if len(set(names)) > 1 else names[0]
+
+
+def parse_switch(option: str, text: str) -> bool:
+    if (word := text.strip().lower()) not in ("on", "off", "true", "false", "yes", "no"):
+        raise InputError(f"{option} takes on or off, not {quoted(text)}.")
+    return word in ("on", "true", "yes")
+
+
+def parse_assignment(option: str, text: str, example: str) -> tuple[str, str]:
+    name, _, value = (part.strip() for part in text.partition("="))
+    if not name or not value:
+        raise InputError(f"{option} needs a name and a value, not {quoted(text)}. Try {example}.")
+    return name, value
+
+
+def parse_baseline(texts: Sequence[str], also: Sequence[str] = ()) -> dict[str, str]:
+    """Settings as `pairing.traits` spells them. The keys in `also` keep their value as typed."""
+    switch = partial(parse_switch, "--baseline")
+    spellers: dict[str, Callable[[str], str]] = {
+        "dtype": parse_dtype_label,
+        "backend": str.lower,
+        "threads": lambda value: str(parse_integer("--baseline threads", value)),
+        **dict.fromkeys(("fusion", "inplace"), lambda value: "on" if switch(value) else "off"),
+        **dict.fromkeys(("build", "device", *also), str),
+    }
+    baseline = {}
+    for text in texts:
+        key, value = parse_assignment("--baseline", text, "dtype=f32")
+        if key.lower() not in spellers:
+            raise unknown("baseline key", key, spellers)
+        baseline[key.lower()] = spellers[key.lower()](value)
+    return baseline
+
+
+def parse_percent(option: str, text: str) -> float:
+    """As a fraction. A bare `5` is 5%, but a bare `0.05` could be 5% or 0.05%."""
+    found = re.fullmatch(r"\s*([0-9]{1,6}(?:[.,][0-9]{1,2})?|[0-9]?\.[0-9]{1,9})\s*(%?)\s*", text)
+    if not found:
+        raise InputError(f"{option} takes a percentage such as 5%, not {quoted(text)}.")
+    value = float(found[1].replace(",", "."))
+    if not found[2] and value % 1:
+        raise InputError(
+            f"{option} {quoted(text)} could be a percentage or a ratio. Add the sign, as in 5%."
+        )
+    return value / 100
+
+
+def parse_gate(options: GateOptions) -> Gate:
+    slower, larger = options.fail_if_slower, options.fail_if_larger
+    return Gate(
+        None if slower is None else parse_percent("--fail-if-slower", slower),
+        None if larger is None else parse_percent("--fail-if-larger", larger),
+        options.fail_if_inconclusive,
+    )
+
+
+def _split_numbers(option: str, texts: Sequence[str]) -> list[str]:
+    for text in texts:
+        if _THOUSANDS.fullmatch(text.strip()):
+            raise InputError(
+                f"{option} {quoted(text)} could be one number or a list. For one number write "
+                f"{text.strip().replace(',', '_')}, or use a suffix as in 500M; for a list put a "
+                f"space after each comma, or repeat {option}."
+            )
+    return split_list(option, texts)
 
 
 def _factor(part: str, whole: str, what: str) -> Fraction:

@@ -15,11 +15,12 @@ from ggbench.backends.protocol import (
     best_device,
     find_device,
 )
+from ggbench.backends.registry import Entry
 from ggbench.harness.experiment import MAX_THREADS, require_between
+from ggbench.harness.job import make_plan
 from ggbench.ops.dtypes import Array
 from ggbench.ops.errors import InputError, unknown
 from ggbench.ops.graph import Graph
-from ggbench.ops.planner import plan_memory
 from ggbench.ops.tensors import Tensor
 from ggbench.units import format_mib
 
@@ -34,10 +35,10 @@ def run_once(
     if threads is not None:
         require_between("threads", threads, 1, MAX_THREADS)
     values = {tensor: _flat_input(tensor, inputs) for tensor in graph.inputs}
-    backend, device = _choose(registry.backend_name(backend_name), device_id, threads)
+    entry, backend, device = _choose(registry.find_backend(backend_name), device_id, threads)
     if reason := backend.unsupported(graph, device):
         raise InputError(f"{backend_name} cannot run this graph: {reason}. Try backend='cpu'.")
-    plan = plan_memory(graph)
+    plan = make_plan(graph, entry.fuses, inplace=False)
     if device.free_bytes is not None and plan.size_bytes > device.free_bytes:
         raise InputError(
             f"the graph needs {format_mib(plan.size_bytes)} MiB, but {device.id} has "
@@ -50,24 +51,26 @@ def run_once(
         with np.errstate(all="ignore"):  # infinity and NaN are results here, not accidents
             program.run()
         program.synchronize()
-        return [_copy_out(program, output) for output in graph.outputs]
+        return [_copy_out(program, output) for output in plan.graph.outputs]
 
 
-def _choose(name: str, device_id: str | None, threads: int | None) -> tuple[Backend, Device]:
-    if name == registry.AUTO:
+def _choose(
+    entry: Entry | None, device_id: str | None, threads: int | None
+) -> tuple[Entry, Backend, Device]:
+    if entry is None:
         if device_id is None and threads is None:
             with suppress(InputError):
-                return _choose("cuda", None, None)
-        name = "cpu" if device_id in (None, "cpu") else "cuda"
+                return _choose(registry.BACKENDS["cuda"], None, None)
+        entry = registry.BACKENDS["cpu" if device_id in (None, "cpu") else "cuda"]
     try:
-        backend = registry.BACKENDS[name].load()
+        backend = entry.load()
         devices = backend.devices()
     except UnavailableError as error:
-        raise InputError(f"backend {name} is not available: {error}") from error
+        raise InputError(f"backend {entry.name} is not available: {error}") from error
     if device_id is None:
-        return backend, devices[0] if threads else best_device(devices)
+        return entry, backend, devices[0] if threads else best_device(devices)
     if device := find_device(devices, device_id):
-        return backend, device
+        return entry, backend, device
     raise unknown("device", str(device_id), [device.id for device in devices])
 
 

@@ -2,14 +2,18 @@
 
 import math
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
+from ggbench.backends.registry import AUTO, Entry
+from ggbench.harness.job import make_plan
 from ggbench.ops.describe import Description, describe
 from ggbench.ops.errors import InputError, quoted, unknown
 from ggbench.ops.graph import Graph
-from ggbench.ops.planner import Plan, plan_memory
-from ggbench.records.pairing import Pair, pair_up
+from ggbench.ops.planner import Plan
+from ggbench.records.archive import LATEST
+from ggbench.records.compare import no_such_baseline
+from ggbench.records.pairing import Pair, Traits, pair_up, traits
 from ggbench.records.run import Settings, work_key
 
 MAX_CASES = 512
@@ -30,10 +34,12 @@ class Case:
     """One graph on one backend, as the user asked for it. None leaves the choice to us."""
 
     graph: Graph
-    backend: str
+    entry: Entry | None
     device: str | None = None
     threads: int | None = None
     inplace: bool = False
+    fuse: bool = True
+    described_as: Description | None = None
 
     def __post_init__(self) -> None:
         if self.threads is not None:
@@ -48,28 +54,40 @@ class Case:
                 "input with the result's shape and dtype. Leave out --inplace."
             )
 
+    @property
+    def fuses(self) -> bool:
+        return self.fuse and (self.entry is None or self.entry.fuses)
+
+    @property
+    def fusion(self) -> bool | None:
+        """None for a lone op, a peer or a user's kernel, which offer no choice."""
+        ours = self.entry is None or (self.entry.fuses and not self.entry.build)
+        return self.fuse if ours and len(self.graph.nodes) > 1 else None
+
     @cached_property
     def plan(self) -> Plan:
-        return plan_memory(self.graph, self.inplace)
+        return make_plan(self.graph, self.fuses, self.inplace)
 
     @cached_property
     def description(self) -> Description:
-        return describe(self.graph)
+        return self.described_as or describe(self.graph)
 
     @cached_property
     def work(self) -> str:
         return work_key(self.description.op, self.description.shape, self.description.params)
 
     @property
-    def settings(self) -> dict[str, object]:
-        """What may differ between cases that do the same work."""
-        return {
-            "dtype": self.description.dtype,
-            "backend": self.backend,
-            "device": self.device,
-            "threads": self.threads,
-            "inplace": self.inplace,
-        }
+    def traits(self) -> Traits:
+        backend, build = (self.entry.name, self.entry.build) if self.entry else (AUTO, None)
+        return traits(
+            self.description.dtype,
+            backend,
+            build,
+            self.device,
+            self.threads,
+            self.inplace,
+            self.fusion,
+        )
 
 
 @dataclass(frozen=True)
@@ -78,6 +96,7 @@ class Experiment:
     settings: Settings
     label: str | None = None
     command: str | None = None
+    baseline: Traits = field(default_factory=dict)  # values that count as first
 
     def __post_init__(self) -> None:
         require_case_count(len(self.cases))
@@ -88,13 +107,19 @@ class Experiment:
         if self.settings.timeout_s is not None and not 0 < self.settings.timeout_s <= 1e6:
             raise InputError("--timeout is in seconds, above 0 and at most 1,000,000. Try 600.")
         if self.settings.fill is not None:
-            _check_fill(self.settings.fill, max(len(case.graph.inputs) for case in self.cases))
+            _check_fill(self.settings.fill, max(len(case.graph.variables) for case in self.cases))
         if self.label is not None:
             require_name("label", self.label)
+        if self.label == LATEST:
+            raise InputError("the label 'latest' already names the newest run. Choose another.")
+        if not any(self.baseline.items() <= case.traits.items() for case in self.cases):
+            raise no_such_baseline(self.baseline, [case.traits for case in self.cases])
 
     @cached_property
     def pairs(self) -> list[Pair]:
-        return pair_up([case.work for case in self.cases], [case.settings for case in self.cases])
+        return pair_up(
+            [case.work for case in self.cases], [case.traits for case in self.cases], self.baseline
+        )
 
 
 def require_case_count(count: int) -> None:

@@ -72,12 +72,12 @@ def _tensor_need(placement: Placement) -> int:
 
 
 def _advice(placement: Placement, excess_bytes: int) -> str | None:
-    graph = placement.case.graph
+    case = placement.case
     # A little under the edge, so that the size offered still fits a moment later.
-    elements = int(0.98 * graph.inputs[0].elements * (1 - excess_bytes / _tensor_need(placement)))
+    elements = int(0.98 * case.description.elements * (1 - excess_bytes / _tensor_need(placement)))
     if elements < 1:
         return None
     unit = MIB if elements >= 10 * MIB else 1024 if elements >= 10240 else 1
     advice = f"The largest size that fits is about {format_count(elements // unit * unit)}"
-    saved = placement.case.plan.size_bytes - plan_memory(graph, inplace=True).size_bytes
+    saved = case.plan.size_bytes - plan_memory(case.plan.graph, inplace=True).size_bytes
     return advice + ("; or use --inplace." if saved * _HEADROOM >= excess_bytes else ".")

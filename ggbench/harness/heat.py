@@ -47,9 +47,7 @@ class Heat:
                     self.results[case] = finished
 
     def _set_up(self, case: int) -> None:
-        placement = self._placements[case]
-        arguments = placement.case.plan, placement.device, placement.threads or 1, self._settings
-        self._call(case, "set_up", *arguments)
+        self._call(case, "set_up", self._placements[case].job, self._settings)
         for _ in range(max(1, self._settings.warmup)):  # the batch size needs one call's time
             self._call(case, "warm_up")
         self._call(case, "get_ready")

@@ -1,28 +1,92 @@
 """Input values: for each input one seeded block, repeated to its length."""
 
-from collections.abc import Sequence
+import itertools
+import random
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ggbench.ops.dtypes import Array
-from ggbench.ops.graph import Graph
-from ggbench.ops.tensors import Tensor
+from ggbench.ops.bounds import wide
+from ggbench.ops.dtypes import Array, DType
+from ggbench.ops.elementwise import Elementwise
+from ggbench.ops.graph import Graph, op_of
+from ggbench.ops.reference import Reference
+from ggbench.ops.tensors import Tensor, ValueRange
 
 # Primes, so that no stride, tile or 32-bit wrap lands a wrong index on the right value.
 _BLOCK_LENGTHS = (65521, 65519, 65497, 65479, 65449, 65447, 65437, 65423)
 # Apart from each other and from zero, so that sums, differences and quotients stay normal.
-_MAGNITUDES = ((2.0, 4.0), (0.5, 1.5))
+_ALTERNATING = ValueRange(2, 4, signed=True), ValueRange(0.5, 1.5, signed=True)
+_LONE = ValueRange(0.125, 4, signed=True)
+_ALTERNATIVES = [
+    ValueRange(sign * low, sign * high)
+    for low, high in ((0.125, 4), (2, 4), (0.5, 1.5), (0.1, 0.4), (16, 32), (200, 400))
+    for sign in (1, -1)
+]
+_SEARCH_STEPS = 400
+_SEARCH_EVALUATIONS = 10_000  # of one node, so that long graphs do not search for minutes
+_SEARCH_LENGTH = 2039
 
 
 def input_blocks(graph: Graph, seed: int, fill: Sequence[float] | None) -> dict[Tensor, Array]:
+    if fill:
+        ranges = {t: ValueRange(c, c) for t, c in zip(graph.variables, itertools.cycle(fill))}
+    else:
+        ranges = _ranges_in_domain(graph)
+    return _blocks(graph, ranges, seed, _BLOCK_LENGTHS)
+
+
+def _blocks(
+    graph: Graph, ranges: Mapping[Tensor, ValueRange], seed: int, lengths: Sequence[int]
+) -> dict[Tensor, Array]:
     blocks = {}
     for position, tensor in enumerate(graph.inputs):
-        length = min(tensor.elements, _BLOCK_LENGTHS[position % len(_BLOCK_LENGTHS)])
-        if fill:
-            values = np.full(length, fill[position % len(fill)])
+        length = min(tensor.elements, lengths[position % len(lengths)])
+        if tensor.constant is None:
+            span, chance = ranges[tensor], np.random.default_rng([seed, position])
+            values = np.full(length, span.low, np.float64)
+            if span.high != span.low:
+                values += (span.high - span.low) * chance.random(length)
+            if span.signed:
+                values *= chance.choice([-1, 1], length)
         else:
-            random = np.random.default_rng([seed, position])
-            values = random.uniform(*_MAGNITUDES[position % 2], length)
-            values *= random.choice([-1, 1], length)
+            values = np.full(length, tensor.constant)
         blocks[tensor] = tensor.dtype.narrow(values)
     return blocks
+
+
+def _ranges_in_domain(graph: Graph) -> dict[Tensor, ValueRange]:
+    """Start from the usual ranges, and change them for as long as a step leaves its domain."""
+    variables = graph.variables
+    usual = [_LONE] if len(variables) == 1 else _ALTERNATING
+    best = {tensor: usual[position % len(usual)] for position, tensor in enumerate(variables)}
+    for node in graph.nodes:
+        if wanted := op_of(node).input_range:
+            best |= {source.storage: wanted for source in node.sources if source.storage in best}
+    least, chance = _share_out_of_domain(graph, best), random.Random(0)
+    for step in range(min(_SEARCH_STEPS, _SEARCH_EVALUATIONS // len(graph.nodes))):
+        if least == 0:
+            break
+        if step < len(_ALTERNATIVES):
+            tried = dict.fromkeys(variables, _ALTERNATIVES[step])
+        else:
+            changed = chance.choices(variables, k=chance.randint(1, 2))
+            tried = best | {tensor: chance.choice(_ALTERNATIVES) for tensor in changed}
+        if (share := _share_out_of_domain(graph, tried)) < least:
+            best, least = tried, share
+    return best
+
+
+def _share_out_of_domain(graph: Graph, ranges: Mapping[Tensor, ValueRange]) -> float:
+    """Summed over the nodes. Subnormals count for little: cancellation makes some anywhere."""
+    reference, total = Reference(_blocks(graph, ranges, 0, [_SEARCH_LENGTH])), 0.0
+    samples: dict[int, Array] = {}
+    for node in graph.nodes:
+        if not isinstance(node.op, Elementwise):
+            continue
+        indexes = samples.setdefault(node.elements, np.arange(min(node.elements, _SEARCH_LENGTH)))
+        magnitudes = np.abs(wide(reference.at(node, indexes).value))
+        smallest_normal = 2**-14 if node.dtype is DType.F16 else 2**-126
+        subnormal = ((magnitudes > 0) & (magnitudes < smallest_normal)).mean()
+        total += (~np.isfinite(magnitudes)).mean() + max(0, subnormal - 0.01) / 10
+    return total

@@ -7,11 +7,12 @@ from ggbench.backends import limits, registry
 from ggbench.backends.protocol import Device, best_device, find_device
 from ggbench.backends.registry import Entry
 from ggbench.harness.experiment import Case
+from ggbench.harness.job import Job
 from ggbench.harness.listener import Listener
 from ggbench.harness.probe import Probe, Prober
 from ggbench.harness.process import CaseError
 from ggbench.harness.session import Support
-from ggbench.ops.errors import unknown
+from ggbench.ops.errors import InputError, unknown
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,8 +22,17 @@ class Placement:
     device: Device | None = None
     threads: int | None = None  # None on a card
     versions: dict[str, str] = field(default_factory=dict)
+    files: list[str] = field(default_factory=list)
     scratch_bytes: int = 0
+    bytes_moved: int | None = None  # where the backend's differ from the graph's
+    advice: str | None = None
     refusal: CaseError | None = None
+
+    @property
+    def job(self) -> Job:
+        assert self.device
+        case = self.case
+        return Job(case.graph, case.fuses, case.inplace, self.device, self.threads or 1)
 
 
 def place(cases: Sequence[Case], listener: Listener) -> list[Placement]:
@@ -36,12 +46,17 @@ def place(cases: Sequence[Case], listener: Listener) -> list[Placement]:
             if case.device and not probe.error and not find_device(devices, case.device):
                 raise unknown("device", case.device, dict.fromkeys(d.id for d in devices))
         leader = _leading_device(probes)
-        return [_place(case, probe, leader) for case, probe in zip(cases, probes, strict=True)]
+        return [
+            _place(case, probe, prober, leader) for case, probe in zip(cases, probes, strict=True)
+        ]
 
 
 def _probe(case: Case, prober: Prober, notes: dict[str, None]) -> Probe:
-    if case.backend != registry.AUTO:
-        return prober.probe(registry.BACKENDS[case.backend])
+    if case.entry:
+        probe = prober.probe(case.entry)
+        if probe.error and case.entry.build:  # the user named these very files
+            raise InputError(f"{case.entry.title} cannot be used: {probe.error.reason}")
+        return probe
     if case.device:
         return prober.probe(registry.BACKENDS["cpu" if case.device.lower() == "cpu" else "cuda"])
     why = "--threads is given."
@@ -74,8 +89,8 @@ def _device(case: Case, devices: Sequence[Device], leader: Device | None) -> Dev
     return next(beside_leader, None) or next(on_host, None) or best_device(devices)
 
 
-def _place(case: Case, probe: Probe, leader: Device | None) -> Placement:
-    placement = Placement(case, probe.entry, versions=probe.versions)
+def _place(case: Case, probe: Probe, prober: Prober, leader: Device | None) -> Placement:
+    placement = Placement(case, probe.entry, versions=probe.versions, files=probe.files)
     if probe.error:
         return replace(placement, refusal=probe.error)
     device = _device(case, probe.devices, leader)
@@ -85,7 +100,8 @@ def _place(case: Case, probe: Probe, leader: Device | None) -> Placement:
         return replace(placement, refusal=CaseError("unsupported", reason))
     try:
         threads = case.threads or limits.default_threads()
-        support: Support = probe.worker.call("support", case.graph, device, threads)
+        job = replace(placement, device=device, threads=threads).job
+        support: Support = prober.ask(probe.entry, "support", job)
     except CaseError as error:
         return replace(placement, device=device, refusal=error)
     return replace(
@@ -93,5 +109,7 @@ def _place(case: Case, probe: Probe, leader: Device | None) -> Placement:
         device=device,
         threads=None if device.is_card else support.threads,
         scratch_bytes=support.scratch_bytes,
+        bytes_moved=support.bytes_moved,
+        advice=support.advice,
         refusal=CaseError("unsupported", support.refusal) if support.refusal else None,
     )

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import Any
 
 from ggbench.backends.protocol import Device
 from ggbench.backends.registry import Entry
@@ -12,9 +13,9 @@ from ggbench.harness.process import CaseError, Worker
 @dataclass(frozen=True)
 class Probe:
     entry: Entry
-    worker: Worker
     devices: list[Device] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
+    files: list[str] = field(default_factory=list)
     error: CaseError | None = None
 
 
@@ -25,13 +26,24 @@ class Prober(ExitStack):
         super().__init__()
         self._listener = listener
         self._probes: dict[Entry, Probe] = {}
+        self._workers: dict[Entry, Worker] = {}
 
     def probe(self, entry: Entry) -> Probe:
         if entry not in self._probes:
-            worker = self.enter_context(Worker(self._listener.output))
             try:
-                worker.call("load", entry)
-                self._probes[entry] = Probe(entry, worker, *worker.call("describe"))
+                self._probes[entry] = Probe(entry, *self.ask(entry, "describe"))
             except CaseError as error:
-                self._probes[entry] = Probe(entry, worker, error=error)
+                self._probes[entry] = Probe(entry, error=error)
         return self._probes[entry]
+
+    def ask(self, entry: Entry, method: str, *arguments: object) -> Any:
+        """After a failure the next question goes to a new worker, so a crash costs one answer."""
+        try:
+            if entry not in self._workers:
+                self._workers[entry] = self.enter_context(Worker(self._listener.output))
+                self._workers[entry].call("load", entry)
+            return self._workers[entry].call(method, *arguments)
+        except CaseError as error:
+            if error.status != "unsupported" or method == "describe":
+                self._workers.pop(entry).close()
+            raise

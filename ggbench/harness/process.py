@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import queue
+import re
 import signal
 import subprocess
 import sys
@@ -121,5 +122,9 @@ class Worker:
             cause = f"the worker crashed ({signal.strsignal(-code)})"
         else:
             cause = f"the worker exited with status {code}"
-        last_words = self._printed().splitlines()[-1:]
-        return ": ".join([cause, *(line[:400] for line in last_words)])
+        # A failed assertion says why in one line, which a backtrace may follow.
+        lines = self._printed().splitlines()
+        last_words = [line for line in lines if re.search("ASSERT|:\\d+: ", line)][-1:] or lines[
+            -1:
+        ]
+        return ": ".join([cause, *(line[-400:] for line in last_words)])

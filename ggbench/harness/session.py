@@ -2,19 +2,22 @@
 
 import gc
 import math
+import time
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from ggbench.backends import system
-from ggbench.backends.protocol import Device
+from ggbench.backends.protocol import Device, UnavailableError, one_line
 from ggbench.backends.registry import Entry
 from ggbench.harness.card import CardWatch
 from ggbench.harness.inputs import input_blocks
+from ggbench.harness.job import Job
 from ggbench.harness.timing import Timer, settle
+from ggbench.harness.trial import run_trial
 from ggbench.harness.verify import Verifier
-from ggbench.ops.graph import Graph
-from ggbench.ops.planner import Plan
 from ggbench.ops.tensors import Tensor
 from ggbench.records.run import CardRound, HeadValue, Settings
 
@@ -25,7 +28,9 @@ class Support:
 
     refusal: str | None
     threads: int
-    scratch_bytes: int
+    scratch_bytes: int = 0
+    bytes_moved: int | None = None
+    advice: str | None = None
 
 
 @dataclass(frozen=True)
@@ -41,38 +46,59 @@ class Round:
     settled: bool  # whether its threads came to rest between turns
     kernel_samples_s: list[float]
     card: CardRound | None
+    form: str | None
 
 
 class Session:
     def load(self, entry: Entry) -> None:
         self._backend = entry.load()
 
-    def describe(self) -> tuple[list[Device], dict[str, str]]:
-        return self._backend.devices(), self._backend.versions()
+    def explain(self, error: BaseException) -> str:
+        return self._backend.explain(error) if hasattr(self, "_backend") else one_line(error)
 
-    def support(self, graph: Graph, device: Device, threads: int) -> Support:
+    def describe(self) -> tuple[list[Device], dict[str, str], list[str]]:
         backend = self._backend
-        refusal = backend.unsupported(graph, device)
-        scratch_bytes = 0 if refusal else backend.scratch_bytes(graph, device)
-        return Support(refusal, backend.threads_used(threads), scratch_bytes)
+        return backend.devices(), backend.versions(), [str(file) for file in backend.files()]
 
-    def set_up(self, plan: Plan, device: Device, threads: int, settings: Settings) -> None:
+    def support(self, job: Job) -> Support:
+        backend, graph, device = self._backend, job.plan().graph, job.device
+        threads = backend.threads_used(job.threads)
+        if refusal := backend.unsupported(graph, device):
+            return Support(refusal, threads)
+        sizes = backend.scratch_bytes(graph, device), backend.bytes_moved(graph)
+        return Support(None, threads, *sizes, backend.advice(graph, device, threads))
+
+    def trial(self, job: Job, values: str, seed: int) -> float:
+        if refusal := self._backend.unsupported(job.graph, job.device):
+            raise UnavailableError(refusal)
+        return run_trial(self._backend, job, values, seed)
+
+    def listings(self, job: Job) -> dict[str, str]:
+        with closing(self._backend.prepare(job.plan(), job.device, job.threads)) as program:
+            return program.listings()
+
+    def set_up(self, job: Job, settings: Settings) -> None:
+        plan, device = job.plan(), job.device
         self._plan, self._settings = plan, settings
         self._samples_s: list[float] = []
         self._kernel_samples_s: list[float] = []
         self._settled = True
         self._watch = CardWatch(device) if device.is_card else None
-        self._program = self._backend.prepare(plan, device, threads)
+        self._program = self._backend.prepare(plan, device, job.threads)
         if self._watch:
             self._watch.take_baseline(self._program)
-        self._blocks = input_blocks(plan.graph, settings.seed, settings.fill)
-        self._verifier = Verifier(plan, self._blocks, settings.seed, settings.verify == "full")
+        self._blocks = input_blocks(job.graph, settings.seed, settings.fill)
+        full, tolerances = settings.verify == "full", job.tolerances(self._backend)
+        self._verifier = Verifier(plan, self._blocks, settings.seed, full, tolerances)
         gc.disable()
         self._resident = system.ResidentPeak()
         self._program.allocate()
-        self._verifier.poison(self._program)
         self._write(plan.graph.inputs)
-        restore = (lambda: self._write(plan.overwritten)) if plan.overwritten else None
+        self._program.tune()
+        self._resident.forget()
+        self._verifier.poison(self._program)
+        destroyed = plan.overwritten if self._program.follows_plan else plan.graph.inputs
+        restore = partial(self._write, destroyed) if plan.overwritten else None
         # A set twice the cache's size still finds part of itself there.
         self._flush = device.is_card and plan.size_bytes <= 2 * (device.cache_bytes or 0)
         self._timer = Timer(self._program, restore, self._flush)
@@ -81,6 +107,14 @@ class Session:
         self._timer.warm_up()
         if self._watch:
             self._watch.read_memory()
+
+    def run_bare(self, calls: int) -> float:
+        """For a profiler: the calls and nothing between them. Gives the mean seconds."""
+        start = time.perf_counter()
+        for _ in range(calls):
+            self._program.run()
+        self._program.synchronize()
+        return (time.perf_counter() - start) / calls
 
     def get_ready(self) -> None:
         self._timer.choose_batch()
@@ -105,6 +139,7 @@ class Session:
             host_peak_source=self._resident.source,
             verified=self._verifier.check(self._program),
             head=self._head() if self._settings.head else None,
+            form=self._program.form,
             settled=self._settled,
             kernel_samples_s=self._kernel_samples_s,
             card=self._watch.report(self._flush) if self._watch else None,

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ggbench.harness.placement import Placement
 from ggbench.harness.process import CaseError
 from ggbench.harness.session import Round
+from ggbench.ops.graph import op_of
 from ggbench.records import stats
 from ggbench.records.run import CaseRecord
 
@@ -18,6 +19,10 @@ class Tally:
     placement: Placement
     error: CaseError | None = None
     rounds: dict[int, Round] = field(default_factory=dict)  # by heat
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self.rounds or self.error)
 
     def add(self, heat: int, result: Round | CaseError) -> None:
         if isinstance(result, CaseError):
@@ -36,6 +41,7 @@ class Tally:
         samples = [sample for one in rounds for sample in one.samples_s]
         median_s = statistics.median(samples)
         kernel_samples = [one.kernel_samples_s for one in rounds if one.kernel_samples_s]
+        result = self.placement.case.graph.results[0]
         cards = [one.card for one in rounds if one.card]
         return replace(
             planned,
@@ -56,6 +62,8 @@ class Tally:
             host_peak_source=rounds[0].host_peak_source,
             verified=rounds[0].verified,
             head=rounds[0].head,
+            form=" or ".join(sorted({one.form for one in rounds if one.form})) or None,
+            elements_per_s=result.elements / median_s if op_of(result).compute_bound else None,
         )
 
     def _planned(self) -> CaseRecord:
@@ -65,16 +73,22 @@ class Tally:
             op=case.description.op,
             dtype=case.description.dtype,
             shape=case.description.shape,
-            elements=case.graph.inputs[0].elements,
+            elements=case.description.elements,
             params=case.description.params,
             backend=self.placement.entry.name,
             device=device.id if device else case.device,
             device_name=device.name if device else None,
             threads=self.placement.threads if device else case.threads,
             inplace=case.inplace,
+            fusion=case.fusion,
+            build=self.placement.entry.build,
+            library_path=next(iter(self.placement.files), None),
+            loaded_files=self.placement.files,
             versions=self.placement.versions,
+            nominal_bandwidth_gbs=device.nominal_bandwidth_gbs if device else None,
             status="planned",
-            bytes_moved=case.graph.bytes_moved,
+            bytes_moved=self.placement.bytes_moved or case.plan.graph.bytes_moved,
+            cache_bytes=cache_bytes,
             fits_in_cache=case.plan.size_bytes <= cache_bytes if cache_bytes else None,
             input_bytes=case.graph.input_bytes,
             planned_bytes=case.plan.size_bytes,

@@ -1,16 +1,17 @@
 """Checks a program's results against the reference, in bounded memory."""
 
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
 import numpy as np
 
 from ggbench.backends.protocol import Program
+from ggbench.ops.bounds import Expected
 from ggbench.ops.dtypes import Array, bits
 from ggbench.ops.planner import Plan
 from ggbench.ops.reference import Reference
 from ggbench.ops.tensors import Tensor
+from ggbench.ops.tolerance import Tolerance
 
 FULL_UP_TO_ELEMENTS = 16 << 20
 _WINDOW = 1 << 15
@@ -24,28 +25,39 @@ class WrongResultError(Exception):
 
 
 class Verifier:
-    def __init__(self, plan: Plan, blocks: Mapping[Tensor, Array], seed: int, full: bool) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        blocks: Mapping[Tensor, Array],
+        seed: int,
+        full: bool,
+        tolerances: Mapping[Tensor, Tolerance] | None = None,
+    ) -> None:
         self._plan, self._blocks, self._seed, self._full = plan, blocks, seed, full
+        self._tolerances = tolerances
         self._poisons = {tensor: poison(tensor) for tensor in plan.graph.results}
-        # The reference recurses through the graph, a few frames for each node.
-        sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + 8 * len(plan.graph.nodes)))
 
     def poison(self, program: Program) -> None:
-        """Call before writing the inputs, which an in-place result shares its memory with."""
+        """In place this spoils an input, so write that afterwards."""
         for tensor, block in self._poisons.items():
             program.fill(tensor, block)
 
     def check(self, program: Program) -> Literal["full", "sampled"]:
         """Say how much was compared, or raise WrongResultError."""
-        coverage: Literal["full", "sampled"] = "full"
+        for _ in self.compared(program, 0 if self._full else FULL_UP_TO_ELEMENTS):
+            pass
+        whole = all(tensor.elements <= FULL_UP_TO_ELEMENTS for tensor in self._plan.graph.results)
+        return "full" if self._full or whole else "sampled"
+
+    def compared(self, program: Program, sample_above: int) -> Iterator[tuple[Array, Expected]]:
+        """Each piece of the results once it has passed. A limit of 0 samples nothing."""
         for tensor in self._plan.graph.results:
-            if self._full or tensor.elements <= FULL_UP_TO_ELEMENTS:
-                pieces = self._windows(program, tensor, range(0, tensor.elements, _WINDOW))
+            if 0 < sample_above < tensor.elements:
+                pieces = self._samples(program, tensor)
             else:
-                pieces, coverage = self._samples(program, tensor), "sampled"
+                pieces = self._windows(program, tensor, range(0, tensor.elements, _WINDOW))
             for indexes, actual in pieces:
-                self._compare(tensor, indexes, actual)
-        return coverage
+                yield actual, self._compare(tensor, indexes, actual)
 
     def _windows(
         self, program: Program, tensor: Tensor, starts: range | list[int]
@@ -68,10 +80,11 @@ class Verifier:
             chosen = np.arange(-start % _PROBE_SPACING, len(chunk), _PROBE_SPACING)
             if bits(chunk).max() == poisoned:
                 chosen = np.append(bits(chunk).argmax(), chosen)
-            yield start + chosen, chunk[chosen]
+            if len(chosen):
+                yield start + chosen, chunk[chosen]
 
-    def _compare(self, tensor: Tensor, indexes: Array, actual: Array) -> None:
-        expected = Reference(self._blocks).at(tensor, indexes)
+    def _compare(self, tensor: Tensor, indexes: Array, actual: Array) -> Expected:
+        expected = Reference(self._blocks, self._tolerances).at(tensor, indexes)
         poisoned = bits(self._poisons[tensor])[0]
         unwritten = (bits(actual) == poisoned) & (bits(expected.value) != poisoned)
         wrong = unwritten | ~expected.accepts(actual)
@@ -82,6 +95,7 @@ class Verifier:
                 f"element {indexes[first]:,} {found}; "
                 f"the reference gives {float(expected.value[first]):.9g}"
             )
+        return expected
 
 
 def poison(tensor: Tensor) -> Array:

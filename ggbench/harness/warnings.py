@@ -14,6 +14,7 @@ _VRAM_ROUNDING_BYTES = 32 * MIB  # allocators round up, torch's to 20 MiB
 
 
 def before_measuring(placements: Sequence[Placement], lineups: Sequence[Lineup]) -> Iterator[str]:
+    yield from (placement.advice for placement in placements if placement.advice)
     threads = max(placement.threads or 1 for placement in placements)
     if threads > limits.usable_cpus():
         yield (
@@ -38,7 +39,7 @@ def after_round(
 ) -> Iterator[str]:
     if not result.settled:
         yield (
-            f"{placement.entry.name}'s threads keep spinning between its turns, which slows the "
+            f"{placement.entry.title}'s threads keep spinning between its turns, which slows the "
             "other cases. Unset OMP_WAIT_POLICY, or measure that backend alone."
         )
     card, device = result.card, placement.device
@@ -59,7 +60,7 @@ def after_round(
     slack = max(0.01 * planned, _VRAM_ROUNDING_BYTES)
     if not planned - slack <= card.vram_peak_bytes <= planned + placement.scratch_bytes + slack:
         yield (
-            f"{placement.entry.name} took {format_mib(card.vram_peak_bytes)} MiB of VRAM where "
+            f"{placement.entry.title} took {format_mib(card.vram_peak_bytes)} MiB of VRAM where "
             f"the plan has {format_mib(planned)}. It keeps temporaries, or another process "
             "changed the card's memory meanwhile; repeat on an idle card to tell which."
         )

@@ -4,7 +4,6 @@ import os
 import pickle
 import signal
 import sys
-import traceback
 
 
 def main() -> None:
@@ -14,12 +13,16 @@ def main() -> None:
     os.dup2(2, 1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
+    import numpy as np
+
     from ggbench.backends import system
     from ggbench.backends.protocol import UnavailableError
     from ggbench.harness.session import Session
     from ggbench.harness.verify import WrongResultError
 
     system.die_with_parent()
+    np.seterr(all="ignore")  # infinity and NaN are results here, for the verifier to judge
+    sys.setrecursionlimit(10_000)  # the reference takes a few frames for each node of a chain
     session = Session()
     while requests.peek(1):
         method, arguments = pickle.load(requests)
@@ -31,8 +34,8 @@ def main() -> None:
             reply = "unsupported", str(error)
         except MemoryError as error:
             reply = "too_large", f"memory ran out ({error}). Free some, or choose a smaller size."
-        except Exception as error:
-            reply = "failed", "".join(traceback.format_exception_only(error)).strip()
+        except (Exception, SystemExit) as error:
+            reply = "failed", session.explain(error)
         sys.stdout.flush()
         pickle.dump(reply, replies)
         replies.flush()

@@ -1,4 +1,4 @@
-"""Which cases are compared with which, and the comparison of two."""
+"""Which cases of one run are compared with which, and the comparison of two."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,22 +6,50 @@ from ggbench.records import stats
 from ggbench.records.run import CaseRecord, Comparison
 
 Pair = tuple[int, int]  # baseline, case
+Traits = Mapping[str, str]  # a case's settings as the user spells them
 
 
-def pair_up(works: Sequence[str], settings: Sequence[Mapping[str, object]]) -> list[Pair]:
-    """Pair each case with the first that does the same work and differs in at most one setting.
+def traits(
+    dtype: str,
+    backend: str,
+    build: str | None,
+    device: str | None,
+    threads: int | None,
+    inplace: bool,
+    fusion: bool | None,
+) -> Traits:
+    """What may differ between cases that do the same work."""
+    spelled = {"dtype": dtype, "backend": backend, "build": build or "", "device": device or ""}
+    spelled |= {"threads": str(threads or ""), "inplace": "on" if inplace else "off"}
+    return spelled if fusion is None else spelled | {"fusion": "on" if fusion else "off"}
 
-    There is one such baseline per setting. A repeated case is paired with its first instance.
+
+def traits_of(case: CaseRecord) -> Traits:
+    return traits(
+        case.dtype, case.backend, case.build, case.device, case.threads, case.inplace, case.fusion
+    )
+
+
+def pair_up(works: Sequence[str], cases: Sequence[Traits], preferred: Traits) -> list[Pair]:
+    """Pair each case, for each setting, with the first that differs from it in that one at most.
+
+    So a repeated case is paired with its first instance. Cases with the `preferred` values count
+    as first. A setting that only one side has, as fusion beside a peer, is no difference.
     """
+    order = sorted(range(len(cases)), key=lambda i: -len(cases[i].items() & preferred.items()))
     pairs: dict[Pair, None] = {}
-    for case, own in enumerate(settings):
-        peers = [other for other, work in enumerate(works) if work == works[case]]
+    for case, own in enumerate(cases):
+        same_work = [other for other in order if works[other] == works[case]]
         for varied in own:
-            fixed = [key for key in own if key != varied]
-            baseline = next(i for i in peers if all(settings[i][key] == own[key] for key in fixed))
+            free = {"backend", "build"} if varied == "backend" else {varied}
+            baseline = next(i for i in same_work if differences(own, cases[i]) <= free)
             if baseline != case:
                 pairs[baseline, case] = None
     return list(pairs)
+
+
+def differences(a: Traits, b: Traits) -> set[str]:
+    return {key for key in a.keys() & b.keys() if a[key] != b[key]}
 
 
 def compare_in_run(cases: Sequence[CaseRecord], pair: Pair, paired: bool) -> Comparison | None:
@@ -51,4 +79,4 @@ def comparison(
 
 def peak_bytes(case: CaseRecord) -> int | None:
     """The measured peak of the memory that holds the tensors."""
-    return case.host_peak_bytes if case.device == "cpu" else case.vram_peak_bytes
+    return case.host_peak_bytes if case.vram_peak_bytes is None else case.vram_peak_bytes

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from ggbench.ops.tensors import Params
 
 # The format's history. A change that old readers would misread raises this number and adds an
-# upgrade step to `store.decode`; a new optional field does neither.
+# upgrade step to `reading.read_run`; a new optional field does neither.
 #   1: the first format
 SCHEMA = 1
 
@@ -20,6 +20,7 @@ HeadValue: TypeAlias = float | Literal["nan", "inf", "-inf"]
 Count: TypeAlias = Annotated[int, Meta(ge=0, lt=2**63)]
 Length: TypeAlias = Annotated[int, Meta(ge=1, lt=2**63)]
 Positive: TypeAlias = Annotated[float, Meta(ge=1e-18, le=1e18)]
+Bound: TypeAlias = Annotated[float, Meta(gt=0, le=1e300)]
 Rounds: TypeAlias = list[Annotated[list[Positive], Meta(min_length=1)]]
 
 
@@ -34,6 +35,7 @@ class Settings(Struct, kw_only=True, frozen=True):
     fill: list[float] | None = None
     head: int = 0
     timeout_s: float | None = None
+    ceiling: bool = False
 
 
 class Cache(Struct):
@@ -82,8 +84,11 @@ class CaseRecord(Struct, kw_only=True):
     device_name: str | None = None
     threads: Length | None
     inplace: bool
+    fusion: bool | None = None  # None where there is nothing to choose
     build: str | None = None
     library_path: str | None = None
+    loaded_files: list[str] = []
+    form: str | None = None  # which copy a ceiling is
     versions: dict[str, str] = {}
     status: Status
     reason: str | None = None
@@ -96,6 +101,11 @@ class CaseRecord(Struct, kw_only=True):
     kernel_median_s: Positive | None = None
     bytes_moved: Count
     bandwidth_gbs: Positive | None = None
+    elements_per_s: Positive | None = None  # of the result, for ops bound by arithmetic
+    ceiling_gbs: Positive | None = None
+    ceiling_share: Positive | None = None
+    nominal_bandwidth_gbs: Positive | None = None
+    cache_bytes: Length | None = None  # the device's last level
     fits_in_cache: bool | None = None
     input_bytes: Count
     planned_bytes: Count
@@ -108,19 +118,23 @@ class CaseRecord(Struct, kw_only=True):
     verified: Literal["full", "sampled"] | None = None
     head: list[HeadValue] | None = None
 
+    @property
+    def work(self) -> str:
+        return work_key(self.op, self.shape, self.params)
+
 
 class Comparison(Struct, kw_only=True):
     baseline: Count  # indexes into the cases
     case: Count
     time_ratio: Positive  # case / baseline
-    interval: tuple[float, float] | None
+    interval: tuple[Bound, Bound] | None
     verdict: Verdict | None
-    memory_ratio: float | None = None
+    memory_ratio: Bound | None = None
     paired: bool = True  # whether the two took turns
 
 
 class Run(Struct, kw_only=True):
-    schema: int
+    schema: Length
     id: Annotated[str, Meta(min_length=1)]
     label: str | None
     created: Annotated[datetime, Meta(tz=True)]
@@ -130,6 +144,7 @@ class Run(Struct, kw_only=True):
     environment: Environment
     cases: list[CaseRecord]
     comparisons: list[Comparison]
+    ceilings: list[CaseRecord] = []  # the copies behind the cases' `ceiling_gbs`
     warnings: list[str] = []
 
 

@@ -26,7 +26,8 @@ class Ratio:
     def interval(self) -> tuple[float, float] | None:
         if self.margin is None:
             return None
-        return math.exp(self.log - self.margin), math.exp(self.log + self.margin)
+        margin = min(self.margin, 100)  # beyond any meaning, but short of overflow
+        return math.exp(self.log - margin), math.exp(self.log + margin)
 
     @property
     def verdict(self) -> Verdict | None:
@@ -49,11 +50,37 @@ def paired_ratio(baseline: Sequence[Sequence[float]], case: Sequence[Sequence[fl
     return Ratio(statistics.fmean(logs), _margin(logs))
 
 
+def unpaired_ratio(
+    baseline: Sequence[Sequence[float]], case: Sequence[Sequence[float]], drift: float
+) -> Ratio:
+    """Welch's interval on the rounds' log medians, widened by `drift`, which no interval sees."""
+    sides = [_log_medians(rounds) for rounds in (baseline, case)]
+    log = statistics.fmean(sides[1]) - statistics.fmean(sides[0])
+    if min(map(len, sides)) < 2:
+        return Ratio(log, None)
+    variances = [statistics.variance(side) / len(side) for side in sides]
+    margin = 0.0
+    if total := sum(variances):
+        weights = ((v / total) ** 2 / (len(s) - 1) for v, s in zip(variances, sides, strict=True))
+        margin = _t_quantile(1 / sum(weights)) * math.sqrt(total)
+    return Ratio(log, margin + math.log1p(drift))
+
+
+def time_interval(rounds: Sequence[Sequence[float]]) -> tuple[float, float] | None:
+    """A 95% interval for one case's time, over its rounds."""
+    logs = _log_medians(rounds)
+    return Ratio(statistics.fmean(logs), _margin(logs)).interval
+
+
 def spread(samples: Sequence[float]) -> float | None:
     if len(samples) < 2:
         return None
     lower, median, upper = statistics.quantiles(samples, n=4, method="inclusive")
     return (upper - lower) / 2 / median
+
+
+def _log_medians(rounds: Sequence[Sequence[float]]) -> list[float]:
+    return [math.log(statistics.median(samples)) for samples in rounds]
 
 
 def _margin(logs: Sequence[float]) -> float | None:

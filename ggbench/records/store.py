@@ -1,14 +1,12 @@
 """Saved runs: one JSON file each, named by the run's id."""
 
 import secrets
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
-from ggbench.files import write_atomically
-from ggbench.ops.errors import InputError
+from ggbench.files import create_folder, write_atomically
 from ggbench.records.run import Run
 
 
@@ -28,14 +26,7 @@ class Store:
     @classmethod
     def for_saving(cls, folder: Path) -> "Store":
         folder = folder.expanduser()
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
-        except OSError as error:
-            raise InputError(
-                f"cannot save runs in {folder}: {error.strerror}. "
-                "Choose another --results-dir, or pass --no-save."
-            ) from error
+        create_folder(folder, "Choose another --results-dir, or pass --no-save.")
         return cls(folder)
 
     def path(self, run: Run) -> Path:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from ggbench.records.store import encode
-from ggbench.reports.layout import Block, as_markdown, as_text
+from ggbench.reports.layout import Block, as_markdown, as_text, printable
+from ggbench.reports.sharing import without_homes
 
 Cell: TypeAlias = str | int | float | bool | None
 
@@ -51,9 +52,11 @@ def _as_csv(report: Renderable) -> str:
 def _csv_cell(value: Cell) -> Cell:
     if isinstance(value, bool):
         return "true" if value else "false"
-    if isinstance(value, str) and (value.lstrip()[:1] in set("=+-@") or value[:1] in set("\t\r")):
-        return f"'{value}"  # else a spreadsheet runs it as a formula
-    return value
+    if not isinstance(value, str):
+        return value
+    text = printable(without_homes(value))
+    # The apostrophe keeps a spreadsheet from running the text as a formula.
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 FORMATS = {

@@ -7,8 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from ggbench.reports.sharing import without_homes
+
 WIDTH = 80
 MISSING = "-"
+_SHORT_TITLES = {"bandwidth": "rate", "host peak": "host", "threads": "thr", "of copy": "copy"}
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ def printable(text: str) -> str:
 
 
 def as_text(blocks: Sequence[Block]) -> str:
-    return "\n\n".join(filter(None, map(_text_block, blocks))) + "\n"
+    return "\n".join(f"{text}\n" for text in map(_text_block, blocks) if text)
 
 
 def as_markdown(blocks: Sequence[Block]) -> str:
@@ -97,12 +100,14 @@ def _wrap(text: str) -> str:
 def _text_table(table: Table) -> str:
     from rich.cells import cell_len
 
-    header = [[column.name for column in table.columns]]
-    if any(column.unit for column in table.columns):
-        header.append([column.unit for column in table.columns])
-    rows = header + [list(map(printable, row)) for row in table.rows]
-    widths = [max(map(cell_len, cells)) for cells in zip(*rows, strict=True)]
-    gap = "  " if sum(widths) + 2 * (len(widths) - 1) <= WIDTH else " "
+    cells = [list(map(printable, row)) for row in table.rows]
+    # What does not fit is first set closer, and then gets shorter titles.
+    for gap, titles in (("  ", {}), (" ", {}), ("  ", _SHORT_TITLES), (" ", _SHORT_TITLES)):
+        rows = [[titles.get(column.name, column.name) for column in table.columns]]
+        rows += [[c.unit for c in table.columns]] * any(c.unit for c in table.columns) + cells
+        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+        if sum(widths) + len(gap) * (len(widths) - 1) <= WIDTH:
+            break
 
     def pad(cell: str, column: Column, width: int) -> str:
         padding = " " * (width - cell_len(cell))
@@ -121,7 +126,7 @@ def _markdown_block(block: Block) -> str:
             return "\n".join("- " + marker.sub(r"\1\\\2", _escape(line)) for line in lines)
         case Verbatim(lines):
             fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", " ".join(lines)))])
-            return "\n".join([f"{fence}text", *map(printable, lines), fence])
+            return "\n".join([f"{fence}text", *(printable(without_homes(x)) for x in lines), fence])
         case Table(columns, rows):
             cells = [[_escape(column.title) for column in columns]]
             cells.append(["---:" if column.numeric else ":---" for column in columns])
@@ -130,5 +135,5 @@ def _markdown_block(block: Block) -> str:
 
 
 def _escape(text: str) -> str:
-    escaped = re.sub(r"[\\`*_\[\]|~$]", r"\\\g<0>", printable(text))
+    escaped = re.sub(r"[\\`*_\[\]|~$]", r"\\\g<0>", printable(without_homes(text)))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

@@ -28,8 +28,10 @@ def backend_name(case: CaseRecord) -> str:
 
 def op_name(case: CaseRecord) -> str:
     """The op with its parameters: `mul (b-shape 4096)`."""
-    params = [f"{key.replace('_', '-')} {param_text(key, v)}" for key, v in case.params.items()]
-    return f"{case.op} ({', '.join(params)})" if params else case.op
+    rest = dict(case.params)
+    op = str(rest.pop("expr")) if "expr" in rest else case.op
+    params = [f"{key.replace('_', '-')} {param_text(key, value)}" for key, value in rest.items()]
+    return f"{op} ({', '.join(params)})" if params else op
 
 
 def param_text(key: str, value: object) -> str:
@@ -50,6 +52,7 @@ TRAITS: dict[str, Callable[[Row], str]] = {
     "device": lambda row: row.case.device or "",
     "threads": lambda row: plural(row.case.threads, "thread") if row.case.threads else "",
     "inplace": lambda row: "in place" if row.case.inplace else "out of place",
+    "fusion": lambda row: {True: "fused", False: "unfused", None: ""}[row.case.fusion],
 }
 
 
@@ -57,10 +60,10 @@ def varying(rows: Sequence[Row]) -> list[str]:
     """The traits that differ among `rows`, less those that only follow from the backend."""
     by_backend: dict[str, list[Row]] = {}
     for row in rows:
-        by_backend.setdefault(row.case.backend, []).append(row)
+        by_backend.setdefault(backend_name(row.case), []).append(row)
 
     def varies(trait: str) -> bool:
-        groups = by_backend.values() if trait in ("device", "threads") else [rows]
+        groups = by_backend.values() if trait in ("device", "threads", "fusion") else [rows]
         return any(len({TRAITS[trait](row) for row in group}) > 1 for group in groups)
 
     return [trait for trait in TRAITS if varies(trait)]

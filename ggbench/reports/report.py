@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from msgspec import structs
+
+from ggbench.records.gate import GateResult
 from ggbench.records.run import Run
 from ggbench.reports import machine, sentences
 from ggbench.reports.formats import Sheet
@@ -14,6 +17,8 @@ from ggbench.reports.tables import case_tables
 @dataclass(frozen=True)
 class RunReport:
     run: Run
+    gate: GateResult | None = None
+    with_footer: bool = False
 
     @property
     def rows(self) -> list[Row]:
@@ -24,12 +29,13 @@ class RunReport:
         blocks = [
             *case_tables(rows),
             Statements(sentences.comparison_sentences(rows, run.comparisons)),
-            Statements([sentences.method_sentence(run)]),
+            Statements([*sentences.ceiling_sentences(run), sentences.method_sentence(run)]),
+            Statements(sentences.gate_sentences(rows, self.gate)),
         ]
-        return blocks + footer(run) if for_sharing else blocks
+        return blocks + footer(run) if for_sharing or self.with_footer else blocks
 
     def document(self) -> object:
-        return self.run
+        return structs.asdict(self.run) | {"gate": self.gate} if self.gate else self.run
 
     def sheet(self) -> Sheet:
         return case_sheet(self.rows, self.run.comparisons)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ggbench.records.gate import GateResult
 from ggbench.records.run import Comparison, Run
 from ggbench.reports import names
 from ggbench.reports.names import Row
@@ -13,6 +14,13 @@ _VERBS = {
     "same": "{case} is the same as {baseline}",
     "inconclusive": "{case} against {baseline} is inconclusive",
     None: "{case} against {baseline}",
+}
+_FINDINGS = {
+    "slower": "is slower than allowed",
+    "larger": "takes more memory than allowed",
+    "broken": "is not ok, where its baseline is",
+    "missing": "was never reached by the interrupted run",
+    "inconclusive": "is inconclusive",
 }
 
 
@@ -41,6 +49,32 @@ def method_sentence(run: Run) -> str:
     return f"{text}. Results verified {how}."
 
 
+def ceiling_sentences(run: Run) -> list[str]:
+    lines = []
+    for device in dict.fromkeys(copy.device for copy in run.ceilings):
+        copies = [copy for copy in run.ceilings if copy.device == device]
+        if rates := sorted(copy.bandwidth_gbs for copy in copies if copy.bandwidth_gbs):
+            extent = " to ".join(dict.fromkeys(map(significant, (rates[0], rates[-1]))))
+            forms = {form for copy in copies if copy.form for form in copy.form.split(" or ")}
+            nominal = copies[0].nominal_bandwidth_gbs
+            lines.append(
+                f"The copy ceiling on {device} is {extent} GB/s ({', '.join(sorted(forms))})"
+                + (f"; the nominal bandwidth is {nominal:,.0f} GB/s." if nominal else ".")
+            )
+        lines += {f"No ceiling on {device}: {copy.reason}" for copy in copies if copy.reason}
+    return lines
+
+
+def gate_sentences(rows: Sequence[Row], gate: GateResult | None) -> list[str]:
+    if gate is None:
+        return []
+    case_names = names.case_names(rows)
+    lines = [f"Gate failed: {case_names[f.case]} {_FINDINGS[f.kind]}." for f in gate.findings]
+    if (slowdown := gate.smallest_detectable_slowdown) is not None:
+        lines.append(f"The smallest slowdown that this gate could have detected is {slowdown:.1%}.")
+    return ["Gate passed.", *lines] if gate.passed else lines
+
+
 def pair_names(rows: Sequence[Row], comparison: Comparison, context: Sequence[str]) -> list[str]:
     """The case, its baseline, and what the two share that others do not."""
     baseline, case = rows[comparison.baseline], rows[comparison.case]
@@ -51,7 +85,12 @@ def pair_names(rows: Sequence[Row], comparison: Comparison, context: Sequence[st
             for trait in ("device", "threads")
             if len({names.TRAITS[trait](row) for row in (baseline, case)} - {""}) > 1
         ]
-    shared = names.name(case, [trait for trait in context if trait not in differing])
+    common = [t for t in context if names.TRAITS[t](baseline) == names.TRAITS[t](case)]
+    shared = names.name(case, common)
+    if len(differing) > 1 and "run" in differing:
+        differing.remove("run")
+        sides = (f"{names.name(row, differing)} in {row.run_name}" for row in (case, baseline))
+        return [*sides, shared]
     if not differing:
         return ["the repeat", "the first measurement", shared]
     return [names.name(case, differing), names.name(baseline, differing), shared]

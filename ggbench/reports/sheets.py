@@ -1,6 +1,7 @@
 """Cases as CSV rows. The columns are the same whatever the ops."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from ggbench.records.run import Comparison
 from ggbench.reports import names
@@ -10,14 +11,16 @@ from ggbench.reports.names import Row
 _RUN_COLUMNS = ["id", "label", "created", "complete", "processor"]
 _IDENTITY_COLUMNS = [
     *("case", "op", "dtype", "shape", "elements", "params", "backend", "device", "device_name"),
-    *("threads", "inplace", "build", "library_path"),
+    *("threads", "inplace", "fusion", "build", "library_path"),
 ]
 _FIGURE_COLUMNS = [
     *("status", "reason", "rounds", "samples", "median_s", "spread", "min_s", "max_s"),
     *("bytes_moved", "bandwidth_gbs", "fits_in_cache", "input_bytes", "planned_bytes"),
     *("host_peak_bytes", "vram_peak_bytes", "verified", "head"),
-    *("kernel_median_s", "vram_source", "context_bytes"),
+    *("kernel_median_s", "vram_source", "context_bytes", "elements_per_s"),
+    *("ceiling_gbs", "ceiling_share", "nominal_bandwidth_gbs"),
 ]
+_SAMPLE_COLUMNS = ["round", "sample", "time_s", "kernel_s"]
 _COMPARISON_COLUMNS = [
     *("baseline", "time_ratio", "interval_low", "interval_high", "verdict", "memory_ratio"),
 ]
@@ -30,6 +33,22 @@ def case_sheet(rows: Sequence[Row], comparisons: Sequence[Comparison]) -> Sheet:
         _RUN_COLUMNS + _IDENTITY_COLUMNS + _FIGURE_COLUMNS + _COMPARISON_COLUMNS,
         [_cells(row, n) | _comparison_cells(first.get(n)) for n, row in enumerate(rows)],
     )
+
+
+def sample_sheet(rows: Sequence[Row]) -> Sheet:
+    """One row per sample."""
+    samples = []
+    for number, row in enumerate(rows):
+        cells, case = _cells(row, number), row.case
+        identity = {name: cells[name] for name in _RUN_COLUMNS + _IDENTITY_COLUMNS}
+        for round_number, times in enumerate(case.samples_s):
+            on_card = dict(enumerate(case.kernel_samples_s)).get(round_number, [])
+            for sample, (time_s, kernel_s) in enumerate(zip_longest(times, on_card[: len(times)])):
+                figures = zip(
+                    _SAMPLE_COLUMNS, (round_number, sample, time_s, kernel_s), strict=True
+                )
+                samples.append(identity | dict(figures))
+    return Sheet(_RUN_COLUMNS + _IDENTITY_COLUMNS + _SAMPLE_COLUMNS, samples)
 
 
 def _cells(row: Row, number: int) -> dict[str, Cell]:

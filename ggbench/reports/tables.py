@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from ggbench.records.pairing import traits_of
 from ggbench.records.run import CaseRecord
 from ggbench.reports import names
 from ggbench.reports.layout import MISSING, Block, Column, Heading, Statements, Table
@@ -40,6 +41,8 @@ def _title(rows: Sequence[Row]) -> str:
         parts[0] += "" if shape == str(case.elements) else f" ({shape})"
     if all(row.case.inplace for row in rows):
         parts.append("in place")
+    if _distinct(rows, lambda case: case.fusion) == [False]:
+        parts.append("unfused")
     if len(threads := _distinct(rows, lambda case: case.threads)) == 1:
         parts.append(plural(int(str(threads[0])), "thread"))
     parts.append(" and ".join(map(str, _distinct(rows, lambda case: case.device_name))))
@@ -67,6 +70,10 @@ def _identity(rows: Sequence[Row]) -> list[Field]:
         (
             differs(lambda case: case.inplace),
             (Column("inplace"), lambda row: "yes" if row.case.inplace else "no"),
+        ),
+        (
+            differs(lambda case: case.fusion),
+            (Column("fusion"), lambda row: traits_of(row.case).get("fusion", MISSING)),
         ),
     ]
     return [field for shown, field in candidates if shown]
@@ -105,16 +112,26 @@ def _figures(rows: Sequence[Row]) -> list[Field]:
         kernel_s = row.case.kernel_median_s
         return significant(kernel_s * scale) if kernel_s else MISSING
 
-    on_card = any(row.case.kernel_median_s for row in rows)
-    return [
-        (Column("time", unit, numeric=True), time),
-        (Column("spread", numeric=True), spread),
-        *([(Column("kernel", unit, numeric=True), kernel)] if on_card else []),
-        (Column("bandwidth", "GB/s", numeric=True), bandwidth),
-        tensors,
-        memory("host peak", lambda case: case.host_peak_bytes),
-        memory("VRAM", lambda case: case.vram_peak_bytes),
+    def share(row: Row) -> str:
+        return f"{row.case.ceiling_share:.0%}" if row.case.ceiling_share else MISSING
+
+    def rate(row: Row) -> str:
+        return significant(row.case.elements_per_s / 1e9) if row.case.elements_per_s else MISSING
+
+    cases = [row.case for row in rows]
+    candidates: list[tuple[bool, Field]] = [
+        (True, (Column("time", unit, numeric=True), time)),
+        (True, (Column("spread", numeric=True), spread)),
+        (any(c.kernel_median_s for c in cases), (Column("kernel", unit, numeric=True), kernel)),
+        (True, (Column("bandwidth", "GB/s", numeric=True), bandwidth)),
+        (any(c.ceiling_share for c in cases), (Column("of copy", numeric=True), share)),
+        (any(c.elements_per_s for c in cases), (Column("elements", "G/s", numeric=True), rate)),
+        (any(c.op in ("expr", "graph") for c in cases), memory("moved", lambda c: c.bytes_moved)),
+        (True, tensors),
+        (True, memory("host peak", lambda case: case.host_peak_bytes)),
+        (True, memory("VRAM", lambda case: case.vram_peak_bytes)),
     ]
+    return [field for shown, field in candidates if shown]
 
 
 def _is_cached(case: CaseRecord) -> bool:

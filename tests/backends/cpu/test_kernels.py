@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from ggbench import measure, ops
 from ggbench.backends.cpu.backend import CpuProgram, generate
-from ggbench.backends.cpu.pool import pool_module
 from ggbench.backends.cpu.target import Target
+from ggbench.backends.cpu.threads import pool_module
 from ggbench.backends.cpu.tuning import Tuning
 from ggbench.ops.graph import Graph
 from ggbench.ops.planner import plan_memory

@@ -48,8 +48,8 @@ def test_noise_between_processes_is_not_called_a_difference():
 
 def test_each_setting_is_compared_with_its_first_value():
     settings = [{"dtype": d, "backend": b} for d in ("f32", "f16") for b in ("cpu", "torch")]
-    assert set(pair_up(["add"] * 4, settings)) == {(0, 1), (0, 2), (1, 3), (2, 3)}
+    assert set(pair_up(["add"] * 4, settings, {})) == {(0, 1), (0, 2), (1, 3), (2, 3)}
 
 
 def test_repeats_are_compared_and_other_work_is_not():
-    assert pair_up(["add", "mul", "add"], [{"dtype": "f32"}] * 3) == [(0, 2)]
+    assert pair_up(["add", "mul", "add"], [{"dtype": "f32"}] * 3, {}) == [(0, 2)]

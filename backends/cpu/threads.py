@@ -56,7 +56,7 @@ class _Seat(IntEnum):
     WORDS = 48
 
 
-class Pool:
+class ThreadPool:
     """The caller is thread 0."""
 
     def __init__(self, threads: int) -> None:

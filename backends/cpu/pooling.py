@@ -1,0 +1,251 @@
+"""The kernel for pools. Kernel, stride and padding are constants of the generated code."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+
+from llvmlite import ir
+
+from ggbench.backends.cpu.arithmetic import F32
+from ggbench.backends.cpu.code import I32, Code, Index, Value
+from ggbench.backends.cpu.kernel import Kernel, Memory, Work, shuffle
+from ggbench.backends.cpu.target import CACHE_LINE_BYTES
+from ggbench.ops.pooling import Pool
+
+_LINE = CACHE_LINE_BYTES // 4  # results
+_BATCH = 1024  # results
+_PREFETCH_BYTES = 4096
+_MAX_BAND_BYTES = 128 << 10  # what can wait in a second-level cache
+_MAX_PREFETCHED_BYTES = 4096  # per block
+_MAX_UNROLLED_ROWS = 4
+_MAX_SHUFFLED_STRIDE = 8
+_MAX_SHUFFLED_KERNEL = 16
+
+
+def pool_kernel(kernel: Kernel) -> Work:
+    return _Generator(kernel).generate()
+
+
+@dataclass(frozen=True)
+class _Band:
+    """The input rows under one row of results, without any that are padding."""
+
+    first: Memory
+    count: Index | int
+
+
+class _Generator:
+    """Windows clear of the left and right padding are done in blocks of neighbouring results.
+
+    A block combines the window's rows first and then its columns, which shuffles bring
+    together. Windows that are wide and far apart are vectorised along their own length instead.
+    """
+
+    def __init__(self, kernel: Kernel) -> None:
+        assert isinstance(kernel.node.op, Pool)
+        self.kernel, self.code, self.op = kernel, kernel.code, kernel.node.op
+        (self.source,) = kernel.node.sources
+        self.window, self.step = self.op.columns, self.source.strides[0]
+        self.inner = self.window.inner_outputs(self.source.shape[0])
+        size, stride = self.window.kernel, self.window.stride
+        self.shuffles = (
+            self.step == 1 and stride <= _MAX_SHUFFLED_STRIDE and size <= _MAX_SHUFFLED_KERNEL
+        )
+        wide = self.step == 1 and size >= 8 and stride > 2 and not self.shuffles
+        # At a long stride, a block of a whole line would not fit in registers.
+        most = 1 if wide else 4 if self.shuffles and stride > 4 else _LINE
+        self.lanes = min(most, 1 << max(1, len(self.inner)).bit_length() - 1)
+        self.prefetches = self.step == 1 and kernel.tuning.exceeds_cache(self.source.size_bytes)
+
+    def generate(self) -> Work:
+        node, rows, strides = self.kernel.node, self.op.rows, self.source.strides
+        width, height, depth, _ = node.shape
+        with (
+            self.kernel.staged(1, _BATCH, margin=_LINE) as (result, begin, end),
+            self.code.count(begin // width, (end - 1) // width + 1) as row,
+        ):
+            top, plane = row % height * rows.stride - rows.padding, row // height
+            first, stop = top.at_least(0), (top + rows.kernel).at_most(self.source.shape[1])
+            offset = first * strides[1] + plane % depth * strides[2] + plane // depth * strides[3]
+            band = _Band(
+                self.kernel.sources[0] + offset, stop - first if rows.padding else rows.kernel
+            )
+            start = row * width
+            self._row(
+                band, result + start, (begin - start).at_least(0), (end - start).at_most(width)
+            )
+        return Work(node.elements, granule=_LINE)
+
+    def _row(self, band: _Band, result: Memory, first: Index, stop: Index) -> None:
+        code, rows = self.code, self.op.rows.kernel
+        if self.inner:
+            inner = first.at_least(self.inner.start), stop.at_most(self.inner.stop)
+            if isinstance(band.count, int) or rows > _MAX_UNROLLED_ROWS:
+                self._blocks(band, result, *inner)
+            else:
+                with code.builder.if_else(band.count.equals(rows)) as (whole, cut_by_padding):
+                    with whole:
+                        self._blocks(_Band(band.first, rows), result, *inner)
+                    with cut_by_padding:
+                        self._blocks(band, result, *inner)
+        if self.window.padding:
+            left, right = stop.at_most(self.inner.start), first.at_least(self.inner.stop)
+            for edge in ((first, left), (right, stop)):
+                with code.count(*edge) as column:
+                    (result + column).store(self._clipped(band, column))
+
+    def _blocks(self, band: _Band, result: Memory, first: Index, stop: Index) -> None:
+        cursor = self.code.variable(first)
+        with self.code.advance(cursor, stop + (self.lanes - 1), self.lanes) as position:
+            column = position.at_most(self.inner.stop - self.lanes)
+            self._prefetch(band, column)
+            (result + column).store(self._block(band, column))
+
+    def _prefetch(self, band: _Band, column: Index) -> None:
+        """A band's rows are too many and too short for the processor to see what comes next."""
+        rows, itemsize = self.op.rows, self.source.dtype.itemsize
+        pitch, new_rows = self.source.strides[1] * itemsize, min(rows.kernel, rows.stride)
+        run = self.lanes * self.window.stride * itemsize
+        if not self.prefetches or run * new_rows > _MAX_PREFETCHED_BYTES:
+            return
+        if self.window.stride * itemsize > max(CACHE_LINE_BYTES, 2 * self.window.kernel * itemsize):
+            return  # most lines are never read
+        next_band = rows.stride * pitch
+        bands = math.ceil(_PREFETCH_BYTES / next_band)
+        ahead = bands * next_band if next_band <= _MAX_BAND_BYTES else _PREFETCH_BYTES
+        for row in range(rows.kernel - new_rows, rows.kernel):
+            for line in range(0, run, CACHE_LINE_BYTES):
+                (band.first + column * self.window.stride).prefetch(row * pitch + ahead + line)
+
+    def _block(self, band: _Band, column: Index) -> Value:
+        size, stride, lanes = self.window.kernel, self.window.stride, self.lanes
+        left = (column * stride - self.window.padding) * self.step
+        if lanes == 1:
+            total = self._along_window(band, left)
+        elif self.shuffles:
+            span = (lanes - 1) * stride + size
+            if stride == 1:  # a load at each offset is cheaper than shifting across registers
+                taps = [self._down(band, lanes, left + tap) for tap in range(size)]
+            else:
+                rows = self._down(band, span, left)
+                starts = [range(tap, tap + lanes * stride, stride) for tap in range(size)]
+                taps = [shuffle(self.code, rows, rows, lanes) for lanes in starts]
+            total = reduce(self._combine, taps)
+        else:
+            offsets = [lane * stride * self.step for lane in range(lanes)]
+            running = self._accumulator(lanes)
+            with self._each_row(band) as row, self.code.count(0, size) as tap:
+                running.add(self._widen((row + (left + tap * self.step)).gather(offsets)))
+            total = running.get()
+        return self._finish(total, self.code.index(size))
+
+    def _down(self, band: _Band, count: int, left: Index) -> Value:
+        """`count` neighbouring columns, each combined over the band's rows."""
+
+        def load(row: Memory) -> Value:
+            return self._widen((row + left).load(count))
+
+        if isinstance(band.count, int) and band.count <= _MAX_UNROLLED_ROWS:
+            rows = (band.first + n * self.source.strides[1] for n in range(band.count))
+            return reduce(self._combine, map(load, rows))
+        running = self._accumulator(count)
+        with self._each_row(band) as row:
+            running.add(load(row))
+        return running.get()
+
+    def _along_window(self, band: _Band, left: Index) -> Value:
+        size = self.window.kernel
+        width = min(size, 4 * self.kernel.target.lanes)
+        parts = []
+        for start, stop, count in (
+            (0, size - size % width, width),
+            (size - size % width, size, size % width),
+        ):
+            if count:
+                running = self._accumulator(count)
+                with (
+                    self._each_row(band) as row,
+                    self.code.advance(self.code.variable(start), stop, count) as tap,
+                ):
+                    offsets = [lane * self.step for lane in range(count)]
+                    running.add(self._widen((row + (left + tap * self.step)).gather(offsets)))
+                parts.append(self._across_lanes(running.get()))
+        return reduce(self._combine, parts)
+
+    def _clipped(self, band: _Band, column: Index) -> Value:
+        """One result, whose window may reach into the padding."""
+        left = column * self.window.stride - self.window.padding
+        first, stop = left.at_least(0), (left + self.window.kernel).at_most(self.source.shape[0])
+        counts = [8, 1] if self.step == 1 and self.window.kernel > 8 else [1]
+        totals = [self._accumulator(count) for count in counts]
+        with self._each_row(band) as row:
+            cursor = self.code.variable(first)
+            for count, running in zip(counts, totals, strict=True):
+                with self.code.advance(cursor, stop, count) as tap:
+                    running.add(self._widen((row + tap * self.step).load(count)))
+        total = reduce(self._combine, [self._across_lanes(running.get()) for running in totals])
+        return self._finish(total, (stop - first).at_least(1))
+
+    def _finish(self, total: Value, columns_in_bounds: Index) -> Value:
+        builder, lanes = self.code.builder, total.type.count
+        arithmetic = self.kernel.arithmetic(lanes)
+        if self.op.mode == "max":
+            floor = arithmetic.constant(self.op.start)
+            return builder.select(builder.fcmp_ordered("<", total, floor), floor, total)
+        if not self.op.is_1d:
+            return builder.fdiv(
+                total, arithmetic.constant(self.window.kernel * self.op.rows.kernel)
+            )
+        count = builder.insert_element(total, builder.sitofp(columns_in_bounds.value, F32), I32(0))
+        return builder.fdiv(total, shuffle(self.code, count, count, [0] * lanes))
+
+    def _combine(self, a: Value, b: Value) -> Value:
+        builder = self.code.builder
+        if self.op.mode == "avg":
+            return builder.fadd(a, b)
+        larger = builder.select(builder.fcmp_ordered(">", b, a), b, a)  # keeps a NaN in a
+        return builder.select(builder.fcmp_unordered("uno", b, b), b, larger)
+
+    def _across_lanes(self, vector: Value) -> Value:
+        start = self.kernel.arithmetic(vector.type.count).constant(self.op.start)
+        while (count := vector.type.count) > 1:
+            half = 1 << (count - 1).bit_length() - 1
+            upper = [min(lane, count) for lane in range(half, 2 * half)]  # lane `count` is `start`
+            halves = (shuffle(self.code, vector, start, lanes) for lanes in (range(half), upper))
+            vector = start = self._combine(*halves)  # from here on the count is a power of two
+        return vector
+
+    def _widen(self, stored: Value) -> Value:
+        return self.kernel.arithmetic(stored.type.count).widen(stored, self.source.dtype)
+
+    @contextmanager
+    def _each_row(self, band: _Band) -> Iterator[Memory]:
+        with self.code.count(0, band.count) as n:
+            yield band.first + n * self.source.strides[1]
+
+    def _accumulator(self, lanes: int) -> "_Accumulator":
+        start = self.kernel.arithmetic(1 << (lanes - 1).bit_length()).constant(self.op.start)
+        return _Accumulator(self.code, start, lanes, self._combine)
+
+
+class _Accumulator:
+    """Padded to a power of two: LLVM would carry any other vector through a loop lane by lane."""
+
+    def __init__(
+        self, code: Code, start: Value, lanes: int, combine: Callable[[Value, Value], Value]
+    ) -> None:
+        self._code, self._type, self._lanes, self._combine = code, start.type, lanes, combine
+        self._slot = code.stack(start.type)
+        code.builder.store(start, self._slot)
+
+    def get(self) -> Value:
+        padded = self._code.builder.load(self._slot, typ=self._type)
+        return shuffle(self._code, padded, padded, range(self._lanes))
+
+    def add(self, value: Value) -> None:
+        lanes = [min(lane, self._lanes) for lane in range(self._type.count)]
+        padded = shuffle(self._code, value, ir.Constant(value.type, None), lanes)
+        total = self._combine(self._code.builder.load(self._slot, typ=self._type), padded)
+        self._code.builder.store(total, self._slot)

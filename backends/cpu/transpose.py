@@ -1,0 +1,124 @@
+"""The kernel for cont. Where rows do not stay contiguous, it transposes tile by tile."""
+
+import math
+
+from ggbench.backends.cpu.code import Index, Value
+from ggbench.backends.cpu.elementwise import elementwise_kernel
+from ggbench.backends.cpu.kernel import MIN_STREAMED_ROW_BYTES, Kernel, Memory, Work, shuffle
+from ggbench.backends.cpu.target import CACHE_LINE_BYTES
+from ggbench.ops.loops import Transposition, transposition
+
+_SQUARE_BYTES = 16  # every vector unit shuffles quickly within this width
+_READ_RUN_BYTES = 1024
+_WRITTEN_RUN_BYTES = 512
+_PREFETCHED_STRIPS = 2
+
+
+def cont_kernel(kernel: Kernel) -> Work:
+    turn, side = transposition(kernel.node), _SQUARE_BYTES // kernel.node.dtype.itemsize
+    if turn is None or min(turn.written.length, turn.read.length) < side:
+        return elementwise_kernel(kernel)
+    return _Generator(kernel, turn).generate()
+
+
+class _Generator:
+    """A tile is turned in registers into a buffer, and leaves it as whole cache lines.
+
+    Columns run along the axis that is contiguous in the result, rows along the source's.
+    """
+
+    def __init__(self, kernel: Kernel, turn: Transposition) -> None:
+        self.kernel, self.code, self.turn = kernel, kernel.code, turn
+        itemsize = kernel.node.dtype.itemsize
+        self.side, self.line = _SQUARE_BYTES // itemsize, CACHE_LINE_BYTES // itemsize
+        self.columns, self.rows = turn.written.length, turn.read.length
+        aligned = self.columns % self.line == 0
+        self.streams = kernel.streams and (
+            aligned or self.columns * itemsize >= MIN_STREAMED_ROW_BYTES
+        )
+        # When rows start anywhere in a line, each row's share of a tile shifts to the next line.
+        self.skew = self.line if self.streams and not aligned else 0
+        self.tile_columns = _WRITTEN_RUN_BYTES // itemsize
+        self.row_tiles = math.ceil(self.rows * itemsize / _READ_RUN_BYTES)
+        self.tile_rows = min(
+            self.rows, math.ceil(self.rows / self.row_tiles / self.line) * self.line
+        )
+        self.strip_rows = min(self.line, 1 << self.tile_rows.bit_length() - 1)
+        # The line in front takes a last square that moved back, and keeps the pitch off 2^n.
+        self.pitch = self.line + self.tile_columns + 2 * self.skew
+        self.buffer = kernel.scratch(self.pitch * self.tile_rows, itemsize) + self.line
+
+    def generate(self) -> Work:
+        column_tiles = math.ceil(self.columns / self.tile_columns)
+        with self.code.count(self.kernel.begin, self.kernel.end) as tile:
+            row = (tile % self.row_tiles * self.tile_rows).at_most(self.rows - self.tile_rows)
+            column = tile // self.row_tiles % column_tiles * self.tile_columns
+            rest = tile // (self.row_tiles * column_tiles)
+            source, target = self.kernel.sources[0] + row, row * self.turn.read.result_stride
+            for axis in self.turn.others:
+                source += rest % axis.length * axis.source_stride
+                target += rest % axis.length * axis.result_stride
+                rest //= axis.length
+            self._turn_tile(source, column)
+            with self.code.count(0, self.tile_rows) as line:
+                start = target + line * self.turn.read.result_stride
+                self._write_row(self.buffer + (line * self.pitch - column), start, column)
+        return Work(self.row_tiles * column_tiles * math.prod(a.length for a in self.turn.others))
+
+    def _turn_tile(self, source: Memory, first_column: Index) -> None:
+        code, side, stride = self.code, self.side, self.turn.written.source_stride
+        stop = (first_column + (self.tile_columns + self.skew)).at_most(self.columns)
+        with (
+            code.cover(first_column, stop, side) as column,
+            code.cover(code.index(0), code.index(self.tile_rows), self.strip_rows) as row,
+        ):
+            starts = [source + ((column + n) * stride + row) for n in range(side)]
+            if self.kernel.streams:
+                for start in starts:
+                    start.prefetch(_PREFETCHED_STRIPS * side * stride * source.itemsize)
+            corner = self.buffer + (row * self.pitch + column - first_column)
+            for n, turned in enumerate(
+                self._turn([start.load(self.strip_rows) for start in starts])
+            ):
+                for square in range(0, self.strip_rows, side):
+                    part = shuffle(code, turned, turned, range(square, square + side))
+                    (corner + (square + n) * self.pitch).store(part)
+
+    def _turn(self, vectors: list[Value]) -> list[Value]:
+        """Transpose each square of the vectors, by log2(side) rounds of interleaving."""
+        half, width = self.side // 2, self.strip_rows
+        low, high = (
+            [
+                which * width + square + start + lane
+                for square in range(0, width, self.side)
+                for lane in range(half)
+                for which in (0, 1)
+            ]
+            for start in (0, half)
+        )
+        for _ in range(half.bit_length()):
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [shuffle(self.code, a, b, lanes) for a, b in pairs for lanes in (low, high)]
+        return vectors
+
+    def _write_row(self, buffered: Memory, start: Index, first_column: Index) -> None:
+        """`buffered` and the result from `start` on are both indexed by column."""
+        code, row = self.code, self.kernel.result + start
+        shift = start.rounded_up(self.line) - start if self.skew else code.index(0)
+        stop = (first_column + shift + self.tile_columns).at_most(self.columns)
+        cursor = code.variable(first_column + shift)
+
+        def copy_rest(until: Index) -> None:
+            for count in (self.side, 1):
+                with code.advance(cursor, until, count) as column:
+                    (row + column).store((buffered + column).load(count))
+
+        if self.skew:
+            with code.when(first_column.equals(0)):
+                cursor.set(0)
+                copy_rest(shift)
+        with code.advance(cursor, stop, self.line) as column:
+            line = (buffered + column).load(self.line)
+            ((row + column).stream if self.streams else (row + column).store)(line)
+        if self.columns % self.line:
+            copy_rest(stop)

@@ -1,0 +1,25 @@
+"""The faster of our own copy and the driver's: the yardstick for `--ceiling` on a card."""
+
+from functools import partial
+
+from ggbench.backends.cuda.backend import CudaBackend, CudaProgram
+from ggbench.backends.protocol import Device, Program, Step
+from ggbench.backends.racing import fastest
+from ggbench.ops.planner import Plan
+
+
+class CudaCopyBackend(CudaBackend):
+    def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
+        return _CopyProgram(plan, device)
+
+
+class _CopyProgram(CudaProgram):
+    def tune(self) -> None:
+        (node,), runtime = self.plan.graph.nodes, self.card.runtime
+        addresses = self.address(node), self.address(node.sources[0])
+        copy = partial(
+            runtime.memcpyAsync, *addresses, node.size_bytes, runtime.memcpyDeviceToDevice, 0
+        )
+        runs: dict[str, Step] = {"copy kernel": self.run, "cudaMemcpy": copy}
+        self.form = list(runs)[fastest(list(runs.values()), self.synchronize)]
+        self.run = runs[self.form]

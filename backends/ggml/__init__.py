@@ -1,0 +1,1 @@
+"""The real ggml as a peer, driven through ctypes."""

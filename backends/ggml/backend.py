@@ -1,0 +1,202 @@
+"""One build of ggml behind the backend protocol. ggml plans and allocates its own memory."""
+
+import ctypes
+import re
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ggbench.backends import nvml, system
+from ggbench.backends.ggml import graph as mapping
+from ggbench.backends.ggml.library import Library
+from ggbench.backends.ggml.locate import default_library
+from ggbench.backends.host import host_device
+from ggbench.backends.protocol import Backend, Card, Device, Program, Step, UnavailableError
+from ggbench.ops.dtypes import Array
+from ggbench.ops.graph import Graph, op_of
+from ggbench.ops.planner import Plan
+from ggbench.ops.pooling import Pool
+from ggbench.ops.tensors import Tensor
+from ggbench.ops.tolerance import Tolerance
+
+_CPU, _GPU = 0, 1  # ggml's device types; the others are integrated cards and accelerators
+_ROWLESS_WARNING_ELEMENTS = 1 << 16
+
+
+class GgmlBackend(Backend):
+    def __init__(self, path: str | None = None) -> None:
+        self._library = library = Library(Path(path) if path else default_library())
+        handles = [library.backend_dev_get(n) for n in range(library.backend_dev_count())]
+        # An accelerator such as BLAS may come first, but runs none of our ops.
+        handles.sort(key=lambda handle: library.backend_dev_type(handle) not in (_CPU, _GPU))
+        self._devices: dict[Device, int] = {self._describe(handle): handle for handle in handles}
+        if not self._devices:
+            raise UnavailableError(f"{library.path} has no devices. Is its libggml-cpu missing?")
+        self._files = library.loaded_files()
+
+    def devices(self) -> list[Device]:
+        return list(self._devices)
+
+    def versions(self) -> dict[str, str]:
+        library = self._library
+        features = (name for handle in self._devices.values() for name in library.features(handle))
+        versions = {
+            key: getattr(library, function)().decode() if hasattr(library, function) else "unknown"
+            for key, function in (("ggml", "version"), ("ggml commit", "commit"))
+        }
+        return versions | {"ggml features": " ".join(dict.fromkeys(features))}
+
+    def files(self) -> list[Path]:
+        return [self._library.path, *(f for f in self._files if not f.samefile(self._library.path))]
+
+    def unsupported(self, graph: Graph, device: Device) -> str | None:
+        limits = (mapping.known_limit(node, not device.is_card) for node in graph.nodes)
+        if reason := next(filter(None, limits), None):
+            return reason
+        with closing(mapping.GgmlGraph(self._library, graph)) as built:
+            for node in graph.nodes:
+                name, made = op_of(node).name, built.tensors[node]
+                if not self._library.backend_dev_supports_op(self._handle(device), made):
+                    return f"ggml has no {name} for these operands on {device.id}"
+                if (count := self._library.nelements(made)) != node.elements:
+                    return f"this ggml's {name} gives {count:,} results, not {node.elements:,}"
+        return None
+
+    def advice(self, graph: Graph, device: Device, threads: int) -> str | None:
+        large = [node for node in graph.nodes if node.elements >= _ROWLESS_WARNING_ELEMENTS]
+        if device.is_card or threads == 1 or not large:
+            return None
+        if any(isinstance(node.op, Pool) for node in large):
+            return "ggml runs pools on a single core, whatever --threads says."
+        if any(node.elements == node.shape[0] for node in large):
+            return (
+                "ggml splits work by rows, so it gives a one-dimensional tensor to a single "
+                "core. For a fair race use a shape with rows, such as --shape 16Kx32000."
+            )
+        if all(op_of(node).name == "sub" for node in graph.nodes):
+            return "ggml runs a graph of only sub on a single core, whatever --threads says."
+        return None
+
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
+        return mapping.tolerance(node, not device.is_card)
+
+    def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
+        return GgmlProgram(self._library, self._handle(device), device, plan, threads)
+
+    def _handle(self, device: Device) -> int:
+        return next(handle for known, handle in self._devices.items() if known.id == device.id)
+
+    def _describe(self, handle: int) -> Device:
+        library = self._library
+        if library.backend_dev_type(handle) == _CPU:
+            return host_device()
+        name, description = (
+            f(handle).decode() for f in (library.backend_dev_name, library.backend_dev_description)
+        )
+        free_bytes, total_bytes = _memory(library, handle)
+        if not total_bytes:
+            return Device(name, description)
+        if not (cuda := re.fullmatch(r"CUDA(\d+)", name)):
+            return Device(name, description, True, total_bytes, free_bytes)
+        pci_bus_id, cache_bytes = _cuda_card_facts(int(cuda[1]))
+        return nvml.card_device(
+            f"cuda:{cuda[1]}", description, pci_bus_id, total_bytes, cache_bytes, lambda: free_bytes
+        )
+
+
+def _cuda_card_facts(ordinal: int) -> tuple[str | None, int | None]:
+    """The PCI id and the L2 size, from the driver that ggml has already started."""
+    driver, l2_size_attribute = system.cuda_driver(), 38
+    card, cache_bytes, pci_bus_id = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(32)
+    driver.cuDeviceGet(ctypes.byref(card), ordinal)
+    driver.cuDeviceGetPCIBusId(pci_bus_id, len(pci_bus_id), card)
+    driver.cuDeviceGetAttribute(ctypes.byref(cache_bytes), l2_size_attribute, card)
+    return pci_bus_id.value.decode() or None, cache_bytes.value or None
+
+
+def _memory(library: Library, device: int) -> tuple[int, int]:
+    free_bytes, total_bytes = ctypes.c_size_t(), ctypes.c_size_t()
+    library.backend_dev_memory(device, ctypes.byref(free_bytes), ctypes.byref(total_bytes))
+    return free_bytes.value, total_bytes.value
+
+
+class GgmlCard(Card):
+    source = "ggml_backend_dev_memory"
+
+    def __init__(self, library: Library, handle: int, cache_bytes: int | None) -> None:
+        self._library, self._handle = library, handle
+        kind = library.backend_dev_buffer_type(handle)
+        self._flush_buffer = library.backend_buft_alloc_buffer(kind, cache_bytes or 1)
+
+    def free_bytes(self) -> int:
+        return _memory(self._library, self._handle)[0]
+
+    def flush_cache(self) -> None:
+        self._library.backend_buffer_clear(self._flush_buffer, 0)
+
+    def time_on_card(self, run: Step) -> None:
+        """ggml's events carry no time."""
+
+
+class GgmlProgram(Program):
+    follows_plan = False
+
+    def __init__(
+        self, library: Library, handle: int, device: Device, plan: Plan, threads: int
+    ) -> None:
+        self._library, self._plan, self._on_host = library, plan, device.id == "cpu"
+        self._backend = library.backend_dev_init(handle, None)
+        if set_threads := library.optional(
+            handle, "set_n_threads", None, ctypes.c_void_p, ctypes.c_int
+        ):
+            set_threads(self._backend, threads)
+        self.card = GgmlCard(library, handle, device.cache_bytes) if device.is_card else None
+        self._graph: mapping.GgmlGraph | None = None
+
+    def allocate(self) -> None:
+        library = self._library
+        # Out of place ggml keeps every input. In place its allocator may take any of them.
+        overwritable = self._plan.graph.inputs if self._plan.overwritten else ()
+        self._graph = graph = mapping.GgmlGraph(library, self._plan.graph, overwritable)
+        self._allocator = library.gallocr_new(
+            library.backend_get_default_buffer_type(self._backend)
+        )
+        if not library.gallocr_alloc_graph(self._allocator, graph.handle):
+            raise MemoryError("ggml could not allocate its buffer")
+        if self._on_host:  # the same pages as ours
+            start = min(map(library.get_data, graph.tensors.values()))
+            system.advise_huge_pages(start, library.gallocr_get_buffer_size(self._allocator, 0))
+        # This returns once the work is done. A failed run leaves poison for the verifier.
+        self.run = partial(library.backend_graph_compute, self._backend, graph.handle)
+
+    def write(self, tensor: Tensor, start: int, values: Array) -> None:
+        self._transfer(self._library.backend_tensor_set, tensor, start, values)
+
+    def read(self, tensor: Tensor, start: int, count: int) -> Array:
+        values = np.empty(count, tensor.dtype.numpy)
+        self._transfer(self._library.backend_tensor_get, tensor, start, values)
+        return values
+
+    def fill(self, tensor: Tensor, block: Array) -> None:
+        for start in range(0, tensor.elements, len(block)):
+            self.write(tensor, start, block[: tensor.elements - start])
+
+    def release(self) -> None:
+        if self._graph:
+            self._library.gallocr_free(self._allocator)
+            self._graph.close()
+            self._graph = None
+
+    def close(self) -> None:
+        self.release()
+        self._library.backend_free(self._backend)
+
+    def _transfer(
+        self, function: Callable[..., object], tensor: Tensor, start: int, values: Array
+    ) -> None:
+        assert self._graph
+        offset = start * tensor.dtype.itemsize
+        function(self._graph.tensors[tensor], values.ctypes.data, offset, values.nbytes)

@@ -1,0 +1,148 @@
+"""Loads one build of ggml, and declares the functions that we call.
+
+Only functions are used, and one struct passed by value: other layouts change between versions.
+"""
+
+import ctypes
+import os
+import re
+from collections.abc import Callable
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+from ggbench.backends import system
+from ggbench.backends.ggml.locate import libraries_below
+from ggbench.backends.protocol import UnavailableError
+from ggbench.ops.dtypes import DType
+
+TYPE_CODES = {DType.F32: 0, DType.F16: 1, DType.BF16: 30}
+
+
+class InitParams(ctypes.Structure):
+    _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
+
+
+class _Feature(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("value", c_char_p))
+
+
+_P = c_void_p
+# The result, then the parameters. A function not listed takes and returns only pointers.
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "init": (_P, InitParams),
+    "version": (c_char_p,),
+    "commit": (c_char_p,),
+    "type_name": (c_char_p, c_int),
+    "tensor_overhead": (c_size_t,),
+    "graph_overhead_custom": (c_size_t, c_size_t, c_bool),
+    "new_graph_custom": (_P, _P, c_size_t, c_bool),
+    "new_tensor_4d": (_P, _P, c_int, *[c_int64] * 4),
+    "nelements": (c_int64, _P),
+    "permute": (_P, _P, _P, *[c_int] * 4),
+    "pool_1d": (_P, _P, _P, *[c_int] * 4),
+    "pool_2d": (_P, _P, _P, *[c_int] * 5, c_float, c_float),
+    "timestep_embedding": (_P, _P, _P, c_int, c_int),
+    "gallocr_alloc_graph": (c_bool, _P, _P),
+    "gallocr_get_buffer_size": (c_size_t, _P, c_int),
+    "backend_load_all_from_path": (None, c_char_p),
+    "backend_buft_alloc_buffer": (_P, _P, c_size_t),
+    "backend_buffer_clear": (None, _P, ctypes.c_uint8),
+    "backend_dev_count": (c_size_t,),
+    "backend_dev_get": (_P, c_size_t),
+    "backend_dev_name": (c_char_p, _P),
+    "backend_dev_description": (c_char_p, _P),
+    "backend_dev_type": (c_int, _P),
+    "backend_dev_supports_op": (c_bool, _P, _P),
+    "backend_graph_compute": (c_int, _P, _P),
+    "backend_tensor_set": (None, _P, _P, c_size_t, c_size_t),
+    "backend_tensor_get": (None, _P, _P, c_size_t, c_size_t),
+}
+
+
+def _pointer(value: Any) -> Any:
+    return _P(value) if isinstance(value, int) else value
+
+
+class Library:
+    """`library.add(context, a, b)` calls `ggml_add`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        os.environ["GGML_NO_BACKTRACE"] = "1"  # a failed assertion would start a debugger
+        try:
+            # Loaded first by path, the build's own parts win over any on the library search path.
+            parts = [*self._own("ggml-base"), *self._linked_backends(), path]
+            self._handles = [ctypes.CDLL(str(part)) for part in parts]
+            if not self.backend_dev_count():
+                self._load_modules()
+            names = {dtype: self.type_name(code).decode() for dtype, code in TYPE_CODES.items()}
+        except (OSError, AttributeError) as error:
+            raise UnavailableError(
+                f"{path} does not load as ggml: {error}. Rebuild it for this machine."
+            ) from error
+        if any(name != dtype for dtype, name in names.items()):
+            raise UnavailableError(f"{path} numbers its types differently. Use a newer ggml.")
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        symbol = f"ggml_{name}"
+        found = (
+            getattr(h, symbol) for h in self.__dict__.get("_handles", []) if hasattr(h, symbol)
+        )
+        if (function := next(found, None)) is None:
+            raise AttributeError(f"it has no function {symbol}")
+        function.restype, *parameters = _SIGNATURES.get(name, (_P,))
+        if name in _SIGNATURES:
+            function.argtypes = parameters
+        call = (
+            function
+            if name in _SIGNATURES
+            else lambda *pointers: function(*map(_pointer, pointers))
+        )
+        setattr(self, name, call)
+        return call
+
+    def optional(self, device: int, name: str, *signature: Any) -> Callable[..., Any] | None:
+        """A function that only some of ggml's backends have."""
+        registry = self.backend_dev_backend_reg(device)
+        address = self.backend_reg_get_proc_address(registry, f"ggml_backend_{name}".encode())
+        return ctypes.CFUNCTYPE(*signature)(address) if address else None
+
+    def features(self, device: int) -> list[str]:
+        listing = self.optional(device, "get_features", ctypes.POINTER(_Feature), _P)
+        features = listing(self.backend_dev_backend_reg(device)) if listing else None
+        found: list[str] = []
+        while features and (feature := features[len(found)]).name:
+            value = feature.value.decode()
+            found.append(feature.name.decode() + ("" if value == "1" else f"={value}"))
+        return found
+
+    def _own(self, name: str) -> list[Path]:
+        return libraries_below(self.path.parent, name)[:1]
+
+    def _linked_backends(self) -> list[Path]:
+        """The backend libraries that libggml names, and so will load, such as libggml-cpu."""
+        names = set(re.findall(rb"ggml-(\w+)\.(?:so|dll|[\d.]*dylib)", self.path.read_bytes()))
+        return [
+            part
+            for name in sorted(names - {b"base"})
+            for part in self._own(f"ggml-{name.decode()}")
+        ]
+
+    def _load_modules(self) -> None:
+        """Dynamic backends lie beside libggml, or in bin/ while libggml is in src/ or lib/."""
+        for folder in (self.path.parent, self.path.parent.parent / "bin"):
+            if not self.backend_dev_count() and any(folder.glob("*ggml-cpu*")):
+                self.backend_load_all_from_path(os.fsencode(folder))
+
+    def loaded_files(self) -> list[Path]:
+        """Refuses a mixture of builds, which would be measured under the wrong name."""
+        files = [path for path in system.mapped_files() if re.match(r"(lib)?ggml[-.]", path.name)]
+        homes = self.path.parent.parent.resolve(), self.path.resolve().parent.parent
+        for file in files:
+            if not any(file.is_relative_to(home) for home in homes):
+                raise UnavailableError(
+                    f"{self.path} loaded {file}, which is another build's. "
+                    "Take its folder out of LD_LIBRARY_PATH."
+                )
+        return files

@@ -1,0 +1,123 @@
+"""Matches the cases of saved runs, and compares those that do the same work."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ggbench.ops.errors import InputError
+from ggbench.records import stats
+from ggbench.records.pairing import (
+    Pair,
+    Traits,
+    compare_in_run,
+    comparison,
+    differences,
+    pair_up,
+    traits_of,
+)
+from ggbench.records.run import CaseRecord, Comparison, Run
+
+DEFAULT_DRIFT = 0.10
+
+
+@dataclass(frozen=True)
+class Matching:
+    """Indexes count through the cases of all the runs, in order."""
+
+    runs: list[Run]
+    cases: list[CaseRecord]
+    origins: list[int]  # each case's run
+    pairs: list[Pair]
+    comparisons: list[Comparison]  # of the pairs that have a time on both sides
+    one_sided: list[int]
+    drift: float
+
+    @property
+    def spans_runs(self) -> bool:
+        return any(self.origins[c.baseline] != self.origins[c.case] for c in self.comparisons)
+
+    @property
+    def status_changes(self) -> list[Pair]:
+        return [(a, b) for a, b in self.pairs if self.cases[a].status != self.cases[b].status]
+
+
+def match_runs(runs: Sequence[Run], baseline: Traits, drift: float) -> Matching:
+    """The baselines are the cases with the `baseline` values, or else those of the first run."""
+    cases = [case for run in runs for case in run.cases]
+    origins = [number for number, run in enumerate(runs) for _ in run.cases]
+    if baseline:
+        chosen = [i for i, case in enumerate(cases) if baseline.items() <= traits_of(case).items()]
+        if not chosen:
+            raise no_such_baseline(baseline, [traits_of(case) for case in cases])
+    else:
+        chosen = [index for index, origin in enumerate(origins) if origin == 0]
+    if len(runs) == 1 and not baseline:
+        pairs = [(c.baseline, c.case) for c in runs[0].comparisons]
+        pairs += [
+            (a, b)
+            for a, b in pair_up([case.work for case in cases], list(map(traits_of, cases)), {})
+            if cases[a].status != cases[b].status
+        ]
+    else:
+        pairs = []
+        for number in range(len(runs)):
+            own = [i for i, origin in enumerate(origins) if origin == number and i not in chosen]
+            near_first = sorted(chosen, key=lambda i: origins[i] != number)
+            pairs += _match(cases, near_first, own)
+    if not pairs:
+        raise InputError(
+            "there are no cases in common: a pair needs the same op, shape and parameters. "
+            "`ggbench list` shows what each run measured."
+        )
+    compared = (_compare(runs, cases, origins, pair, drift) for pair in pairs)
+    matched = {index for pair in pairs for index in pair}
+    one_sided = [index for index in range(len(cases)) if index not in matched]
+    return Matching(list(runs), cases, origins, pairs, [c for c in compared if c], one_sided, drift)
+
+
+def no_such_baseline(baseline: Traits, cases: Sequence[Traits]) -> InputError:
+    wanted = " and ".join(f"{key}={value}" for key, value in baseline.items())
+    present = {f"{key}={case[key]}" for case in cases for key in baseline if case.get(key)}
+    return InputError(f"no case has {wanted}. There are: {', '.join(sorted(present)) or 'none'}.")
+
+
+def _match(cases: Sequence[CaseRecord], baselines: list[int], others: list[int]) -> list[Pair]:
+    """Equal settings first. What remains on both sides is paired by the fewest differences."""
+    traits = {index: traits_of(cases[index]) for index in (*baselines, *others)}
+    by_work: dict[str, list[int]] = {}
+    for index in baselines:
+        by_work.setdefault(cases[index].work, []).append(index)
+    twins: dict[int, int] = {}
+    for case in others:
+        equal = [i for i in by_work.get(cases[case].work, []) if traits[i] == traits[case]]
+        if equal:  # repeats match in order
+            twins[case] = next((i for i in equal if i not in twins.values()), equal[0])
+    pairs = []
+    for case in others:
+        spare = [i for i in by_work.get(cases[case].work, []) if i not in twins.values()]
+        distances = {i: _distance(traits[i], traits[case]) for i in spare}
+        if case in twins or spare:
+            pairs.append((twins.get(case, min(spare, key=distances.__getitem__, default=0)), case))
+    return pairs
+
+
+def _distance(a: Traits, b: Traits) -> int:
+    differing = differences(a, b)
+    return len(differing - {"build", "device", "threads"} if "backend" in differing else differing)
+
+
+def _compare(
+    runs: Sequence[Run],
+    cases: Sequence[CaseRecord],
+    origins: Sequence[int],
+    pair: Pair,
+    drift: float,
+) -> Comparison | None:
+    baseline, case = (cases[index] for index in pair)
+    if baseline.status != "ok" or case.status != "ok":
+        return None
+    if origins[pair[0]] == origins[pair[1]]:
+        took_turns = all(saved.paired for saved in runs[origins[pair[0]]].comparisons)
+        if together := compare_in_run(cases, pair, took_turns):
+            return together
+    ratio = stats.unpaired_ratio(baseline.samples_s, case.samples_s, drift)
+    return comparison(cases, pair, ratio, paired=False)

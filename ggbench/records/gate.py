@@ -1,0 +1,81 @@
+"""Decides whether a change may pass."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import Struct
+
+from ggbench.ops.errors import InputError
+from ggbench.records.pairing import Pair, peak_bytes
+from ggbench.records.run import CaseRecord, Comparison
+
+MEMORY_NOISE_BYTES = 1 << 20  # a resident peak varies by a few hundred KiB
+
+
+class Finding(Struct):
+    kind: Literal["slower", "larger", "broken", "missing", "inconclusive"]
+    case: int
+    baseline: int | None = None
+
+
+class GateResult(Struct):
+    passed: bool
+    findings: list[Finding]
+    # As a fraction: a slowdown this large would have tripped the gate in every pair.
+    smallest_detectable_slowdown: float | None
+
+
+@dataclass(frozen=True)
+class Gate:
+    slower: float | None = None  # fractions: 0.05 is 5%
+    larger: float | None = None
+    inconclusive: bool = False
+
+    def __bool__(self) -> bool:
+        return self.slower is not None or self.larger is not None or self.inconclusive
+
+    def judge(
+        self,
+        cases: Sequence[CaseRecord],
+        pairs: Sequence[Pair],
+        comparisons: Sequence[Comparison],
+        missing: Sequence[int] = (),
+    ) -> GateResult:
+        """`missing` are cases that an interrupted run never reached."""
+        findings = [
+            Finding("broken", b, a) for a, b in pairs if cases[a].status == "ok" != cases[b].status
+        ]
+        findings += [Finding("missing", case) for case in missing]
+        for comparison in comparisons:
+            findings += self._findings(cases, comparison)
+        if not findings and not comparisons:
+            raise InputError("no pair of cases has a time on both sides, so the gate cannot judge.")
+        intervals = [c.interval for c in comparisons if c.interval]
+        if not findings and self.slower is not None and len(intervals) < len(comparisons):
+            raise InputError(
+                "a case has only one round, which gives no interval, so the gate could never "
+                "fail. Measure with --rounds 5."
+            )
+        detectable = None
+        if self.slower is not None and intervals:
+            widest = max(math.sqrt(high / low) for low, high in intervals)
+            detectable = (1 + self.slower) * widest - 1
+        return GateResult(not findings, findings, detectable)
+
+    def _findings(self, cases: Sequence[CaseRecord], comparison: Comparison) -> Iterator[Finding]:
+        pair = comparison.case, comparison.baseline
+        undecided = comparison.verdict in (None, "inconclusive")
+        if self.slower is not None and comparison.interval:
+            low, high = comparison.interval
+            undecided = low <= 1 + self.slower < high
+            if low > 1 + self.slower:
+                yield Finding("slower", *pair)
+        if self.inconclusive and undecided:
+            yield Finding("inconclusive", *pair)
+        ours, theirs = (peak_bytes(cases[index]) or 0 for index in pair)
+        if self.larger is not None and ours - theirs > max(
+            self.larger * theirs, MEMORY_NOISE_BYTES
+        ):
+            yield Finding("larger", *pair)

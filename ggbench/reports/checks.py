@@ -1,0 +1,73 @@
+"""A conformance run as a matrix, with its failures under it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec import structs
+
+from ggbench.records.checks import Outcome
+from ggbench.records.run import SCHEMA
+from ggbench.reports.formats import Sheet
+from ggbench.reports.layout import MISSING, Block, Column, Heading, Statements, Table, Verbatim
+
+_STATUSES = ("passed", "unsupported", "wrong", "failed")
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    seed: int
+    outcomes: list[Outcome]
+
+    def blocks(self, for_sharing: bool) -> list[Block]:
+        targets: dict[str, list[Outcome]] = {}
+        for outcome in self.outcomes:
+            build = f":{outcome.build}" if outcome.build else ""
+            targets.setdefault(f"{outcome.backend}{build} on {outcome.device}", []).append(outcome)
+        blocks: list[Block] = []
+        for title, outcomes in targets.items():
+            reasons = Counter(o.reason for o in outcomes if o.status == "unsupported")
+            blocks += [Heading(f"{title}: {_counts(outcomes)}"), _matrix(outcomes)]
+            blocks.append(
+                Statements([f"{n} unsupported: {reason}" for reason, n in reasons.items()])
+            )
+            for o in outcomes:
+                if o.command:
+                    what = f"{o.op} {o.dtype} case {o.case} ({o.about}) - {o.status}: {o.reason}"
+                    blocks += [Statements([what]), Verbatim([o.command])]
+        legend = (
+            "Cells count passed/unsupported/wrong cases; a crash counts as wrong. The error is "
+            "of passed cases: absolute up to a magnitude of 1, and relative above."
+        )
+        return [*blocks, Statements([legend, f"Seed {self.seed}: {_counts(self.outcomes)}."])]
+
+    def document(self) -> object:
+        counts = Counter[str](outcome.status for outcome in self.outcomes)
+        totals = {status: counts[status] for status in _STATUSES}
+        return {"schema": SCHEMA, "seed": self.seed, "totals": totals, "cases": self.outcomes}
+
+    def sheet(self) -> Sheet:
+        return Sheet(list(Outcome.__struct_fields__), [structs.asdict(o) for o in self.outcomes])
+
+
+def _counts(outcomes: Sequence[Outcome]) -> str:
+    counts = Counter[str](outcome.status for outcome in outcomes)
+    shown = [status for status in _STATUSES if counts[status] or status != "failed"]
+    return ", ".join(f"{counts[status]} {status}" for status in shown)
+
+
+def _matrix(outcomes: Sequence[Outcome]) -> Table:
+    dtypes = list(dict.fromkeys(outcome.dtype for outcome in outcomes))
+    rows = []
+    for op in dict.fromkeys(outcome.op for outcome in outcomes):
+        own, cells = [outcome for outcome in outcomes if outcome.op == op], []
+        for dtype in dtypes:
+            counts = Counter(outcome.status for outcome in own if outcome.dtype == dtype)
+            cell = (
+                f"{counts['passed']}/{counts['unsupported']}/{counts['wrong'] + counts['failed']}"
+            )
+            cells.append(cell if counts else MISSING)
+        errors = [o.largest_error for o in own if o.largest_error is not None]
+        rows.append([op, *cells, f"{max(errors):.2g}" if errors else MISSING])
+    figures = [*dtypes, "largest error"]
+    return Table([Column("op"), *(Column(name, numeric=True) for name in figures)], rows)

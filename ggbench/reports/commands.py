@@ -1,0 +1,61 @@
+"""The command that would measure given cases together."""
+
+import shlex
+from collections.abc import Callable, Sequence
+
+from ggbench.ops.catalog import RECIPES
+from ggbench.ops.tensors import format_shape
+from ggbench.records.run import CaseRecord
+from ggbench.reports.names import op_name, param_text, shape_name
+
+_MAX_COMMANDS = 3
+
+
+def joint_commands(cases: Sequence[CaseRecord]) -> list[str]:
+    """One for each op with its parameters. A graph from Python has none."""
+    groups: dict[str, list[CaseRecord]] = {}
+    for case in cases:
+        if case.op in RECIPES or case.op == "expr":
+            groups.setdefault(op_name(case), []).append(case)
+    return [shlex.join(_words(group)) for group in list(groups.values())[:_MAX_COMMANDS]]
+
+
+def _words(cases: Sequence[CaseRecord]) -> list[str]:
+    def distinct(value: Callable[[CaseRecord], object]) -> list[str]:
+        return list(dict.fromkeys(str(value(case)) for case in cases if value(case) is not None))
+
+    first = cases[0]
+    words = ["ggbench", first.op, *([str(first.params.get("expr"))] if first.op == "expr" else [])]
+    lists = {
+        "--dtype": distinct(lambda case: case.dtype),
+        "--backend": distinct(lambda case: case.backend),
+        "--device": distinct(lambda case: case.device),
+        "--threads": distinct(lambda case: None if case.backend == "numpy" else case.threads),
+        "--fusion": distinct(lambda c: None if c.fusion is None else "on" if c.fusion else "off"),
+    }
+    if len(lists["--backend"]) > 1:
+        del lists["--device"]  # each backend goes to its own
+    for option, values in lists.items():
+        if len(values) > 1 or option in ("--dtype", "--backend"):
+            words += [option, ",".join(values)]
+    if all(case.shape[0] == case.elements for case in cases):
+        words += [
+            "--size",
+            ", ".join(distinct(shape_name)).replace("K, ", "K,").replace("M, ", "M,"),
+        ]
+    else:
+        words += [
+            w for shape in distinct(lambda c: format_shape(c.shape)) for w in ("--shape", shape)
+        ]
+    for key, value in first.params.items():
+        if first.op != "expr":
+            words += [f"--{key.replace('_', '-')}", param_text(key, value)]
+        elif key != "expr":
+            words += ["--input", f"{key.removesuffix('_shape')}={param_text(key, value)}"]
+    named = {case.library_path: case for case in cases if case.library_path}
+    for number, (path, case) in enumerate(named.items(), 1):
+        if case.build or len(named) > 1:
+            unique = [other.build for other in named.values()].count(case.build) == 1
+            name = case.build if case.build and unique else f"{case.build or 'default'}{number}"
+            words += ["--ggml-lib" if case.backend == "ggml" else "--kernel-file", f"{name}={path}"]
+    return words + ["--inplace"] * all(case.inplace for case in cases)

@@ -1,0 +1,135 @@
+"""Several runs side by side."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from msgspec import structs
+
+from ggbench.records.compare import Matching
+from ggbench.records.gate import GateResult
+from ggbench.records.run import SCHEMA, Run
+from ggbench.reports import machine, names, sentences
+from ggbench.reports.commands import joint_commands
+from ggbench.reports.formats import Sheet
+from ggbench.reports.layout import MISSING, Block, Heading, Statements, Verbatim
+from ggbench.reports.names import Row
+from ggbench.reports.report import footer
+from ggbench.reports.sheets import case_sheet
+from ggbench.reports.tables import case_tables, status_word
+from ggbench.units import plural
+
+
+@dataclass(frozen=True)
+class ComparisonReport:
+    matching: Matching
+    gate: GateResult | None = None
+
+    @cached_property
+    def run_names(self) -> list[str]:
+        """A short label where it is unique, else the start of the id."""
+        runs = self.matching.runs
+        labels = Counter(run.label for run in runs)
+        chosen = [
+            run.label
+            if run.label and labels[run.label] == 1 and len(run.label) <= 16
+            else run.id[:6]
+            for run in runs
+        ]
+        return (
+            chosen
+            if len(set(chosen)) == len(runs)
+            else [f"{n}/{i}" for i, n in enumerate(chosen, 1)]
+        )
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        runs, named = self.matching.runs, len(self.matching.runs) > 1
+        pairs = zip(self.matching.cases, self.matching.origins, strict=True)
+        return [Row(runs[n], case, self.run_names[n] if named else "") for case, n in pairs]
+
+    def blocks(self, for_sharing: bool) -> list[Block]:
+        matching, rows = self.matching, self.rows
+        blocks = [
+            Statements([self._introduce(n, run) for n, run in enumerate(matching.runs)]),
+            *case_tables(rows),
+            Statements(sentences.comparison_sentences(rows, matching.comparisons)),
+            Statements(self._unmatched()),
+            *self._environment(),
+            *self._drift(),
+            Statements(sentences.gate_sentences(rows, self.gate)),
+        ]
+        return blocks + [block for run in matching.runs if for_sharing for block in footer(run)]
+
+    def document(self) -> object:
+        matching = self.matching
+        return {
+            "schema": SCHEMA,
+            "runs": [
+                {"id": run.id, "label": run.label, "created": run.created} for run in matching.runs
+            ],
+            "cases": [
+                structs.asdict(r.case) | {"id": r.run.id, "label": r.run.label} for r in self.rows
+            ],
+            "comparisons": matching.comparisons,
+            "drift": matching.drift if matching.spans_runs else None,
+            "one_sided": matching.one_sided,
+            "status_changes": [{"baseline": a, "case": b} for a, b in matching.status_changes],
+            "environment_differences": machine.differences(matching.runs),
+            "gate": self.gate,
+        }
+
+    def sheet(self) -> Sheet:
+        return case_sheet(self.rows, self.matching.comparisons)
+
+    def _introduce(self, number: int, run: Run) -> str:
+        label = f" ({run.label})" if run.label and run.label != self.run_names[number] else ""
+        state = "" if run.complete else ", incomplete"
+        warned = f", with {plural(len(run.warnings), 'warning')}" if run.warnings else ""
+        when = f"{run.created:%Y-%m-%d %H:%M %Z}"
+        return f"{self.run_names[number]}{label}: run {run.id}, {when}{state}{warned}."
+
+    def _unmatched(self) -> list[str]:
+        rows, lines = self.rows, []
+        context = [trait for trait in names.varying(rows) if trait != "run"] or ["op", "dtype"]
+        for index in self.matching.one_sided:
+            where = f"Only in {rows[index].run_name}" if rows[index].run_name else "Not compared"
+            lines.append(f"{where}: {names.name(rows[index], context)}.")
+        for before, after in ((rows[a], rows[b]) for a, b in self.matching.status_changes):
+            was, now = (
+                status_word(row.case) + (f" in {row.run_name}" if row.run_name else "")
+                for row in (before, after)
+            )
+            lines.append(f"Status of {names.name(after, context)}: {was}, but {now}.")
+        return lines
+
+    def _environment(self) -> list[Block]:
+        if len(self.matching.runs) == 1:
+            return []
+        lines = [
+            f"{key}: {' against '.join(value or MISSING for value in values)}"
+            for key, values in machine.differences(self.matching.runs).items()
+        ]
+        if not lines:
+            return [Statements(["Machine, versions and method are the same."])]
+        return [Heading(f"What differs ({' against '.join(self.run_names)}):"), Statements(lines)]
+
+    def _drift(self) -> list[Block]:
+        matching = self.matching
+        if not matching.spans_runs:
+            return []
+        text = (
+            "The runs were measured at different times, so each interval is widened by "
+            f"{100 * matching.drift:g}% for the machine's drift."
+        )
+        if len({run.environment.processor for run in matching.runs}) > 1:
+            return [Statements([text])]
+        compared = sorted({index for c in matching.comparisons for index in (c.baseline, c.case)})
+        commands = joint_commands([matching.cases[index] for index in compared])
+        if not commands:
+            advice = "From Python, `measure` runs several backends together."
+            return [Statements([f"{text} {advice}"])]
+        return [
+            Statements([f"{text} To do without that, measure them together:"]),
+            Verbatim(commands),
+        ]

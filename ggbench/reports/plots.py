@@ -1,0 +1,179 @@
+"""Pictures of cases. Importing this loads matplotlib."""
+
+import io
+import statistics
+import textwrap
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullFormatter
+
+from ggbench.records import stats
+from ggbench.records.pairing import peak_bytes
+from ggbench.reports import names
+from ggbench.reports.layout import printable
+from ggbench.reports.names import Row
+from ggbench.reports.sharing import without_homes
+from ggbench.reports.tables import status_word
+from ggbench.units import MIB, format_bytes, format_mib, significant, time_unit
+
+_MIN_SWEEP_SIZES = 3
+_ROW_INCHES = 0.34
+_STYLE: dict[Any, object] = {
+    "text.parse_math": False,  # a label's dollar signs are text
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "svg.hashsalt": "ggbench",  # the same data gives the same file
+}
+
+
+def results_picture(rows: Sequence[Row], kind: str) -> bytes:
+    """Bandwidth against size for a sweep; otherwise bars for time and memory."""
+    timed = [row for row in rows if row.case.status == "ok"]
+    one_op = len({names.op_name(row.case) for row in timed}) == 1
+    is_sweep = one_op and len({row.case.elements for row in timed}) >= _MIN_SWEEP_SIZES
+    return _render(_sweep if is_sweep else _bars, timed if is_sweep else rows, kind)
+
+
+def samples_picture(rows: Sequence[Row], kind: str) -> bytes:
+    return _render(_samples, [row for row in rows if row.case.status == "ok"], kind)
+
+
+def _render(draw: Callable[[Figure, Sequence[Row]], None], rows: Sequence[Row], kind: str) -> bytes:
+    # A glyph that the font lacks is drawn as a box, which needs no warning.
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
+        figure, file = (
+            Figure((10, 1.7 + _ROW_INCHES * len(rows)), layout="constrained"),
+            io.BytesIO(),
+        )
+        draw(figure, rows)
+        figure.suptitle(_title(rows))
+        figure.savefig(
+            file, format=kind, dpi=110, metadata={"Date": None} if kind == "svg" else None
+        )
+    return file.getvalue()
+
+
+def _text(text: str, width: int) -> str:
+    return textwrap.fill(printable(without_homes(text)), width)
+
+
+def _title(rows: Sequence[Row]) -> str:
+    varying = names.varying(rows)
+    shared = names.name(rows[0], [t for t in ("op", "shape", "dtype") if t not in varying])
+    devices = " and ".join(dict.fromkeys(r.case.device_name for r in rows if r.case.device_name))
+    label = rows[0].run.label if "run" not in varying else None
+    return _text(", ".join(filter(None, [label, shared, devices])), 100)
+
+
+def _name_rows(axes: Axes, rows: Sequence[Row]) -> None:
+    axes.set_yticks(range(len(rows)), [_text(name, 50) for name in names.case_names(rows)])
+    axes.set_ylim(len(rows) - 0.4, -0.6)
+
+
+def _bars(figure: Figure, rows: Sequence[Row]) -> None:
+    time_axes, memory_axes = figure.subplots(1, 2, sharey=True)
+    times = [row.case.median_s for row in rows if row.case.median_s] or [1e-3]
+    unit, scale = time_unit(min(times))
+    backends = list(dict.fromkeys(names.backend_name(row.case) for row in rows))
+    for y, case in enumerate(row.case for row in rows):
+        colour = f"C{backends.index(names.backend_name(case)) % 10}"
+        if case.median_s is None:
+            time_axes.text(
+                0.01, y, status_word(case), va="center", transform=time_axes.get_yaxis_transform()
+            )
+            continue
+        low, high = stats.time_interval(case.samples_s) or (case.median_s, case.median_s)
+        high = min(high, 2 * max(times))  # few rounds can give an interval that dwarfs the bars
+        time_axes.barh(y, case.median_s * scale, color=colour)
+        time_axes.hlines(y, low * scale, high * scale, color="black")
+        _annotate(
+            time_axes, max(high, case.median_s) * scale, y, significant(case.median_s * scale)
+        )
+        peak = peak_bytes(case) or 0
+        memory_axes.barh(y, peak / MIB, color=colour)
+        memory_axes.vlines(case.planned_bytes / MIB, y - 0.4, y + 0.4, color="black")
+        _annotate(memory_axes, max(peak, case.planned_bytes) / MIB, y, format_mib(peak))
+    _name_rows(time_axes, rows)
+    time_axes.set_xlabel(f"median time ({unit}); the line is its 95% interval")
+    memory_axes.set_xlabel("peak memory (MiB); the line is the tensors' size")
+    for axes in (time_axes, memory_axes):
+        axes.margins(x=0.14)
+        axes.grid(axis="x", alpha=0.3)
+
+
+def _annotate(axes: Axes, x: float, y: int, text: str) -> None:
+    axes.annotate(text, (x, y), xytext=(4, 0), textcoords="offset points", va="center")
+
+
+def _sweep(figure: Figure, rows: Sequence[Row]) -> None:
+    figure.set_size_inches(10, 5.5)
+    axes = figure.subplots()
+    traits = [trait for trait in names.varying(rows) if trait != "shape"] or ["dtype", "backend"]
+    series: dict[str, list[Row]] = {}
+    for row in sorted(rows, key=lambda row: row.case.elements):
+        series.setdefault(names.name(row, traits), []).append(row)
+    families = list(dict.fromkeys(names.name(r, [t for t in traits if t != "dtype"]) for r in rows))
+    dtypes, lines = list(dict.fromkeys(row.case.dtype for row in rows)), []
+    for members in series.values():
+        family = families.index(names.name(members[0], [t for t in traits if t != "dtype"]))
+        style = ("o-", "s--", "^-.")[dtypes.index(members[0].case.dtype) % 3]
+        points = [(row.case.planned_bytes, row.case.bandwidth_gbs) for row in members]
+        lines += axes.plot(*zip(*points, strict=True), style, color=f"C{family % 10}", markersize=4)
+    labels = [_text(name, 30) for name in series]
+    first = next(iter(series.values()))
+    if copies := [(r.case.planned_bytes, r.case.ceiling_gbs) for r in first if r.case.ceiling_gbs]:
+        lines += axes.plot(*zip(*copies, strict=True), ":", color="black")
+        labels.append("copy ceiling")
+    axes.set_xscale("log", base=2)
+    axes.set_ylim(bottom=0)
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: format_bytes(int(size))))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.set(xlabel="working set", ylabel="bandwidth (GB/s)")
+    axes.grid(alpha=0.3)
+    _mark_caches(axes, rows)
+    figure.legend(lines, labels, loc="outside right center")
+
+
+def _mark_caches(axes: Axes, rows: Sequence[Row]) -> None:
+    caches: dict[str, int] = {}
+    for row in rows:
+        if row.case.device == "cpu":
+            caches |= {
+                f"L{c.level}": c.size_bytes * c.instances for c in row.run.environment.caches
+            }
+        elif row.case.cache_bytes:
+            caches["card's L2"] = row.case.cache_bytes
+    low, high = axes.get_xlim()
+    for name, size in caches.items():
+        if low <= size <= high:
+            axes.axvline(size, color="grey", linewidth=1)
+            text = f" {name} {format_bytes(size)}"
+            axes.text(
+                size,
+                1,
+                text,
+                color="dimgrey",
+                va="bottom",
+                ha="center",
+                transform=axes.get_xaxis_transform(),
+            )
+
+
+def _samples(figure: Figure, rows: Sequence[Row]) -> None:
+    axes = figure.subplots()
+    for y, row in enumerate(rows):
+        rounds = row.case.samples_s
+        median_s = statistics.median(sample for samples in rounds for sample in samples)
+        for number, samples in enumerate(rounds):
+            height = y + 0.7 * ((number + 0.5) / len(rounds) - 0.5)
+            shares = [100 * sample / median_s for sample in samples]
+            axes.plot(shares, [height] * len(shares), ".", color=f"C{number % 10}", alpha=0.6)
+    axes.axvline(100, color="grey", linewidth=1)
+    _name_rows(axes, rows)
+    axes.set_xlabel("each sample, in % of its case's median; one colour for each round")

@@ -1,0 +1,120 @@
+"""Transcendental functions in f32 arithmetic without branches, for every code generator.
+
+Each reduces its argument to a small range, where a short Taylor series is exact enough.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from ggbench.ops.formula import Term, call, constant, evaluate, operand, rebuilt
+
+# Adding this rounds to a whole number, and leaves that number in the sum's lowest bits.
+_ROUNDER = 1.5 * 2**23
+_LN2_HIGH = 355 / 512  # so few bits that its product with any exponent is exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_PI_HIGH = 3294199 / 2**20
+_SIGN_BIT = 0x8000_0000
+
+
+def lower(formulas: Sequence[Term], operands: int) -> list[Term]:
+    """The same formulas in primitives that a processor has."""
+
+    def expand(term: Term, arguments: list[Term]) -> Term:
+        function = _FUNCTIONS.get(term.primitive)
+        return function(*arguments) if function else rebuilt(term, arguments)
+
+    return evaluate(formulas, [operand(position) for position in range(operands)], expand)
+
+
+def exp(x: Term) -> Term:
+    rounded, fraction = _split_exponential(_clamp(x, -104, 89))
+    # 2^k in two factors, so that results can be subnormal or just short of overflow.
+    k = call("int_sub", rounded, _ROUNDER)
+    half = _shift("shift_right", k, 1)
+    return _exp_near_zero(fraction) * _two_to(half) * _two_to(call("int_sub", k, half))
+
+
+def logistic_divisor(x: Term) -> Term:
+    """1 + e^x. The sum hides e^x's underflow, and it may overflow a little early."""
+    rounded, fraction = _split_exponential(_clamp(x, -80, 88.5))
+    return call("fma", _exp_near_zero(fraction), _two_to(rounded), 1)
+
+
+def tanh(x: Term) -> Term:
+    """Through e^2|x| - 1, which keeps its precision near zero."""
+    magnitude = call("abs", x)
+    rounded, r = _split_exponential(call("below", 10, magnitude, 10, magnitude) * 2)
+    small = call("fma", r * r, _series(r, [1 / math.factorial(n) for n in range(2, 8)]), r)
+    scale = _two_to(rounded)
+    less_one = call("fma", small, scale, scale - 1)
+    return call("bit_xor", less_one / (less_one + 2), call("bit_and", x, _bits(_SIGN_BIT)))
+
+
+def log(x: Term) -> Term:
+    """k ln 2 + 2 atanh(f / (2 + f)), where x is 2^k (1 + f) and 1 + f lies around 1."""
+    smallest_normal = 2.0**-126
+    normal = call("below", x, smallest_normal, x * 2**24, x)
+    exponent = _shift("shift_right", call("int_sub", normal, math.sqrt(0.5)), 23)
+    f = call("int_sub", normal, _shift("shift_left", exponent, 23)) - 1
+    k = call("int_to_float", exponent) - call("below", x, smallest_normal, 24, 0)
+    s = f / (f + 2)
+    tail = _series(s * s, [2 / n for n in (3, 5, 7, 9)]) * (s * s)
+    near_one = call("fma", s, tail - f, f)  # 2s is f - sf, which leaves f itself unrounded
+    finite = call("fma", k, _LN2_HIGH, call("fma", k, _LN2_LOW, near_one))
+    not_positive = call("at_most", 0, x, -math.inf, math.nan)
+    return call("below", 0, x, call("below", x, math.inf, finite, x), not_positive)
+
+
+def cosine_and_sine(x: Term) -> list[Term]:
+    """From one reduction by pi. The error is absolute, and grows with |x| as x's own does."""
+    rounded = call("fma", x, 1 / math.pi, _ROUNDER)
+    turns = rounded - _ROUNDER
+    reduced = call("fma", turns, _PI_HIGH - math.pi, call("fma", turns, -_PI_HIGH, x))
+    r = _clamp(reduced, -1.75, 1.75)  # beyond 2^22 turns the phase is lost; stay bounded
+    sign = _shift("shift_left", rounded, 31)
+    square = r * r
+    cosine = _series(square, [(-1) ** n / math.factorial(2 * n) for n in range(7)])
+    sine = _series(square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)]) * r
+    return [call("bit_xor", cosine, sign), call("bit_xor", sine, sign)]
+
+
+def _split_exponential(x: Term) -> tuple[Term, Term]:
+    """x as k ln 2 + r with |r| <= ln 2 / 2: k plus the rounder, and r."""
+    rounded = call("fma", x, 1 / math.log(2), _ROUNDER)
+    k = rounded - _ROUNDER
+    return rounded, call("fma", k, -_LN2_LOW, call("fma", k, -_LN2_HIGH, x))
+
+
+def _exp_near_zero(r: Term) -> Term:
+    return _series(r, [1 / math.factorial(n) for n in range(8)])
+
+
+def _two_to(k: Term) -> Term:
+    """From the integer in the lowest bits of `k`."""
+    return call("int_add", _shift("shift_left", k, 23), 1.0)
+
+
+def _series(x: Term, coefficients: Sequence[float]) -> Term:
+    total = constant(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = call("fma", total, x, coefficient)
+    return total
+
+
+def _clamp(x: Term, low: float, high: float) -> Term:
+    """NaN passes through."""
+    raised = call("below", x, low, low, x)
+    return call("below", high, raised, high, raised)
+
+
+def _shift(direction: str, x: Term, places: int) -> Term:
+    return Term(direction, (x,), places)
+
+
+def _bits(pattern: int) -> Term:
+    return Term("bits", literal=pattern)
+
+
+_FUNCTIONS: dict[str, Callable[[Term], Term]] = {
+    function.__name__: function for function in (exp, log, tanh, logistic_divisor)
+}

@@ -1,0 +1,17 @@
+"""How far a result may be from the true value."""
+
+from dataclasses import dataclass
+
+from ggbench.ops.dtypes import DType
+
+INPUT_CAP = 10
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """The parts add up, and apply before the result is rounded to its dtype."""
+
+    ulps: float = 0  # of f32, at the true value
+    absolute: float = 0
+    per_input: float = 0  # times the first operand's magnitude, capped at INPUT_CAP
+    precision: DType | None = None  # a peer's result passes through this narrower dtype
