@@ -15,6 +15,10 @@ from ggbench.ops.tolerance import Tolerance
 
 Step: TypeAlias = Callable[[], object]
 
+# Fills a result before a run, 16 bits at a time. In each dtype it is a NaN that no arithmetic
+# produces. All ones would not do: torch's vector code writes its NaNs so.
+POISON = 0xFFEA
+
 
 class UnavailableError(RuntimeError):
     """The backend cannot run on this machine. The message says what is missing."""
@@ -153,6 +157,10 @@ class Backend(ABC):
 
     def unsupported(self, graph: Graph, device: Device) -> str | None:
         """Why this backend cannot run `graph`, or None if it can."""
+        return None
+
+    def special_values_differ(self, graph: Graph) -> str | None:
+        """How this peer is known to treat NaN or infinity otherwise than the ops' definitions."""
         return None
 
     def scratch_bytes(self, graph: Graph, device: Device) -> int:

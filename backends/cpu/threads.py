@@ -67,7 +67,7 @@ class ThreadPool:
             _python_function("PyThread_acquire_lock", 2)(lock, 1)
         self._seats[:, [_Seat.START + 1, _Seat.DONE + 1]] = np.reshape(self._locks, (threads, 2))
         self._threads = [
-            threading.Thread(target=self._native("serve", 2), args=(self._address, i), daemon=True)
+            threading.Thread(target=self._native("serve"), args=(self._address, i), daemon=True)
             for i in range(1, threads)
         ]
         for thread in self._threads:
@@ -76,11 +76,17 @@ class ThreadPool:
     def runner(self, jobs: Sequence[Job]) -> Callable[[], None]:
         """A call that runs `jobs` in order, with no Python in between."""
         words = [self._address, len(jobs), *(word for job in jobs for word in astuple(job))]
-        return functools.partial(self._native("run", 1), (ctypes.c_uint64 * len(words))(*words))
+        schedule = ctypes.byref((ctypes.c_uint64 * len(words))(*words))
+        # The call's own cost shows on small tensors: so convert no argument, and keep the GIL
+        # for work too short to need a second thread.
+        brief = all(job.threads == 1 and job.chunk == job.share for job in jobs)
+        run = (ctypes.PYFUNCTYPE if brief else ctypes.CFUNCTYPE)(None)(self._library.address("run"))
+        run.argtypes = None  # type: ignore[assignment]
+        return functools.partial(run, schedule)
 
     def close(self) -> None:
         for seat, thread in enumerate(self._threads, 1):
-            self._native("dismiss", 2)(self._address, seat)
+            self._native("dismiss")(self._address, seat)
             thread.join()
         for lock in self._locks:
             _python_function("PyThread_release_lock", 1)(lock)
@@ -91,8 +97,8 @@ class ThreadPool:
     def _address(self) -> int:
         return int(self._seats.ctypes.data)
 
-    def _native(self, name: str, arguments: int) -> Callable[..., None]:
-        return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)(self._library.address(name))
+    def _native(self, name: str) -> Callable[[int, int], None]:
+        return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(self._library.address(name))
 
 
 def _python_address(name: str) -> int:

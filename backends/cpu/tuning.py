@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from ggbench.backends import system
@@ -38,5 +39,8 @@ class Tuning:
         return _PREFETCH_BYTES if self.exceeds_cache(source.size_bytes) else 0
 
     def threads_for(self, size_bytes: int) -> int:
-        """A thread earns its wake-up once it gets more than a first-level cache of data."""
-        return max(1, min(self.threads, size_bytes // (2 * self.first_level_bytes)))
+        """Waking costs time for each thread and saves time over their number, hence the root.
+
+        One wake-up takes about as long as moving half a first-level cache.
+        """
+        return max(1, min(self.threads, math.isqrt(2 * size_bytes // self.first_level_bytes)))

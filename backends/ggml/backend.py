@@ -65,6 +65,9 @@ class GgmlBackend(Backend):
                     return f"this ggml's {name} gives {count:,} results, not {node.elements:,}"
         return None
 
+    def special_values_differ(self, graph: Graph) -> str | None:
+        return next(filter(None, map(mapping.special_values_differ, graph.nodes)), None)
+
     def advice(self, graph: Graph, device: Device, threads: int) -> str | None:
         large = [node for node in graph.nodes if node.elements >= _ROWLESS_WARNING_ELEMENTS]
         if device.is_card or threads == 1 or not large:

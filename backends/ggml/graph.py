@@ -88,12 +88,19 @@ def known_limit(node: Tensor, on_cpu: bool) -> str | None:
     if main.dtype is not node.dtype or (main is not first and tiles[0].dtype is not node.dtype):
         return "ggml's result takes the dtype of its first operand"
     if on_cpu and tiles and tiles[0].dtype not in (main.dtype, DType.F32):
-        return f"ggml's CPU has no {op.name} of {main.dtype} with {tiles[0].dtype}"
+        return f"ggml's CPU does not combine {main.dtype} with {tiles[0].dtype}"
     if on_cpu and main.strides[0] != 1:
         return "ggml's CPU needs the first operand's rows contiguous"
     if on_cpu and op.name in ("silu", "gelu") and main.dtype is DType.BF16:
         return f"ggml's CPU has no {op.name} of bf16"
     return None
+
+
+def special_values_differ(node: Tensor) -> str | None:
+    if isinstance(node.op, Pool) and node.op.mode == "max":
+        return "ggml's max keeps a NaN only when it comes last"
+    differences = {"relu": "ggml's relu turns NaN into 0", "gelu": "ggml's gelu of -inf is 0"}
+    return differences.get(op_of(node).name)
 
 
 def tolerance(node: Tensor, on_cpu: bool) -> Tolerance | None:

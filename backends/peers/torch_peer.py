@@ -9,7 +9,7 @@ from ggbench.backends import nvml
 from ggbench.backends.host import HostProgram, host_device
 from ggbench.backends.peers import torch_ops
 from ggbench.backends.peers.layout import ArrayProgram, Layout
-from ggbench.backends.protocol import Backend, Card, Device, Program, in_sequence
+from ggbench.backends.protocol import POISON, Backend, Card, Device, Program, in_sequence
 from ggbench.backends.racing import fastest
 from ggbench.ops.dtypes import Array, DType, bits
 from ggbench.ops.graph import Graph
@@ -92,7 +92,7 @@ class _TorchSteps(ArrayProgram):
         if dtype is tensor.dtype:
             return stored
         widened = stored.astype(np.float32)
-        bits(widened)[bits(stored) == 0xFFFF] = 0xFFFFFFFF  # poison stays poison
+        bits(widened)[bits(stored) == POISON] = POISON << 16 | POISON  # poison stays poison
         return widened
 
     def memory(self, tensor: Tensor, start: int, count: int, dtype: DType) -> torch.Tensor:

@@ -69,7 +69,10 @@ class Session:
         return Support(None, threads, *sizes, backend.advice(graph, device, threads))
 
     def trial(self, job: Job, values: str, seed: int) -> float:
-        if refusal := self._backend.unsupported(job.graph, job.device):
+        refusal = self._backend.unsupported(job.graph, job.device)
+        if values != "ordinary":
+            refusal = refusal or self._backend.special_values_differ(job.graph)
+        if refusal:
             raise UnavailableError(refusal)
         return run_trial(self._backend, job, values, seed)
 

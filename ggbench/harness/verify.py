@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from ggbench.backends.protocol import Program
+from ggbench.backends.protocol import POISON, Program
 from ggbench.ops.bounds import Expected
 from ggbench.ops.dtypes import Array, bits
 from ggbench.ops.planner import Plan
@@ -78,8 +78,8 @@ class Verifier:
         for start in range(0, tensor.elements, _SCAN_CHUNK):
             chunk = program.read(tensor, start, min(_SCAN_CHUNK, tensor.elements - start))
             chosen = np.arange(-start % _PROBE_SPACING, len(chunk), _PROBE_SPACING)
-            if bits(chunk).max() == poisoned:
-                chosen = np.append(bits(chunk).argmax(), chosen)
+            if bits(chunk).max() >= poisoned:  # quicker than a search, and only NaNs get here
+                chosen = np.append(np.flatnonzero(bits(chunk) == poisoned)[:1], chosen)
             if len(chosen):
                 yield start + chosen, chunk[chosen]
 
@@ -99,6 +99,5 @@ class Verifier:
 
 
 def poison(tensor: Tensor) -> Array:
-    """A block with every bit set: in each dtype a NaN that no arithmetic produces."""
     size_bytes = min(tensor.elements, 2 * _WINDOW) * tensor.dtype.itemsize
-    return np.full(size_bytes, 0xFF, np.uint8).view(tensor.dtype.numpy)
+    return np.full(size_bytes // 2, POISON, np.uint16).view(tensor.dtype.numpy)
