@@ -15,13 +15,11 @@ _THREADED_FILL_BYTES = 64 << 20
 
 def host_device() -> Device:
     memory = limits.host_memory()
-    last_level = system.caches()[-1:]
     return Device(
         id="cpu",
         name=system.processor_name(),
         total_bytes=memory.container_limit_bytes or memory.total_bytes,
         free_bytes=memory.available_bytes,
-        cache_bytes=sum(cache.size_bytes * cache.instances for cache in last_level) or None,
     )
 
 

@@ -31,7 +31,7 @@ class Device:
     is_card: bool = False  # whether it has memory of its own
     total_bytes: int | None = None
     free_bytes: int | None = None
-    cache_bytes: int | None = None  # of the last level
+    cache_bytes: int | None = None  # a card's L2
     pci_bus_id: str | None = None
     busy: bool = False  # whether another process is computing on it
     nominal_bandwidth_gbs: float | None = None
@@ -67,6 +67,12 @@ class Card(ABC):
     """What timing and metering need from the library that drives a card."""
 
     source: str  # where `free_bytes` comes from
+    has_events = True
+
+    @staticmethod
+    def flush_bytes(device: Device) -> int:
+        """At least L2's size, and enough that writing it takes longer than queueing the write."""
+        return max(device.cache_bytes or 0, 64 << 20)
 
     @abstractmethod
     def free_bytes(self) -> int:
@@ -76,9 +82,9 @@ class Card(ABC):
     def flush_cache(self) -> None:
         """Queue a write that fills the L2 cache."""
 
-    @abstractmethod
-    def time_on_card(self, run: Step) -> float | None:
-        """Seconds between events queued around `run`; None if the library has no events."""
+    def time_on_card(self, run: Step) -> float:
+        """Seconds between events queued around `run`. Called only if the card `has_events`."""
+        raise NotImplementedError
 
 
 class Program(ABC):
@@ -159,8 +165,8 @@ class Backend(ABC):
         """Why this backend cannot run `graph`, or None if it can."""
         return None
 
-    def special_values_differ(self, graph: Graph) -> str | None:
-        """How this peer is known to treat NaN or infinity otherwise than the ops' definitions."""
+    def special_values_differ(self, graph: Graph, device: Device) -> str | None:
+        """How this peer is known to differ from the ops' definitions on special values."""
         return None
 
     def scratch_bytes(self, graph: Graph, device: Device) -> int:

@@ -79,5 +79,10 @@ def find_backend(spelling: str) -> Entry | None:
     return BACKENDS.get(name)
 
 
+def backend_for_device(device: str) -> Entry:
+    """What `auto` means once a device is named."""
+    return BACKENDS["cpu" if device.strip().lower() == "cpu" else "cuda"]
+
+
 def install_command(extra: str) -> str:
     return f'In the ggbench folder run: pip install ".[{extra}]"'

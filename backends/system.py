@@ -71,6 +71,11 @@ def caches() -> list[Cache]:
     ]
 
 
+def last_level_bytes(threads: int) -> int | None:
+    """How much cache that many threads can reach."""
+    return next((c.size_bytes * min(threads, c.instances) for c in reversed(caches())), None)
+
+
 def huge_page_mode() -> str | None:
     chosen = re.search(r"\[(\w+)]", _read(Path("/sys/kernel/mm/transparent_hugepage/enabled")))
     return chosen[1] if chosen else None
@@ -95,6 +100,11 @@ def advise_huge_pages(address: int, size_bytes: int) -> None:
         ctypes.CDLL(None).madvise(
             ctypes.c_void_p(start), ctypes.c_size_t(whole), mmap.MADV_HUGEPAGE
         )
+
+
+def expand_home(path: Path) -> Path:
+    """Shells leave a `~` after `=`, and on Windows anywhere. Unlike pathlib's, this never raises."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def library_pattern(name: str) -> str:

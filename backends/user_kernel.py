@@ -55,7 +55,7 @@ def _bind(
     """A lone op gets its operands, views included. An expression gets its inputs."""
     graph = plan.graph
     plain = len(graph.nodes) == 1 and not isinstance(graph.nodes[0].op, Fused)
-    lone = plain and graph.inputs == graph.variables
+    lone = plain and len(graph.nodes[0].sources) == len(graph.variables)
     operands = graph.nodes[0].sources if lone else graph.variables
     offered = {**(op_of(graph.nodes[0]).params if lone else {}), "threads": threads}
     wanted = inspect.signature(function).parameters

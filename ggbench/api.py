@@ -87,6 +87,7 @@ def measure(
 
     graph = Graph.of(outputs)
     names = backend.split(",") if isinstance(backend, str) else backend
+    device = None if device is None else str(device)
     cases = [Case(graph, find_backend(name), device, threads, inplace, fusion) for name in names]
     settings = Settings(rounds=rounds, samples=samples, warmup=warmup, seed=seed, verify=verify)
     experiment = Experiment(cases, settings, label)

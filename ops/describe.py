@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ggbench.ops.dtypes import DType
 from ggbench.ops.graph import Graph, op_of
 from ggbench.ops.tensors import Params, Tensor, contiguous_strides, format_shape
 
@@ -21,7 +22,7 @@ class Description:
 
 
 def describe(graph: Graph) -> Description:
-    dtype = dtype_label(graph.inputs)
+    dtype = dtype_label(tensor.dtype for tensor in graph.inputs)
     shape = list(graph.inputs[0].shape)
     node = graph.nodes[0]
     if len(graph.nodes) > 1 or len(node.sources) > len(graph.inputs):
@@ -35,9 +36,9 @@ def describe(graph: Graph) -> Description:
     return Description(op_of(node).name, dtype, shape, params)
 
 
-def dtype_label(inputs: Iterable[Tensor]) -> str:
-    dtypes = [tensor.dtype.value for tensor in inputs]
-    return ":".join(dtypes) if len(set(dtypes)) > 1 else dtypes[0]
+def dtype_label(dtypes: Iterable[DType]) -> str:
+    names = [dtype.value for dtype in dtypes]
+    return ":".join(names) if len(set(names)) > 1 else names[0]
 
 
 def permutation(view: Tensor) -> list[int]:

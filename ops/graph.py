@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -46,6 +47,11 @@ class Graph:
     @property
     def input_bytes(self) -> int:
         return sum(tensor.size_bytes for tensor in self.inputs)
+
+    @property
+    def reference_reads(self) -> int:
+        """Roughly how many input elements the reference reads for one result."""
+        return math.prod(op_of(node).reads_per_result(node) for node in self.nodes)
 
     @property
     def bytes_moved(self) -> int:

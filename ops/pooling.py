@@ -91,6 +91,10 @@ class Pool(Op):
         # Mixed signs would average to nearly zero, where a wrong divisor hides.
         return ValueRange(0.5, 4) if self.mode == "avg" else None
 
+    def reads_per_result(self, node: Tensor) -> int:
+        width, height, _, _ = node.sources[0].shape
+        return min(self.columns.kernel, width) * min(self.rows.kernel, height)
+
     def bytes_moved(self, node: Tensor) -> int:
         (source,) = node.sources
         width, height, *planes = source.shape

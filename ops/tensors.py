@@ -48,6 +48,10 @@ class Op:
         """The right values of `node` at the flat `indexes`."""
         raise NotImplementedError
 
+    def reads_per_result(self, node: Tensor) -> int:
+        """Of each source."""
+        return 1
+
     def bytes_moved(self, node: Tensor) -> int:
         """Each distinct byte read, once, and each byte written, once."""
         return node.size_bytes + sum(t.size_bytes for t in {s.storage for s in node.sources})

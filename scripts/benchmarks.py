@@ -32,7 +32,8 @@ RUNS = {
     "binary-div-bf16": f"div --dtype bf16 --size 500M {_TORCH}",
     "binary-broadcast": "mul --dtype f16 --shape 8200x16000 --b-shape 8200 --b-shape 1x16000 "
     f"--b-shape 1 {_TORCH}",
-    "memory-inplace": f"add --dtype f32,f16 --size 500M --inplace --fill 1.5,2.5 --head 10 {_BRIEF}",
+    "memory-inplace": f"add --dtype f32,f16 --size 500M --inplace --fill 1.5,2.5 "
+    f"--head 10 {_BRIEF}",
     "memory-past-2-31": "add --dtype f16 --size 2100M --verify full --rounds 1 --samples 3",
     "ops-transpose": f"cont --shape 8192x8192 --shape 6001x9973 {_BOTH}",
     "ops-permute": f"cont --shape 256x256x1024 --permute 1,2,0,3 --permute 0,2,1,3 {_BOTH}",
@@ -40,7 +41,8 @@ RUNS = {
     "ops-pool2d-overlap": f"{_POOL} --kernel 3x3 --stride 1 --padding 1",
     "ops-pool2d-other": f"pool2d --shape 1000x999x64 {_BOTH} --kernel 7x7 --kernel 3x2",
     "ops-pool1d": f"pool1d --shape 1Mx64 {_BOTH} --kernel 3",
-    "ops-pool1d-other": f"pool1d --shape 1Mx64 {_BOTH} --mode max --kernel 5 --stride 2 --padding 2",
+    "ops-pool1d-other": f"pool1d --shape 1Mx64 {_BOTH} --mode max "
+    "--kernel 5 --stride 2 --padding 2",
     "ops-timestep": f"timestep-embedding --size 64K --dim 320,321 {_TORCH} --ceiling {_BRIEF}",
     "fusion-silu": f"expr silu(a*b+c) --size 100M --dtype f32,f16 {_TORCH} --fusion on,off",
     "fusion-gelu": f"expr gelu(a+b)*c --size 100M {_BOTH}",

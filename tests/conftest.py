@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from ggbench.backends.protocol import UnavailableError
 from tests import fakes
 from tests.helpers import run_in_process
 
@@ -33,3 +34,11 @@ def cli(monkeypatch, capfd):
     for entry in fakes.ENTRIES:
         monkeypatch.setitem(fakes.registry.BACKENDS, entry.name, entry)
     return lambda line, *more: run_in_process(line, more, monkeypatch, capfd)
+
+
+@pytest.fixture(scope="session")
+def card():
+    try:
+        return fakes.registry.BACKENDS["cuda"].load().devices()[0]
+    except UnavailableError as error:
+        pytest.skip(f"needs a real card: {error}")

@@ -1,5 +1,6 @@
 """Backends with one fault each. `python -m tests.fakes ARGS` is ggbench with them registered."""
 
+import ctypes
 import os
 import signal
 import time
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ggbench.backends import registry
+from ggbench.backends.ggml.backend import GgmlBackend
 from ggbench.backends.peers.numpy_peer import NumpyBackend, NumpyProgram
 
 
@@ -47,6 +49,22 @@ class Aborts(Faulty):
     def fault(self, correct, result):
         os.write(2, b"assertion failed: rows are contiguous\n")
         os.abort()
+
+
+class AbortsWhenLarge(Faulty):
+    def fault(self, correct, result):
+        correct() if len(result) < 10_000 else os.abort()
+
+
+class Overruns(Faulty):
+    def fault(self, correct, result):
+        correct()
+        ctypes.memset(result.ctypes.data + result.nbytes, 0, 1)
+
+
+class RecklessGgml(GgmlBackend):
+    def unsupported(self, graph, device):
+        return None
 
 
 class Raises(Faulty):
@@ -92,7 +110,7 @@ class Refuses(NumpyBackend):
 
 ENTRIES = [
     registry.Entry(kind.__name__.lower(), f"tests.fakes:{kind.__name__}")
-    for kind in (*Faulty.__subclasses__(), Refuses)
+    for kind in (*Faulty.__subclasses__(), Refuses, RecklessGgml)
 ] + [registry.Entry("absent", "no_such_package:Backend", extra="absent")]
 
 if __name__ == "__main__":

@@ -1,19 +1,57 @@
+import importlib.util
 import json
 import shlex
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import strategies as st
 
 from ggbench import ops
+from ggbench.backends.cpu.target import Target
+from ggbench.backends.cpu.tuning import Tuning
+from ggbench.backends.host import host_device
+from ggbench.harness.conformance import check_cases
+from ggbench.harness.job import Job
+from ggbench.harness.trial import run_trial
+from ggbench.harness.verify import WrongResultError
 from ggbench.cli.main import main
 from ggbench.ops.dtypes import DType, bits
 
 DTYPES = ["f32", "f16", "bf16"]
 BINARY = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
 QUICK = "--rounds 1 --samples 2 --warmup 1"
+ROOT = Path(__file__).parents[1]
+BASELINE_TARGET = Target(Target.host().triple, "x86-64" if Target.host().is_x86 else "generic")
+# With caches this small, small tensors take the paths of large ones.
+TINY_CACHES = Tuning(threads=3, first_level_bytes=1, last_level_bytes=1)
+
+
+def needs(package):
+    return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}")
+
+
+def is_small(case):
+    return case.graph.input_bytes + case.graph.results[0].size_bytes < 8 << 20
+
+
+def conform(backend, op, fuses, seed=0, device=None, small_only=False):
+    """Run one op's cases of `ggbench check` in this process, and give the unsupported ones."""
+    device, unsupported = device or host_device(), []
+    for case in filter(is_small if small_only else None, check_cases(seed, [op])):
+        if case.trial.values != "ordinary" and backend.special_values_differ(case.graph, device):
+            continue
+        if backend.unsupported(case.graph, device):
+            unsupported.append(case)
+            continue
+        job = Job(case.graph, fuses and case.fusion, case.trial.inplace, device, 2)
+        try:
+            run_trial(backend, job, case.trial.values, seed)
+        except WrongResultError as error:
+            pytest.fail(f"{op} {case.dtype} case {case.number} ({case.trial.about}): {error}")
+    return unsupported
 
 
 @dataclass

@@ -10,11 +10,7 @@ from ggbench.ops.graph import op_of
 from ggbench.ops.tensors import Tensor
 
 _PREFETCH_BYTES = 512
-_TYPICAL_CACHES = [
-    system.Cache(1, 32 << 10, 1),
-    system.Cache(2, 1 << 20, 1),
-    system.Cache(3, 32 << 20, 1),
-]
+_TYPICAL_FIRST_LEVEL_BYTES, _TYPICAL_LAST_LEVEL_BYTES = 32 << 10, 32 << 20
 
 
 @dataclass(frozen=True)
@@ -25,9 +21,8 @@ class Tuning:
 
     @classmethod
     def for_host(cls, threads: int) -> Tuning:
-        caches = system.caches() or _TYPICAL_CACHES
-        last = caches[-1]
-        return cls(threads, caches[0].size_bytes, last.size_bytes * min(threads, last.instances))
+        first = next((cache.size_bytes for cache in system.caches()), _TYPICAL_FIRST_LEVEL_BYTES)
+        return cls(threads, first, system.last_level_bytes(threads) or _TYPICAL_LAST_LEVEL_BYTES)
 
     def exceeds_cache(self, size_bytes: int) -> bool:
         return size_bytes > self.last_level_bytes

@@ -38,6 +38,9 @@ def load_cupy() -> Any:
         cupy.cuda.nvrtc.getVersion()
     except (RuntimeError, OSError) as error:
         raise UnavailableError(f"CuPy cannot find the NVRTC compiler. {_INSTALL}") from error
+    cards = map(cupy.cuda.Device, range(runtime.getDeviceCount()))
+    if max(int(card.compute_capability) for card in cards) < min(cupy.cuda.nvrtc.getSupportedArchs()):
+        raise UnavailableError(f"the card is too old for this CUDA's compiler. {_INSTALL}")
     return cupy
 
 
@@ -47,7 +50,7 @@ def _explain(error: Any, driver: int) -> str:
     if error.status != _DRIVER_TOO_OLD:
         return f"CUDA does not start ({error}). Check nvidia-smi."
     if driver == 0:
-        return "no NVIDIA driver was found. If there is a card, install its driver."
+        return "no NVIDIA driver was found. Install one if you have a card."
     return (
         f"the NVIDIA driver supports CUDA {_dotted(driver)}, too old for this CuPy. "
         "Update the driver, or install the extra for that CUDA version."
@@ -91,12 +94,12 @@ class CupyCard(Card):
         self.cuda = load_cupy().cuda
         self.runtime = self.cuda.runtime
         self.cuda.Device(device.ordinal).use()
-        self.cuda.set_allocator(None)  # a pool would keep freed blocks, and hide later deltas
-        self._flush_bytes = device.cache_bytes or 1
+        self._flush_bytes = self.flush_bytes(device)
         self._flush_buffer = self.allocate(self._flush_bytes)
         self._events = self.cuda.Event(), self.cuda.Event()
 
     def allocate(self, size_bytes: int) -> Any:
+        """Past CuPy's pool, which would keep freed blocks and hide later deltas."""
         try:
             return self.cuda.Memory(size_bytes)
         except self.runtime.CUDARuntimeError as error:
@@ -123,6 +126,7 @@ class CupyBasedProgram(Program):
     card: CupyCard
 
     def __init__(self, plan: Plan, device: Device) -> None:
+        self._callers_device = load_cupy().cuda.Device()
         self.plan, self.card = plan, CupyCard(device)
         self.memory: Any = None
         self._runtime = self.card.runtime
@@ -133,6 +137,10 @@ class CupyBasedProgram(Program):
     def release(self) -> None:
         self.memory = None
         self.run = lambda: None  # its arguments may hold on to the memory
+
+    def close(self) -> None:
+        super().close()
+        self._callers_device.use()
 
     def address(self, tensor: Tensor, start: int = 0) -> int:
         return int(self.memory.ptr) + self.plan.offset(tensor) + start * tensor.dtype.itemsize

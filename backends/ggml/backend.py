@@ -65,7 +65,9 @@ class GgmlBackend(Backend):
                     return f"this ggml's {name} gives {count:,} results, not {node.elements:,}"
         return None
 
-    def special_values_differ(self, graph: Graph) -> str | None:
+    def special_values_differ(self, graph: Graph, device: Device) -> str | None:
+        if device.is_card:
+            return "ggml's card kernels are built with fast maths, which flushes subnormals"
         return next(filter(None, map(mapping.special_values_differ, graph.nodes)), None)
 
     def advice(self, graph: Graph, device: Device, threads: int) -> str | None:
@@ -99,25 +101,23 @@ class GgmlBackend(Backend):
         name, description = (
             f(handle).decode() for f in (library.backend_dev_name, library.backend_dev_description)
         )
-        free_bytes, total_bytes = _memory(library, handle)
-        if not total_bytes:
-            return Device(name, description)
-        if not (cuda := re.fullmatch(r"CUDA(\d+)", name)):
-            return Device(name, description, True, total_bytes, free_bytes)
-        pci_bus_id, cache_bytes = _cuda_card_facts(int(cuda[1]))
-        return nvml.card_device(
-            f"cuda:{cuda[1]}", description, pci_bus_id, total_bytes, cache_bytes, lambda: free_bytes
-        )
+        if cuda := re.fullmatch(r"CUDA(\d+)", name):
+            ordinal, free_bytes = int(cuda[1]), lambda: _memory(library, handle)[0]
+            return nvml.card_device(f"cuda:{ordinal}", description, *_cuda_facts(ordinal), free_bytes)
+        free, total = _memory(library, handle)
+        return Device(name, description, True, total, free) if total else Device(name, description)
 
 
-def _cuda_card_facts(ordinal: int) -> tuple[str | None, int | None]:
-    """The PCI id and the L2 size, from the driver that ggml has already started."""
+def _cuda_facts(ordinal: int) -> tuple[str | None, int, int | None]:
+    """PCI id, memory and L2 size. Asking ggml would open a context on every card."""
     driver, l2_size_attribute = system.cuda_driver(), 38
-    card, cache_bytes, pci_bus_id = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(32)
+    card, cache_bytes, total_bytes = ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
+    pci_bus_id = ctypes.create_string_buffer(32)
     driver.cuDeviceGet(ctypes.byref(card), ordinal)
     driver.cuDeviceGetPCIBusId(pci_bus_id, len(pci_bus_id), card)
+    driver.cuDeviceTotalMem_v2(ctypes.byref(total_bytes), card)
     driver.cuDeviceGetAttribute(ctypes.byref(cache_bytes), l2_size_attribute, card)
-    return pci_bus_id.value.decode() or None, cache_bytes.value or None
+    return pci_bus_id.value.decode() or None, total_bytes.value, cache_bytes.value or None
 
 
 def _memory(library: Library, device: int) -> tuple[int, int]:
@@ -128,20 +128,18 @@ def _memory(library: Library, device: int) -> tuple[int, int]:
 
 class GgmlCard(Card):
     source = "ggml_backend_dev_memory"
+    has_events = False  # ggml's carry no time
 
-    def __init__(self, library: Library, handle: int, cache_bytes: int | None) -> None:
+    def __init__(self, library: Library, handle: int, device: Device) -> None:
         self._library, self._handle = library, handle
         kind = library.backend_dev_buffer_type(handle)
-        self._flush_buffer = library.backend_buft_alloc_buffer(kind, cache_bytes or 1)
+        self._flush_buffer = library.backend_buft_alloc_buffer(kind, self.flush_bytes(device))
 
     def free_bytes(self) -> int:
         return _memory(self._library, self._handle)[0]
 
     def flush_cache(self) -> None:
         self._library.backend_buffer_clear(self._flush_buffer, 0)
-
-    def time_on_card(self, run: Step) -> None:
-        """ggml's events carry no time."""
 
 
 class GgmlProgram(Program):
@@ -156,7 +154,7 @@ class GgmlProgram(Program):
             handle, "set_n_threads", None, ctypes.c_void_p, ctypes.c_int
         ):
             set_threads(self._backend, threads)
-        self.card = GgmlCard(library, handle, device.cache_bytes) if device.is_card else None
+        self.card = GgmlCard(library, handle, device) if device.is_card else None
         self._graph: mapping.GgmlGraph | None = None
 
     def allocate(self) -> None:

@@ -14,7 +14,7 @@ _MAX_FOLDERS = 20_000
 
 def find_library(given: Path) -> Path:
     """The one libggml at or below `given`, as an absolute path."""
-    given = given.expanduser().absolute()
+    given = given.absolute()
     if given.is_file():
         return given
     if not given.is_dir():

@@ -16,6 +16,9 @@ class CupyBackend(CupyBasedBackend):
     def unsupported(self, graph: Graph, device: Device) -> str | None:
         return ufuncs.unsupported("CuPy", graph)
 
+    def special_values_differ(self, graph: Graph, device: Device) -> str | None:
+        return "CuPy compiles its kernels to flush subnormals to zero"
+
     def scratch_bytes(self, graph: Graph, device: Device) -> int:
         return ufuncs.scratch_bytes(graph)
 
@@ -27,6 +30,10 @@ class CupyBackend(CupyBasedBackend):
 
 
 class CupyProgram(CupyBasedProgram, ArrayProgram):
+    def __init__(self, plan: Plan, device: Device) -> None:
+        super().__init__(plan, device)
+        self._callers_allocator = self.card.cuda.get_allocator()
+
     def allocate(self) -> None:
         super().allocate()
         cupy = load_cupy()
@@ -46,4 +53,4 @@ class CupyProgram(CupyBasedProgram, ArrayProgram):
 
     def release(self) -> None:
         super().release()
-        self.card.cuda.set_allocator(None)
+        self.card.cuda.set_allocator(self._callers_allocator)

@@ -39,7 +39,6 @@ class TorchBackend(Backend):
         return sum(torch_ops.scratch_bytes(node, device.is_card) for node in graph.nodes)
 
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
-        torch.set_num_threads(threads)
         return TorchCardProgram(plan, device) if device.is_card else TorchProgram(plan, threads)
 
 
@@ -101,6 +100,15 @@ class _TorchSteps(ArrayProgram):
 
 
 class TorchProgram(_TorchSteps, HostProgram):
+    def __init__(self, plan: Plan, threads: int) -> None:
+        super().__init__(plan, threads)
+        self._callers_threads = torch.get_num_threads()
+        torch.set_num_threads(threads)
+
+    def close(self) -> None:
+        super().close()
+        torch.set_num_threads(self._callers_threads)
+
     def allocate(self) -> None:
         super().allocate()
         self.bind(torch.from_numpy(self.buffer))
@@ -119,7 +127,7 @@ class TorchCard(Card):
     def __init__(self, device: Device) -> None:
         self._id = device.id
         torch.cuda.set_device(device.ordinal)
-        self._flush_buffer = self.allocate(device.cache_bytes or 1)
+        self._flush_buffer = self.allocate(self.flush_bytes(device))
         self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
 
     def allocate(self, size_bytes: int) -> torch.Tensor:

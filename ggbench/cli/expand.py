@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from ggbench.backends import registry
 from ggbench.backends.ggml.locate import find_library
 from ggbench.backends.registry import Entry
+from ggbench.backends.system import expand_home
 from ggbench.cli import parsing
 from ggbench.cli.graphs import Workload
 from ggbench.cli.options import CaseOptions, MethodOptions
@@ -29,7 +30,7 @@ def expand_cases(workloads: Sequence[Workload], options: CaseOptions) -> list[Ca
         parsing.parse_switch("--fusion", text)
         for text in parsing.split_list("--fusion", options.fusion or ["on"])
     ]
-    devices = parsing.split_list("--device", options.device or [])
+    devices = [*map(parsing.parse_device, parsing.split_list("--device", options.device or []))]
     entries = _entries(options)
     settings = len(entries) * (len(devices) or 1) * (len(threads) or 1)
     require_case_count(len(workloads) * settings)
@@ -92,7 +93,7 @@ def _named_paths(option: str, texts: Sequence[str] | None, example: str) -> list
         require_name("name", name)
         if name in dict(named[:number]):
             raise InputError(f"{option} has the name {name!r} twice. Give each its own.")
-    return [(name, Path(os.path.expanduser(path))) for name, path in named]  # noqa: PTH111
+    return [(name, expand_home(Path(path))) for name, path in named]
 
 
 def _or_none(values: Sequence[Item]) -> Sequence[Item | None]:

@@ -53,7 +53,8 @@ def expression_workloads(text: str, options: CaseOptions) -> list[Workload]:
         params |= {
             f"{n}_shape": list(t.shape) for n, t in inputs.items() if t.shape != result.shape
         }
-        description = Description("expr", dtype_label(inputs.values()), list(result.shape), params)
+        label = dtype_label(each.dtype for each in inputs.values())
+        description = Description("expr", label, list(result.shape), params)
         workloads.append(Workload(Graph.of(result), description))
     return workloads
 

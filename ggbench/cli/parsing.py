@@ -7,6 +7,7 @@ from fractions import Fraction
 from functools import partial
 
 from ggbench.cli.options import GateOptions
+from ggbench.ops.describe import dtype_label
 from ggbench.ops.dtypes import DType
 from ggbench.ops.errors import InputError, quoted, unknown
 from ggbench.ops.tensors import MAX_ELEMENTS, Shape, as_shape
@@ -106,8 +107,11 @@ def parse_fill(text: str) -> list[float]:
 
 def parse_dtype_label(text: str) -> str:
     """As records spell it."""
-    names = [DType.parse(name).value for name in text.split(":")]
-    return ":".join(names) if len(set(names)) > 1 else names[0]
+    return dtype_label(map(DType.parse, text.split(":")))
+
+
+def parse_device(text: str) -> str:
+    return f"cuda:{text}" if text.isdigit() else text
 
 
 def parse_switch(option: str, text: str) -> bool:
@@ -131,7 +135,8 @@ def parse_baseline(texts: Sequence[str], also: Sequence[str] = ()) -> dict[str, 
         "backend": str.lower,
         "threads": lambda value: str(parse_integer("--baseline threads", value)),
         **dict.fromkeys(("fusion", "inplace"), lambda value: "on" if switch(value) else "off"),
-        **dict.fromkeys(("build", "device", *also), str),
+        **dict.fromkeys(("build", *also), str),
+        "device": parse_device,
     }
     baseline = {}
     for text in texts:

@@ -14,6 +14,7 @@ from ggbench.files import require_writable, write_atomically
 from ggbench.ops.errors import InputError, quoted
 from ggbench.records.archive import Archive
 from ggbench.records.compare import DEFAULT_DRIFT, match_runs
+from ggbench.records.gate import Finding
 from ggbench.records.run import Run
 from ggbench.reports.comparison import ComparisonReport
 from ggbench.reports.export import ExportReport
@@ -83,12 +84,16 @@ def compare(
         runs = _baseline_first(runs, saved, baseline.pop(key))
     if len(runs) == 1 and len(runs[0].cases) < 2:
         raise InputError("that run has one case, so it needs another. Name a second run.")
+    if gate and len(runs) == 1 and not runs[0].complete:
+        raise InputError("that run was interrupted, so the gate cannot judge it. Measure again.")
+    if gate and "latest" in names and runs[0] in runs[1:]:
+        raise InputError("`latest` is the baseline itself. Was the new run measured and saved?")
     matching = match_runs(runs, baseline, parsing.parse_percent("--drift", drift))
     result = None
     if gate:
-        interrupted = any(not run.complete for run in runs[1:])
-        lost = [i for i in matching.one_sided if interrupted and matching.origins[i] == 0]
-        result = gate.judge(matching.cases, matching.pairs, matching.comparisons, lost)
+        known = [Finding("missing", index) for index in matching.unreached]
+        known += [Finding("broken", index) for index in matching.newly_broken]
+        result = gate.judge(matching.cases, matching.pairs, matching.comparisons, known)
     destination.send(ComparisonReport(matching, result))
     if result and not result.passed:
         raise typer.Exit(1)

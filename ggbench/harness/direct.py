@@ -61,7 +61,7 @@ def _choose(
         if device_id is None and threads is None:
             with suppress(InputError):
                 return _choose(registry.BACKENDS["cuda"], None, None)
-        entry = registry.BACKENDS["cpu" if device_id in (None, "cpu") else "cuda"]
+        entry = registry.backend_for_device("cpu" if device_id is None else str(device_id))
     try:
         backend = entry.load()
         devices = backend.devices()

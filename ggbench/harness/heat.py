@@ -56,8 +56,12 @@ class Heat:
         if case not in self._workers:
             return None
         self._workers[case].send(method, *arguments)
-        gigabytes = self._placements[case].case.graph.bytes_moved / 1e9
-        return self._receive(case, self._settings.timeout_s or 60 + 60 * gigabytes)
+        graph = self._placements[case].case.graph
+        timeout_s = self._settings.timeout_s or 60 + 60 * graph.bytes_moved / 1e9
+        if method == "finish":  # the reference is our own time, not the backend's
+            reads = sum(node.elements for node in graph.nodes) * graph.reference_reads
+            timeout_s = min(timeout_s + reads / 1e6, 1e6)
+        return self._receive(case, timeout_s)
 
     def _receive(self, case: int, timeout_s: float) -> Any:
         try:

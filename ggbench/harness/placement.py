@@ -58,7 +58,7 @@ def _probe(case: Case, prober: Prober, notes: dict[str, None]) -> Probe:
             raise InputError(f"{case.entry.title} cannot be used: {probe.error.reason}")
         return probe
     if case.device:
-        return prober.probe(registry.BACKENDS["cpu" if case.device.lower() == "cpu" else "cuda"])
+        return prober.probe(registry.backend_for_device(case.device))
     why = "--threads is given."
     if case.threads is None:
         cuda = prober.probe(registry.BACKENDS["cuda"])

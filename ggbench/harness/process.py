@@ -10,9 +10,13 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable
+from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
+
+import psutil
 
 from ggbench.records.run import Status
 
@@ -39,7 +43,7 @@ class Worker:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._replies: queue.SimpleQueue[tuple[Status, Any] | None] = queue.SimpleQueue()
         environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+            "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
             "OPENBLAS_NUM_THREADS": "1",  # nothing uses BLAS, whose threads spin after import
         }
         self._process = subprocess.Popen(
@@ -71,15 +75,16 @@ class Worker:
             self._process.stdin.flush()
 
     def receive(self, timeout_s: float = START_TIMEOUT_S) -> Any:
-        try:
-            reply = self._replies.get(timeout=timeout_s)
-        except queue.Empty:
-            self._process.kill()
-            raise CaseError(
-                "failed",
-                f"the worker gave no answer for {timeout_s:.0f} s and was stopped. "
-                "If it was only slow, raise --timeout.",
-            ) from None
+        deadline = time.monotonic() + timeout_s
+        reply = None
+        # The pipe's end is not enough: a kernel's own child processes may keep it open.
+        while reply is None and not (self._process.poll() is not None and self._replies.empty()):
+            with contextlib.suppress(queue.Empty):
+                if (reply := self._replies.get(timeout=min(1, timeout_s))) is None:
+                    break
+            if reply is None and time.monotonic() > deadline:
+                advice = "" if timeout_s == START_TIMEOUT_S else " If it was only slow, raise --timeout."
+                raise CaseError("failed", f"the worker gave no answer for {timeout_s:.0f} s.{advice}")
         if reply is None:
             raise CaseError("failed", self._cause_of_death())
         status, value = reply
@@ -91,6 +96,10 @@ class Worker:
         """Returns once the process is gone and its memory is free."""
         if self._output.closed:
             return
+        if self._process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                for child in psutil.Process(self._process.pid).children(recursive=True):
+                    child.kill()
         self._process.kill()
         self._process.wait()
         self._reader.join(timeout=1)
@@ -103,7 +112,7 @@ class Worker:
 
     def _read_replies(self) -> None:
         assert self._process.stdout
-        with self._process.stdout, contextlib.suppress(EOFError, pickle.UnpicklingError):
+        with self._process.stdout, contextlib.suppress(Exception):  # the end, or not a reply
             while True:
                 self._replies.put(pickle.load(self._process.stdout))
         self._replies.put(None)

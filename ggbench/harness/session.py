@@ -47,6 +47,7 @@ class Round:
     kernel_samples_s: list[float]
     card: CardRound | None
     form: str | None
+    finite: bool  # whether the right results are
 
 
 class Session:
@@ -71,7 +72,7 @@ class Session:
     def trial(self, job: Job, values: str, seed: int) -> float:
         refusal = self._backend.unsupported(job.graph, job.device)
         if values != "ordinary":
-            refusal = refusal or self._backend.special_values_differ(job.graph)
+            refusal = refusal or self._backend.special_values_differ(job.graph, job.device)
         if refusal:
             raise UnavailableError(refusal)
         return run_trial(self._backend, job, values, seed)
@@ -99,7 +100,6 @@ class Session:
         self._write(plan.graph.inputs)
         self._program.tune()
         self._resident.forget()
-        self._verifier.poison(self._program)
         destroyed = plan.overwritten if self._program.follows_plan else plan.graph.inputs
         restore = partial(self._write, destroyed) if plan.overwritten else None
         # A set twice the cache's size still finds part of itself there.
@@ -124,6 +124,8 @@ class Session:
         self._pass_turn()
 
     def sample(self, others_waiting: bool) -> None:
+        if len(self._samples_s) == self._settings.samples - 1:
+            self._verifier.poison(self._program)  # only now, lest a warm-up's result be verified
         self._samples_s.append(self._timer.sample())
         if kernel_s := self._timer.kernel_sample():
             self._kernel_samples_s.append(kernel_s)
@@ -143,6 +145,7 @@ class Session:
             verified=self._verifier.check(self._program),
             head=self._head() if self._settings.head else None,
             form=self._program.form,
+            finite=self._verifier.all_finite or bool(self._settings.fill),
             settled=self._settled,
             kernel_samples_s=self._kernel_samples_s,
             card=self._watch.report(self._flush) if self._watch else None,

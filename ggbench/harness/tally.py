@@ -6,6 +6,7 @@ from itertools import chain
 
 from msgspec.structs import replace
 
+from ggbench.backends import system
 from ggbench.harness.placement import Placement
 from ggbench.harness.process import CaseError
 from ggbench.harness.session import Round
@@ -68,7 +69,8 @@ class Tally:
 
     def _planned(self) -> CaseRecord:
         case, device = self.placement.case, self.placement.device
-        cache_bytes = device.cache_bytes if device else None
+        threads = self.placement.threads
+        cache_bytes = system.last_level_bytes(threads) if threads else getattr(device, "cache_bytes", None)
         return CaseRecord(
             op=case.description.op,
             dtype=case.description.dtype,

@@ -45,15 +45,14 @@ class Timer:
 
     def kernel_sample(self) -> float | None:
         """Seconds by the card's own events, in a call of its own: events would slow a sample."""
-        if (card := self._program.card) is None:
+        if (card := self._program.card) is None or not card.has_events:
             return None
         if self._restore:
             self._restore()
         # The card is still busy with these when the work is queued, which hides launch delay.
         for _ in range(_STALLING_FLUSHES):
             card.flush_cache()
-        seconds = card.time_on_card(self._program.run)
-        return None if seconds is None else max(seconds, _CLOCK_RESOLUTION_S)
+        return max(card.time_on_card(self._program.run), _CLOCK_RESOLUTION_S)
 
     def _time(self, calls: int) -> float:
         run, synchronize, clock = self._program.run, self._program.synchronize, self._clock

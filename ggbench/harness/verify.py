@@ -15,6 +15,7 @@ from ggbench.ops.tolerance import Tolerance
 
 FULL_UP_TO_ELEMENTS = 16 << 20
 _WINDOW = 1 << 15
+_USUAL_READS = 9  # per element; wider pools are checked in proportionally fewer places
 _SEEDED_WINDOWS = 32
 _SCAN_CHUNK = 1 << 22
 _PROBE_SPACING = 1021  # prime, so that the probes drift through every lane and column
@@ -34,7 +35,9 @@ class Verifier:
         tolerances: Mapping[Tensor, Tolerance] | None = None,
     ) -> None:
         self._plan, self._blocks, self._seed, self._full = plan, blocks, seed, full
-        self._tolerances = tolerances
+        self._tolerances, self.all_finite = tolerances, True
+        self._costliness = max(1, plan.graph.reference_reads // _USUAL_READS)
+        self._window = max(1, _WINDOW // self._costliness)
         self._poisons = {tensor: poison(tensor) for tensor in plan.graph.results}
 
     def poison(self, program: Program) -> None:
@@ -44,10 +47,11 @@ class Verifier:
 
     def check(self, program: Program) -> Literal["full", "sampled"]:
         """Say how much was compared, or raise WrongResultError."""
-        for _ in self.compared(program, 0 if self._full else FULL_UP_TO_ELEMENTS):
-            pass
-        whole = all(tensor.elements <= FULL_UP_TO_ELEMENTS for tensor in self._plan.graph.results)
-        return "full" if self._full or whole else "sampled"
+        limit = 0 if self._full else max(1, FULL_UP_TO_ELEMENTS // self._costliness)
+        for _, expected in self.compared(program, limit):
+            self.all_finite = self.all_finite and bool(np.isfinite(expected.value[:256]).all())
+        sampled = any(0 < limit < tensor.elements for tensor in self._plan.graph.results)
+        return "sampled" if sampled else "full"
 
     def compared(self, program: Program, sample_above: int) -> Iterator[tuple[Array, Expected]]:
         """Each piece of the results once it has passed. A limit of 0 samples nothing."""
@@ -55,7 +59,7 @@ class Verifier:
             if 0 < sample_above < tensor.elements:
                 pieces = self._samples(program, tensor)
             else:
-                pieces = self._windows(program, tensor, range(0, tensor.elements, _WINDOW))
+                pieces = self._windows(program, tensor, range(0, tensor.elements, self._window))
             for indexes, actual in pieces:
                 yield actual, self._compare(tensor, indexes, actual)
 
@@ -63,7 +67,7 @@ class Verifier:
         self, program: Program, tensor: Tensor, starts: range | list[int]
     ) -> Iterator[tuple[Array, Array]]:
         for start in starts:
-            stop = min(start + _WINDOW, tensor.elements)
+            stop = min(start + self._window, tensor.elements)
             yield np.arange(start, stop), program.read(tensor, start, stop - start)
 
     def _samples(self, program: Program, tensor: Tensor) -> Iterator[tuple[Array, Array]]:
@@ -71,7 +75,7 @@ class Verifier:
 
         In place there is no poison, and the probes are what finds a stretch left unwritten.
         """
-        last = max(0, tensor.elements - _WINDOW)
+        last = max(0, tensor.elements - self._window)
         seeded = np.random.default_rng(self._seed).integers(0, last + 1, _SEEDED_WINDOWS)
         yield from self._windows(program, tensor, [0, last, *seeded.tolist()])
         poisoned = bits(self._poisons[tensor])[0]

@@ -42,6 +42,11 @@ def after_round(
             f"{placement.entry.title}'s threads keep spinning between its turns, which slows the "
             "other cases. Unset OMP_WAIT_POLICY, or measure that backend alone."
         )
+    if not result.finite:
+        yield (
+            "no generated inputs keep this graph's results finite, and infinity or NaN verifies "
+            "little. Try a wider dtype, or choose inputs with --fill."
+        )
     card, device = result.card, placement.device
     if card is None or device is None:
         return

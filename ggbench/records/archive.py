@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
+from ggbench.backends.system import expand_home
 from ggbench.ops.errors import InputError, quoted
 from ggbench.records.reading import read_run
 from ggbench.records.run import Run
@@ -18,7 +19,7 @@ class Archive:
     """The runs in one folder. A damaged file is skipped with a warning, unless it is asked for."""
 
     def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
-        self.folder, self._warn = folder.expanduser(), warn
+        self.folder, self._warn = expand_home(folder), warn
         self._damaged: dict[str, InputError] = {}
 
     @cached_property
@@ -27,7 +28,7 @@ class Archive:
         found = []
         for path in sorted(filter(Path.is_file, self.folder.glob("*.[jJ][sS][oO][nN]"))):
             try:
-                found.append(read_run(path))
+                found.append(read_run(path, self._warn))
             except InputError as error:
                 self._damaged[path.stem] = error
                 self._warn(f"skipped: {error}")
@@ -45,9 +46,9 @@ class Archive:
 
     def find(self, name: str) -> Run:
         """By path, `latest`, id, label or the start of an id, in that order."""
-        path = Path(name).expanduser() if name.startswith("~/") else Path(name)
+        path = expand_home(Path(name))
         if os.path.isfile(path) and (path.suffix or len(path.parts) > 1):  # noqa: PTH113
-            return read_run(path)
+            return read_run(path, self._warn)
         if name == LATEST:
             return self.latest(1)[0]
         matches = (
@@ -64,7 +65,7 @@ class Archive:
             head = f"{quoted(name)} matches {len(matches)} runs. Name one by its id:"
             raise InputError("\n".join([head, *lines[-_MAX_CANDIDATES:]]))
         if os.path.exists(path):  # noqa: PTH110  # unlike pathlib, these two never raise
-            return read_run(path)
+            return read_run(path, self._warn)
         for stem, error in self._damaged.items():
             if name and stem.startswith(name):
                 raise error

@@ -36,6 +36,23 @@ class Matching:
         return any(self.origins[c.baseline] != self.origins[c.case] for c in self.comparisons)
 
     @property
+    def unreached(self) -> list[int]:
+        """Cases that were ok in the first run, and that a later, interrupted run lacks."""
+        reached = {(baseline, self.origins[case]) for baseline, case in self.pairs}
+        interrupted = [n for n, run in enumerate(self.runs) if n and not run.complete]
+        return [
+            index
+            for index, case in enumerate(self.runs[0].cases)
+            if case.status == "ok" and any((index, n) not in reached for n in interrupted)
+        ]
+
+    @property
+    def newly_broken(self) -> list[int]:
+        """Wrong or failed cases of later runs that have no baseline."""
+        later = (index for index in self.one_sided if self.origins[index])
+        return [index for index in later if self.cases[index].status in ("wrong", "failed")]
+
+    @property
     def status_changes(self) -> list[Pair]:
         return [(a, b) for a, b in self.pairs if self.cases[a].status != self.cases[b].status]
 
@@ -88,7 +105,7 @@ def _match(cases: Sequence[CaseRecord], baselines: list[int], others: list[int])
         by_work.setdefault(cases[index].work, []).append(index)
     twins: dict[int, int] = {}
     for case in others:
-        equal = [i for i in by_work.get(cases[case].work, []) if traits[i] == traits[case]]
+        equal = [i for i in by_work.get(cases[case].work, []) if not differences(traits[i], traits[case])]
         if equal:  # repeats match in order
             twins[case] = next((i for i in equal if i not in twins.values()), equal[0])
     pairs = []
@@ -100,9 +117,12 @@ def _match(cases: Sequence[CaseRecord], baselines: list[int], others: list[int])
     return pairs
 
 
-def _distance(a: Traits, b: Traits) -> int:
+def _distance(a: Traits, b: Traits) -> tuple[int, bool, int]:
+    """Another backend brings its own build, device and threads, which only break ties."""
     differing = differences(a, b)
-    return len(differing - {"build", "device", "threads"} if "backend" in differing else differing)
+    other_backend = "backend" in differing
+    counted = differing - {"build", "device", "threads"} if other_backend else differing
+    return len(counted), other_backend, len(differing)
 
 
 def _compare(

@@ -41,13 +41,10 @@ class Gate:
         cases: Sequence[CaseRecord],
         pairs: Sequence[Pair],
         comparisons: Sequence[Comparison],
-        missing: Sequence[int] = (),
+        known: Sequence[Finding] = (),
     ) -> GateResult:
-        """`missing` are cases that an interrupted run never reached."""
-        findings = [
-            Finding("broken", b, a) for a, b in pairs if cases[a].status == "ok" != cases[b].status
-        ]
-        findings += [Finding("missing", case) for case in missing]
+        """`known` are findings about cases outside any pair."""
+        findings = [*known, *(Finding("broken", b, a) for a, b in pairs if _broke(cases[a], cases[b]))]
         for comparison in comparisons:
             findings += self._findings(cases, comparison)
         if not findings and not comparisons:
@@ -79,3 +76,10 @@ class Gate:
             self.larger * theirs, MEMORY_NOISE_BYTES
         ):
             yield Finding("larger", *pair)
+
+
+def _broke(baseline: CaseRecord, case: CaseRecord) -> bool:
+    faults = "wrong", "failed"
+    if baseline.status == "ok":
+        return case.status != "ok"
+    return case.status in faults and baseline.status not in faults

@@ -18,10 +18,18 @@ def traits(
     inplace: bool,
     fusion: bool | None,
 ) -> Traits:
-    """What may differ between cases that do the same work."""
-    spelled = {"dtype": dtype, "backend": backend, "build": build or "", "device": device or ""}
-    spelled |= {"threads": str(threads or ""), "inplace": "on" if inplace else "off"}
-    return spelled if fusion is None else spelled | {"fusion": "on" if fusion else "off"}
+    """What may differ between cases that do the same work, less what is open or does not apply."""
+    switches = {True: "on", False: "off", None: None}
+    spelled = {
+        "dtype": dtype,
+        "backend": backend,
+        "build": build or "",
+        "device": device,
+        "threads": str(threads) if threads else None,
+        "inplace": switches[inplace],
+        "fusion": switches[fusion],
+    }
+    return {key: value for key, value in spelled.items() if value is not None}
 
 
 def traits_of(case: CaseRecord) -> Traits:

@@ -3,12 +3,16 @@
 import json
 import math
 import statistics
+import warnings
+from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
 
 import msgspec
 
 from ggbench.ops.errors import InputError
+from ggbench.records import stats
+from ggbench.records.pairing import compare_in_run
 from ggbench.records.run import SCHEMA, CaseRecord, Run
 
 MAX_FILE_BYTES = 512 << 20
@@ -18,7 +22,7 @@ class _Header(msgspec.Struct):
     schema: int
 
 
-def read_run(path: Path) -> Run:
+def read_run(path: Path, warn: Callable[[str], None] = warnings.warn) -> Run:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"{path} is over 512 MiB, too large for a run. Name another file.")
@@ -39,38 +43,50 @@ def read_run(path: Path) -> Run:
         raise InputError(
             f"{path} is not a valid run: {cause}. Restore it from a copy, or remove it."
         ) from error
+    if stale := _rederive(run):
+        warn(
+            f"{path} was edited: `$.{stale[0]}` disagrees with the shape and samples. "
+            "The figures shown are derived from those again."
+        )
     return run
 
 
 def _check(run: Run) -> None:
-    """What the types cannot say: that the fields agree with each other."""
-    for name, cases in (("cases", run.cases), ("ceilings", run.ceilings)):
-        for number, case in enumerate(cases):
-            if field := _disagreeing_field(case):
-                raise _disagreement(f"{name}[{number}].{field}")
+    """What the types cannot say."""
+    for place, case in _places(run):
+        if (case.status == "ok") != bool(case.samples_s):
+            raise msgspec.DecodeError(f"`$.{place}.samples_s` does not fit status {case.status!r}")
     for number, comparison in enumerate(run.comparisons):
         for field in ("baseline", "case"):
             if getattr(comparison, field) >= len(run.cases):
-                raise _disagreement(f"comparisons[{number}].{field}")
+                raise msgspec.DecodeError(f"`$.comparisons[{number}].{field}` names no case")
 
 
-def _disagreeing_field(case: CaseRecord) -> str | None:
-    if case.elements != math.prod(case.shape):
-        return "elements"
-    if (case.status == "ok") != bool(case.samples_s):
-        return "samples_s"
-    if len(case.heats) != len(case.samples_s):
-        return "heats"
-    median_s = statistics.median(chain(*case.samples_s)) if case.samples_s else 0
-    if not math.isclose(case.median_s or 0, median_s, rel_tol=1e-6):
-        return "median_s"
-    bandwidth_gbs = case.bytes_moved / median_s / 1e9 if median_s else 0
-    return (
-        None
-        if math.isclose(case.bandwidth_gbs or 0, bandwidth_gbs, rel_tol=1e-6)
-        else "bandwidth_gbs"
-    )
+def _rederive(run: Run) -> list[str]:
+    """Mend the summaries that no longer follow from the raw data, and name them."""
+    stale = []
+    for place, case in _places(run):
+        samples = list(chain(*case.samples_s))
+        median_s = statistics.median(samples) if samples else None
+        derived = {
+            "elements": math.prod(case.shape),
+            "median_s": median_s,
+            "bandwidth_gbs": case.bytes_moved / median_s / 1e9 if median_s else None,
+        }
+        for field, value in derived.items():
+            if not math.isclose(getattr(case, field) or 0, value or 0, rel_tol=1e-9):
+                stale.append(f"{place}.{field}")
+                setattr(case, field, value)
+                case.spread = stats.spread(samples)
+        if len(case.heats) != len(case.samples_s):
+            stale.append(f"{place}.heats")
+            case.heats = list(range(len(case.samples_s)))
+    if stale:
+        again = (compare_in_run(run.cases, (c.baseline, c.case), c.paired) for c in run.comparisons)
+        run.comparisons = [comparison for comparison in again if comparison]
+    return stale
 
 
-def _disagreement(field: str) -> msgspec.DecodeError:
-    return msgspec.DecodeError(f"`$.{field}` disagrees with the fields that it comes from")
+def _places(run: Run) -> Iterator[tuple[str, CaseRecord]]:
+    for name, cases in (("cases", run.cases), ("ceilings", run.ceilings)):
+        yield from ((f"{name}[{number}]", case) for number, case in enumerate(cases))

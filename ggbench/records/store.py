@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from ggbench.backends.system import expand_home
 from ggbench.files import create_folder, write_atomically
 from ggbench.records.run import Run
 
@@ -25,7 +26,7 @@ class Store:
 
     @classmethod
     def for_saving(cls, folder: Path) -> "Store":
-        folder = folder.expanduser()
+        folder = expand_home(folder)
         create_folder(folder, "Choose another --results-dir, or pass --no-save.")
         return cls(folder)
 

@@ -11,21 +11,21 @@ from ggbench.reports.names import op_name, param_text, shape_name
 _MAX_COMMANDS = 3
 
 
-def joint_commands(cases: Sequence[CaseRecord]) -> list[str]:
+def joint_commands(cases: Sequence[CaseRecord], default_threads: int) -> list[str]:
     """One for each op with its parameters. A graph from Python has none."""
     groups: dict[str, list[CaseRecord]] = {}
     for case in cases:
         if case.op in RECIPES or case.op == "expr":
             groups.setdefault(op_name(case), []).append(case)
-    return [shlex.join(_words(group)) for group in list(groups.values())[:_MAX_COMMANDS]]
+    return [shlex.join(_words(group, default_threads)) for group in list(groups.values())[:_MAX_COMMANDS]]
 
 
-def _words(cases: Sequence[CaseRecord]) -> list[str]:
+def _words(cases: Sequence[CaseRecord], default_threads: int) -> list[str]:
     def distinct(value: Callable[[CaseRecord], object]) -> list[str]:
         return list(dict.fromkeys(str(value(case)) for case in cases if value(case) is not None))
 
     first = cases[0]
-    words = ["ggbench", first.op, *([str(first.params.get("expr"))] if first.op == "expr" else [])]
+    words = ["ggbench", first.op]
     lists = {
         "--dtype": distinct(lambda case: case.dtype),
         "--backend": distinct(lambda case: case.backend),
@@ -33,10 +33,11 @@ def _words(cases: Sequence[CaseRecord]) -> list[str]:
         "--threads": distinct(lambda case: None if case.backend == "numpy" else case.threads),
         "--fusion": distinct(lambda c: None if c.fusion is None else "on" if c.fusion else "off"),
     }
+    defaults = {"--device": ["cpu"], "--threads": [str(default_threads)], "--fusion": ["on"]}
     if len(lists["--backend"]) > 1:
         del lists["--device"]  # each backend goes to its own
     for option, values in lists.items():
-        if len(values) > 1 or option in ("--dtype", "--backend"):
+        if values and values != defaults.get(option):
             words += [option, ",".join(values)]
     if all(case.shape[0] == case.elements for case in cases):
         words += [
@@ -47,7 +48,8 @@ def _words(cases: Sequence[CaseRecord]) -> list[str]:
         words += [
             w for shape in distinct(lambda c: format_shape(c.shape)) for w in ("--shape", shape)
         ]
-    for key, value in first.params.items():
+    unpermuted = {"permute": [0, 1, 2, 3]} if first.op == "cont" else {}
+    for key, value in {**unpermuted, **first.params}.items():
         if first.op != "expr":
             words += [f"--{key.replace('_', '-')}", param_text(key, value)]
         elif key != "expr":
@@ -58,4 +60,8 @@ def _words(cases: Sequence[CaseRecord]) -> list[str]:
             unique = [other.build for other in named.values()].count(case.build) == 1
             name = case.build if case.build and unique else f"{case.build or 'default'}{number}"
             words += ["--ggml-lib" if case.backend == "ggml" else "--kernel-file", f"{name}={path}"]
-    return words + ["--inplace"] * all(case.inplace for case in cases)
+    words += ["--inplace"] * all(case.inplace for case in cases)
+    if first.op != "expr":
+        return words
+    text = str(first.params.get("expr"))
+    return [*words[:2], f"({text})" if text.startswith("-") else text, *words[2:]]

@@ -92,9 +92,10 @@ class ComparisonReport:
     def _unmatched(self) -> list[str]:
         rows, lines = self.rows, []
         context = [trait for trait in names.varying(rows) if trait != "run"] or ["op", "dtype"]
-        for index in self.matching.one_sided:
-            where = f"Only in {rows[index].run_name}" if rows[index].run_name else "Not compared"
-            lines.append(f"{where}: {names.name(rows[index], context)}.")
+        for run_name in dict.fromkeys(rows[index].run_name for index in self.matching.one_sided):
+            alone = (rows[i] for i in self.matching.one_sided if rows[i].run_name == run_name)
+            where = f"Only in {run_name}" if run_name else "Not compared"
+            lines.append(f"{where}: {'; '.join(names.name(row, context) for row in alone)}.")
         for before, after in ((rows[a], rows[b]) for a, b in self.matching.status_changes):
             was, now = (
                 status_word(row.case) + (f" in {row.run_name}" if row.run_name else "")
@@ -107,12 +108,12 @@ class ComparisonReport:
         if len(self.matching.runs) == 1:
             return []
         lines = [
-            f"{key}: {' against '.join(value or MISSING for value in values)}"
+            f"{key}: {' | '.join(value or MISSING for value in values)}"
             for key, values in machine.differences(self.matching.runs).items()
         ]
         if not lines:
             return [Statements(["Machine, versions and method are the same."])]
-        return [Heading(f"What differs ({' against '.join(self.run_names)}):"), Statements(lines)]
+        return [Heading(f"What differs ({' | '.join(self.run_names)}):"), Statements(lines)]
 
     def _drift(self) -> list[Block]:
         matching = self.matching
@@ -125,7 +126,8 @@ class ComparisonReport:
         if len({run.environment.processor for run in matching.runs}) > 1:
             return [Statements([text])]
         compared = sorted({index for c in matching.comparisons for index in (c.baseline, c.case)})
-        commands = joint_commands([matching.cases[index] for index in compared])
+        cores = matching.runs[0].environment.physical_cores
+        commands = joint_commands([matching.cases[index] for index in compared], cores)
         if not commands:
             advice = "From Python, `measure` runs several backends together."
             return [Statements([f"{text} {advice}"])]

@@ -46,7 +46,13 @@ def differences(runs: Sequence[Run]) -> dict[str, list[str | None]]:
     """Each fact that is not the same in all runs, with its value in each."""
     each = [facts(run) for run in runs]
     values = {name: [one.get(name) for one in each] for one in each for name in one}
-    differing = {name: found for name, found in values.items() if len(set(found)) > 1}
+    # A library that one run did not use is no difference between the machines.
+    libraries = {name for run in runs for name in all_versions(run)}
+    differing = {
+        name: found
+        for name, found in values.items()
+        if len(set(found) - ({None} if name in libraries else set())) > 1
+    }
     loads = [next(iter(run.environment.load_average), 0) for run in runs]
     if max(loads) - min(loads) > max(2, runs[0].environment.logical_cpus / 2):
         differing["load average"] = [str(load) for load in loads]

@@ -18,7 +18,7 @@ _VERBS = {
 _FINDINGS = {
     "slower": "is slower than allowed",
     "larger": "takes more memory than allowed",
-    "broken": "is not ok, where its baseline is",
+    "broken": "is not ok",
     "missing": "was never reached by the interrupted run",
     "inconclusive": "is inconclusive",
 }

@@ -1,6 +1,5 @@
 """The same arithmetic on every host backend, against plain NumPy."""
 
-import importlib.util
 import itertools
 
 import numpy as np
@@ -13,13 +12,13 @@ from tests.helpers import (
     DTYPES,
     assert_same_bits,
     binary_problems,
+    needs,
     plain_binary,
     random_values,
 )
 
-needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="no torch")
 pytestmark = pytest.mark.parametrize(
-    "backend", ["cpu", "numpy", pytest.param("torch", marks=needs_torch)]
+    "backend", ["cpu", "numpy", pytest.param("torch", marks=needs("torch"))]
 )
 
 

@@ -98,6 +98,7 @@ class Machine:
             "moduleLoadData": lambda binary: self.handle(self.sources[binary]),
             "moduleUnload": lambda module: None,
             "moduleGetFunction": self.function,
+            "funcGetAttribute": lambda which, function: 1024,
             "launchKernel": self.launch,
         }
 
@@ -157,7 +158,7 @@ class Machine:
             run_stock_ufunc(name, declared, slots)
         else:
             assert (gy, gz, by, bz) == (1, 1, 1, 1)
-            module.launch(name, gx, bx, [slots[i][0] for i in range(declared.count("*"))])
+            module.launch(name, gx, bx, [slots[i][0] for i in range(declared.count(",") + 1)])
 
 
 def run_stock_ufunc(name, declared, slots):

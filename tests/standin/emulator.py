@@ -5,6 +5,7 @@ import hashlib
 import os
 import platform
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -49,8 +50,10 @@ class SanitizedBackend(Backend):
     """Runs the given graphs under the address and alignment sanitizers, from one build."""
 
     def __init__(self, graphs):
-        self._kernels = {graph: generate(graph, f"g{n}_") for n, graph in enumerate(graphs)}
-        text = source.module_text(k for kernels in self._kernels.values() for k in kernels)
+        kernels = {k.text: k for graph in graphs for k in generate(graph)}.values()
+        self._names = {kernel.text: f"k{n}_{kernel.name}" for n, kernel in enumerate(kernels)}
+        renamed = [replace(k, text=k.text.replace(k.name, self._names[k.text])) for k in kernels]
+        text = source.module_text(renamed)
         checks = "-fsanitize=address,alignment,bounds,signed-integer-overflow"
         text += '#include "sanitized_main.cpp"\n'
         self._program = build(text, ".", checks, "-fno-sanitize-recover=all", "-rdynamic")
@@ -62,7 +65,8 @@ class SanitizedBackend(Backend):
         return {}
 
     def prepare(self, plan, device, threads):
-        return SanitizedProgram(plan, self._program, self._kernels[plan.graph])
+        kernels = [replace(k, name=self._names[k.text]) for k in generate(plan.graph)]
+        return SanitizedProgram(plan, self._program, kernels)
 
 
 class SanitizedProgram(HostProgram):

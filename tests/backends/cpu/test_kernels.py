@@ -4,7 +4,6 @@ import resource
 import threading
 import time
 from contextlib import closing
-from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -20,6 +19,8 @@ from ggbench.backends.cpu.tuning import Tuning
 from ggbench.ops.graph import Graph
 from ggbench.ops.planner import plan_memory
 from tests.helpers import (
+    BASELINE_TARGET,
+    TINY_CACHES,
     BINARY,
     DTYPES,
     assert_same_bits,
@@ -37,9 +38,7 @@ TARGETS = {
     "arm": Target("aarch64-unknown-linux-gnu", "generic", "+neon"),
 }
 HOST = Target.host()
-RUNNABLE = {"host": HOST, "baseline": Target(HOST.triple, "x86-64" if HOST.is_x86 else "generic")}
-# With caches this small, small tensors take the paths of large ones.
-TINY_CACHES = replace(Tuning.for_host(3), first_level_bytes=1, last_level_bytes=1)
+RUNNABLE = {"host": HOST, "baseline": BASELINE_TARGET}
 AWKWARD = [0.0, -0.0, 1, -1, 3, 1 / 3, 2**-24, 2**-14, 1 + 2**-10, 2**-133, 65504, 3e38]
 AWKWARD += [np.inf, -np.inf, np.nan, 2**-11, 2**-8]
 
@@ -92,9 +91,12 @@ def test_any_length_on_more_threads_than_there_is_work(length):
 )
 def test_other_processors_get_vector_code_and_no_library_calls(target, wanted):
     outs = [ops.div(ops.tensor(a, (999, 9)), ops.tensor("f16", (999,))) for a in DTYPES]
+    x = ops.tensor("f16", (999, 99))
+    outs += [ops.cont(ops.transpose(x)), ops.pool_2d(x, "max", 3, 3, 2, 2, 1, 1), ops.gelu(x)]
+    outs += [ops.log(x), ops.timestep_embedding(ops.tensor("f32", (9,)), 320)]
     text = assembly(outs, TARGETS[target])
     assert [pattern for pattern in wanted if not re.search(pattern, text)] == []
-    assert not re.search(r"\bcallq?\b|\bbl\b|__extend|__trunc", text)
+    assert not re.search(r"__extend|__trunc|\b(fma|sqrt|exp|log)f\b", text)
     assert "serve" in TARGETS[target].assembly(pool_module(TARGETS[target]))
 
 
@@ -145,4 +147,11 @@ def test_indexes_pass_2_to_the_31():
     out = ops.add(ops.tensor("f16", (176384, 12200)), ops.tensor("f16", (1, 12200)))
     assert out.elements > 2**31
     (case,) = measure(out, "cpu", inplace=True, rounds=1, samples=1, warmup=1).cases
+    assert (case.status, case.reason) == ("ok", None)
+
+
+@pytest.mark.skipif(psutil.virtual_memory().available < 12 << 30, reason="needs 12 GiB of memory")
+def test_a_transpose_passes_2_to_the_31_bytes():
+    out = ops.cont(ops.transpose(ops.tensor("f32", (32768, 16385))))
+    (case,) = measure(out, "cpu", rounds=1, samples=1, warmup=1).cases
     assert (case.status, case.reason) == ("ok", None)

@@ -1,13 +1,16 @@
 """Whole commands through the real CuPy, NVRTC and pynvml, over cards made of host memory."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
+import tarfile
+from pathlib import Path
 
 import pytest
 
-from tests.helpers import QUICK
+from tests.helpers import QUICK, ROOT
 from tests.standin import cupy_device
 from tests.standin.emulator import HERE
 
@@ -58,7 +61,7 @@ def test_the_main_command_picks_the_idle_card_and_meters_it(cards, cli):
     for case, mib in zip(result.json["cases"], (96, 48), strict=True):
         assert (case["status"], case["device"], case["threads"]) == ("ok", "cuda:1", None)
         assert (case["vram_peak_bytes"], case["vram_source"]) == (mib * MIB, "NVML")
-        assert case["context_bytes"] == cupy_device.CONTEXT_BYTES + cupy_device.GRANULE
+        assert case["context_bytes"] == cupy_device.CONTEXT_BYTES + 64 * MIB
         assert len(case["kernel_samples_s"][0]) == 2
         (card,) = case["card_rounds"]
         assert (card["temperature_c"], card["sm_clock_mhz"], card["l2_flushed"]) == (
@@ -80,7 +83,7 @@ def test_vram_comes_from_the_card_that_cuda_visible_devices_chose(cards, cli, mo
 def test_a_small_case_is_flushed_from_l2_before_every_sample(cards, cli):
     result = cli(f"add --size 4K --backend cuda,numpy {QUICK}")
     assert "kernel" in result.out
-    assert "VRAM is from NVML, without the 302 MiB" in result.text
+    assert "VRAM is from NVML, without the 364 MiB" in result.text
     assert " ".join(cards.events).count("flush synchronize launch synchronize") >= 3
 
 
@@ -116,8 +119,8 @@ def test_a_case_too_large_for_the_card_is_refused_before_allocating(cards, cli):
 
 
 def test_running_out_of_memory_costs_one_row(cards, cli):
-    cards.set(0, largest_block=20 * MIB)
-    result = cli(f"add --size 2M --dtype f32,f16 --backend cuda {QUICK} --json")
+    cards.set(0, largest_block=64 * MIB)
+    result = cli(f"add --size 8M --dtype f32,f16 --backend cuda {QUICK} --json")
     assert (result.code, [case["status"] for case in result.json["cases"]]) == (
         1,
         ["too_large", "ok"],
@@ -171,3 +174,33 @@ def test_compute_runs_on_a_card(cards):
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
     assert done.stdout == b"[1.5, 6.0, 4.5, 12.0]\n", done.stderr
     assert cards.events.count("launch") == 2
+
+
+def test_the_cuda_example_races_our_kernel_and_the_ceiling(cards, cli):
+    line = f"add --size 1M --backend cuda --ceiling --dump-kernel dump {QUICK} --json"
+    run = cli(line, f"--kernel-file=mine={ROOT / 'examples/kernel_cuda.py'}").json
+    assert [(case["build"], case["reason"]) for case in run["cases"]] == [(None, None), ("mine", None)]
+    assert all(case["ceiling_share"] > 0 for case in run["cases"])
+    assert run["cases"][0]["nominal_bandwidth_gbs"] == 64
+    assert run["ceilings"][0]["form"] in ("copy kernel", "cudaMemcpy")
+    assert sorted(path.suffix for path in Path("dump").iterdir()) == [".cu", ".ptx"]
+
+
+def test_every_kernel_family_launches_through_cupy(cards, cli):
+    ops = "--op cont,pool2d,timestep-embedding,expr --dtype f32"
+    for number in (2, 8):
+        totals = cli(f"check --backend cuda {ops} --case {number} --json").json["totals"]
+        assert totals == {"passed": 4, "unsupported": 0, "wrong": 0, "failed": 0}
+
+
+@pytest.mark.parametrize(("visible", "code"), [("0", 0), ("", 1)])
+def test_gpu_check_leaves_one_archive_and_fails_without_a_card(cards, monkeypatch, visible, code):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setenv("PYTHONPATH", str(HERE / "site"), prepend=os.pathsep)
+    script = runpy.run_path(str(ROOT / "scripts/gpu_check.py"))
+    script["PARTS"]["binary"] = [f"ggbench add --backend cuda --size 1K {QUICK}"]
+    assert script["main"](["binary"]) == code
+    (archive,) = Path("results").iterdir()
+    with tarfile.open(archive) as contents:
+        suffixes = {Path(name).suffix for name in contents.getnames()}
+    assert suffixes == {"", ".log", ".txt"} | (set() if code else {".json"})

@@ -1,4 +1,5 @@
 import csv
+import os
 import statistics
 import subprocess
 import sys
@@ -143,3 +144,70 @@ def test_help_has_examples_and_imports_nothing_heavy(command):
         "statistics",
     }
     assert "ggbench add --dtype f16 --size 500M" in done.stdout
+
+
+def test_op_parameters_multiply_out_and_the_stride_defaults_to_the_kernel(cli):
+    cases = cli("pool2d --shape 8x8 --mode avg,MAX --kernel 3x2 --padding 1 --dry-run --json").json["cases"]
+    window = {"kernel": [3, 2], "stride": [3, 2], "padding": [1, 1]}
+    assert [case["params"] for case in cases] == [{"mode": mode, **window} for mode in ("avg", "max")]
+
+
+def test_the_embedding_also_reports_elements_per_second(cli):
+    (case,) = cli(f"timestep-embedding --size 64 --dim 15 --backend cpu {QUICK} --json").json["cases"]
+    assert case["elements_per_s"] == pytest.approx(64 * 15 / case["median_s"])
+
+
+def test_fusion_races_one_kernel_against_one_per_op_and_a_peer_runs_once(cli):
+    line = f"expr 'silu(a*b+c)' --size 1K --fusion on,off --backend cpu,numpy {QUICK} --json"
+    run = cli(line).json
+    assert [(c["fusion"], c["bytes_moved"] // 4096, c["status"]) for c in run["cases"]] == [
+        (True, 4, "ok"),
+        (False, 8, "ok"),
+        (None, 8, "ok"),
+    ]
+    assert [(c["baseline"], c["case"]) for c in run["comparisons"]] == [(0, 1), (0, 2)]
+
+
+def test_a_dry_run_shows_the_graph_its_groups_and_its_plan(cli):
+    text = cli("expr 'exp(c)*a+1' --shape 1Mx2 --input c=1M:f16 --backend cpu --dry-run").text
+    assert "2 kernels" in text
+    assert "1 t1 = exp(c) f16 1048576 10 2.00 2 t2 = mul(t1, a) f32 1048576x2 registers" in text
+
+
+def test_the_ceiling_is_a_copy_of_the_same_working_set_and_threads(cli):
+    run = cli(f"add --size 64K --dtype f32,f16 --threads 1 --ceiling {QUICK} --json").json
+    for case, copy in zip(run["cases"], run["ceilings"], strict=True):
+        assert (copy["planned_bytes"], copy["threads"]) == (case["planned_bytes"], 1)
+        assert (copy["verified"], copy["heats"]) == ("full", case["heats"])
+        assert case["ceiling_share"] == pytest.approx(case["bandwidth_gbs"] / copy["bandwidth_gbs"])
+
+
+def test_a_chosen_baseline_and_a_gate_within_one_run(cli):
+    line = f"add --size 1M --dtype f32,f16 --backend cpu --baseline dtype=fp16 {QUICK} --json"
+    result = cli(f"{line} --fail-if-larger 5%")
+    assert result.json["gate"]["findings"] == [{"kind": "larger", "case": 0, "baseline": 1}]
+    assert (result.code, cli("compare latest --fail-if-larger 5%").code) == (1, 1)
+    assert "two cases" in cli("add --fail-if-slower 5%").message
+
+
+def test_kernels_can_be_dumped(cli):
+    cli("add --size 1K --dtype f16:f32 --backend cpu --dump-kernel out --dry-run")
+    assert "fadd" in Path("out/0-add-f16-f32-cpu.ll").read_text()
+    assert "add_0:" in Path("out/0-add-f16-f32-cpu.s").read_text()
+
+
+def test_profile_runs_one_case_in_this_process(cli, monkeypatch):
+    monkeypatch.setattr("gc.disable", list)
+    result = cli("add --size 1K --backend logs --profile 3")
+    assert (result.code, result.out, Path("results").exists()) == (0, "", False)
+    assert Path("calls.log").read_text().count(f"{os.getpid()} end") == 3
+    assert "one case" in cli("add --size 1K,2K --backend cpu --profile 3").message
+
+
+def test_results_that_cannot_be_finite_are_warned_of(cli):
+    assert "verifies little" in cli(f"expr 'log(-abs(a))' --size 1K --backend cpu {QUICK}").message
+
+
+def test_a_pool_with_a_wide_window_is_verified_by_sampling(cli):
+    line = f"pool2d --shape 1024x1024 --kernel 15 --stride 1 --padding 7 --backend cpu {QUICK} --json"
+    assert cli(line).json["cases"][0]["verified"] == "sampled"

@@ -1,0 +1,16 @@
+"""An add of your own for the CPU: NumPy on one slice for each thread.
+
+    ggbench add --backend cpu --kernel-file mine=examples/kernel_cpu.py
+"""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+pool = functools.cache(ThreadPoolExecutor)  # made on the first call, which is a warm-up
+
+
+def kernel(out: np.ndarray, a: np.ndarray, b: np.ndarray, threads: int) -> None:
+    slices = (np.array_split(array.reshape(-1), threads) for array in (a, b, out))
+    list(pool(threads).map(np.add, *slices))

@@ -1,0 +1,153 @@
+"""The CUDA source without a card: compiled by the real NVRTC, and run on the host."""
+
+import itertools
+import mmap
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+from ggbench import compute, ops
+from ggbench.backends.cuda import source
+from ggbench.backends.cuda.backend import compile_to_ptx
+from ggbench.backends.cuda.kernels import generate
+from ggbench.harness.conformance import check_cases
+from ggbench.harness.job import make_plan
+from ggbench.ops.catalog import TRIALS
+from ggbench.ops.fusion import fuse
+from ggbench.ops.graph import Graph
+from tests.helpers import DTYPES, assert_same_bits, conform, every_value, is_small, needs
+from tests.standin.emulator import HostModule, SanitizedBackend
+
+T = ops.tensor
+needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="running on the host needs g++")
+VECTOR_LOAD, VECTOR_STORE = r"ld\.global\S*\.v4\.[ub]32", r"st\.global\S*\.v4\.[ub]32"
+
+
+def ptx(outputs, architecture="86"):
+    return compile_to_ptx(source.module_text(generate(fuse(Graph.of(outputs)))), architecture)
+
+
+@needs("cupy")
+@pytest.mark.parametrize("architecture", ["75", "86", "90"])
+def test_every_kernel_family_compiles_and_keeps_subnormals(architecture):
+    cases = [case for case in check_cases(0) if case.dtype == "f16" or case.number <= 2]
+    graphs = [make_plan(case.graph, case.fusion, False).graph for case in cases]
+    kernels = [k for n, graph in enumerate(graphs) for k in generate(graph, f"g{n}_")]
+    text = compile_to_ptx(source.module_text(kernels), architecture)
+    assert text.count(".entry") == len(kernels)
+    assert not re.search(r"\.ftz|\.approx|div\.full", text)
+    assert re.search(VECTOR_LOAD, text)
+
+
+@needs("cupy")
+@pytest.mark.parametrize("architecture", ["75", "86", "90"])
+def test_aligned_layouts_move_only_16_bytes_at_a_time(architecture):
+    outputs = [ops.add(T(a, (4096, 8)), T(b, (4096,))) for a, b in itertools.product(DTYPES, repeat=2)]
+    outputs += [ops.cont(ops.transpose(T(dtype, (512, 256)))) for dtype in DTYPES]
+    outputs.append(ops.silu(ops.mul(T("f16", (4096,)), T("f16", (4096,)))))
+    text = ptx(outputs, architecture)
+    accesses = re.findall(r"(?:ld|st)\.global\S*", text)
+    assert len(accesses) > 2 * len(outputs)
+    assert all(re.match(f"{VECTOR_LOAD}|{VECTOR_STORE}", access) for access in accesses)
+    assert "local" not in text
+
+
+@needs("cupy")
+@pytest.mark.parametrize("b_shape", [(8201,), (1, 16000), (1,)])
+def test_odd_broadcasts_keep_vector_accesses_and_do_not_divide_per_element(b_shape):
+    text = ptx(ops.mul(T("f16", (8201, 16000)), T("f16", b_shape)))
+    assert re.search(VECTOR_LOAD, text)
+    assert re.search(VECTOR_STORE, text)
+    assert len(re.findall(r"\b(?:div|rem|mul\.hi)\.", text)) <= 2
+
+
+@needs("cupy")
+def test_a_product_and_a_sum_round_separately():
+    a = T("f32", (64,))
+    assert "fma" not in ptx(ops.add(ops.mul(a, a), a))
+
+
+@needs_compiler
+@pytest.mark.parametrize("op", TRIALS)
+def test_conformance_under_the_sanitizers(op):
+    cases = filter(is_small, check_cases(0, [op]))
+    backend = SanitizedBackend([make_plan(case.graph, case.fusion, False).graph for case in cases])
+    assert conform(backend, op, fuses=True, small_only=True) == []
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("correct", "faulty", "complaint"),
+    [("thread >= 16", "thread > 16", "heap-buffer-overflow"), ("in0 + first", "in0 + first + 1", "misaligned")],
+)
+def test_the_sanitizers_would_notice_a_fault(monkeypatch, correct, faulty, complaint):
+    text = source.module_text
+    monkeypatch.setattr(source, "module_text", lambda kernels: text(kernels).replace(correct, faulty))
+    plan = make_plan(Graph.of(ops.neg(T("f32", (64,)))), False, False)
+    program = SanitizedBackend([plan.graph]).prepare(plan, None, 1)
+    program.allocate()
+    with pytest.raises(AssertionError, match=complaint):
+        program.run()
+
+
+def run_on_host(out, inputs):
+    graph = fuse(Graph.of(out))
+    kernels, arrays = generate(graph), dict(inputs)
+    module = HostModule(source.module_text(kernels), ".")
+    for node, kernel in zip(graph.nodes, kernels, strict=True):
+        arrays[node] = np.empty(node.elements, node.dtype.numpy)
+        addresses = [arrays[t.storage].ctypes.data for t in (node, *node.sources)]
+        module.launch(kernel.name, kernel.blocks, source.BLOCK_THREADS, addresses)
+    return arrays[graph.nodes[-1]]
+
+
+@needs_compiler
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_every_value_gives_the_cpus_bits(dtype):
+    a, b = T(dtype, (65536, 4)), T("f32", (1, 4))
+    inputs = {a: np.tile(every_value(dtype), (4, 1)), b: np.float32([[3], [2**-130], [-0.0], [1e-4]])}
+    for op in (ops.add, ops.sub, ops.mul, ops.div):
+        assert_same_bits(run_on_host(op(a, b), inputs), compute(op(a, b), inputs, "cpu"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_a_card_gives_the_cpus_bits(card, dtype):
+    a, b = T(dtype, (65536, 4)), T("f32", (1, 4))
+    inputs = {a: np.tile(every_value(dtype), (4, 1)), b: np.float32([[3], [2**-130], [-0.0], [1e-4]])}
+    for op in (ops.add, ops.sub, ops.mul, ops.div):
+        assert_same_bits(*(compute(op(a, b), inputs, backend) for backend in ("cuda", "cpu")))
+
+
+def sparse(tensor):
+    """Its full size in address space, but no memory until it is touched."""
+    no_reserve = 0x4000
+    pages = mmap.mmap(-1, tensor.size_bytes, flags=mmap.MAP_PRIVATE | no_reserve)
+    return np.frombuffer(pages, tensor.dtype.numpy)
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    "out",
+    [
+        ops.add(T("f32", (176384, 8192)), T("f32", (176384, 8192))),
+        ops.add(T("f16", (65539, 65537)), T("f16", (1, 65537))),
+        ops.add(T("f32", (64, 262144)), T("f32", (64, 1))),
+        ops.cont(ops.transpose(T("f32", (32768, 16385)))),
+        ops.cont(ops.transpose(T("f16", (65600, 65537)))),
+        ops.cont(ops.permute(T("f32", (1, 2, 524288)), (0, 2, 1, 3))),
+        ops.pool_1d(T("f16", (2**20, 4100)), "max", 2),
+    ],
+    ids=repr,
+)
+def test_the_last_block_of_a_huge_launch_reaches_the_last_element(out):
+    (kernel,) = generate(Graph.of(out))
+    assert kernel.blocks <= 2**31 - 1
+    arrays = [sparse(tensor) for tensor in (out, *out.sources)]
+    for array, value in zip(arrays[1:], (5, 2), strict=False):
+        array[-1] = value
+    module, addresses = HostModule(source.module_text([kernel]), "."), [a.ctypes.data for a in arrays]
+    module.launch(kernel.name, kernel.blocks, source.BLOCK_THREADS, addresses, kernel.blocks - 1)
+    assert arrays[0][-2:].tolist() == [0, 7 if out.op.name == "add" else 5]

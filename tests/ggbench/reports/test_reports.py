@@ -1,0 +1,120 @@
+import csv
+import html
+import io
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+
+from tests.runs import FIXTURES, case, save, sized
+
+HOSTILE = "=1+1 [bold]a[/x] |*b*| <img src=x onerror=alert(1)> $\\frac$ `c` größe"
+
+
+def rows(text):
+    return list(csv.DictReader(io.StringIO(text)))
+
+
+@pytest.mark.parametrize("extension", ["txt", "md", "csv"])
+def test_formats_match_their_snapshots(cli, extension):
+    cli(f"show -o shown.{extension}", FIXTURES / "schema-1.json")
+    assert Path(f"shown.{extension}").read_text() == (FIXTURES / f"shown.{extension}").read_text()
+
+
+def test_a_wide_table_fits_80_columns(cli):
+    shape = {"shape": [16384, 32000, 1, 1], "dtype": "bf16:f32", "ceiling_share": 1.05}
+    save(case(**shape), case(backend="numpy", threads=1, fits_in_cache=True), case(status="unsupported"))
+    out = cli("show").out
+    assert max(map(len, out.splitlines())) <= 80
+    assert ("105%" in out, "* The tensors fit in the last-level cache" in out) == (True, True)
+
+
+def test_csv_has_the_same_columns_whatever_the_ops(cli):
+    save(case(0.1 + 1e-12))
+    save(case(op="pool2d", params={"mode": "max", "kernel": [2, 2]}, status="failed"))
+    cli("export --all -o all.csv")
+    text = Path("all.csv").read_text()
+    assert len({len(row) for row in csv.reader(io.StringIO(text))}) == 1
+    add, pool = rows(text)
+    assert (float(add["median_s"]), add["vram_peak_bytes"]) == (0.1 + 1e-12, "")
+    assert (pool["params"], pool["median_s"]) == ("mode=max kernel=2x2", "")
+
+
+def test_samples_are_one_row_each(cli):
+    run = save(case(rounds=2))
+    found = [(row["round"], row["sample"], float(row["time_s"])) for row in rows(cli("export --samples").out)]
+    samples = run.cases[0].samples_s
+    assert found == [(str(r), str(s), samples[r][s]) for r in range(2) for s in range(3)]
+    assert len(cli("export --samples --json").json["samples"]) == 6
+
+
+def test_labels_stay_text(cli):
+    save(label=HOSTILE)
+    assert HOSTILE in cli("show").text
+    cli("export -o out.csv")
+    assert rows(Path("out.csv").read_text(encoding="utf-8-sig"))[0]["label"] == f"'{HOSTILE}"
+    rendered = MarkdownIt().enable("table").render(cli("export --format md").out)
+    assert not re.search("<(img|em)", rendered)
+    assert HOSTILE in html.unescape(rendered)
+    assert cli("show --plot out.svg").code == 0
+
+
+def test_control_characters_in_a_foreign_file_never_reach_the_terminal(cli):
+    save(label="a\x1b[2Jb")
+    assert all("\x1b" not in cli(line).out for line in ("list", "show", "export"))
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.json", "out.md", "out.html"])
+def test_home_folders_are_abbreviated_in_what_is_shared(cli, name):
+    path = "/home/ada/ggml/libggml.so"
+    save(case(library_path=path), command=f"ggbench add --ggml-lib a={path} -o {Path.home()}/x")
+    cli(f"{'report' if name == 'out.html' else 'export'} -o {name}")
+    text = Path(name).read_text()
+    assert ("~/ggml/libggml.so" in text, "/home/ada" in text, f"{Path.home()}/x" in text) == (True, False, False)
+
+
+def test_a_failed_export_leaves_the_file_as_it_was(cli, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    save()
+    Path("out.csv").write_text("before")
+    monkeypatch.setattr(os, "fsync", full)
+    assert (cli("export -o out.csv").code, cli("export nothing -o out.csv").code) == (2, 2)
+    assert (Path("out.csv").read_text(), sorted(p.name for p in Path().iterdir())) == ("before", ["out.csv", "results"])
+
+
+def test_plots_are_bars_or_a_sweep_with_the_caches_marked(cli):
+    save(case(), case(dtype="f16", status="wrong"))
+    save(*(sized(4**power) for power in range(5, 14)), case())
+    cli("compare --plot bars.PNG")
+    cli("show --plot sweep.svg")
+    assert Path("bars.PNG").read_bytes().startswith(b"\x89PNG")
+    assert all(text in Path("sweep.svg").read_text() for text in ("working set", "L3 32 MiB"))
+    assert cli("show --plot out.jpg").code == 2
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+def test_the_page_shows_its_tables_and_pictures_in_a_browser(cli, tmp_path):
+    save(label=HOSTILE)
+    save(case(0.05, dtype="f16"))
+    cli("report --all")
+    page = Path("report.html").read_text(encoding="utf-8")
+    assert not re.search(r"""(src|href)=["'](?!data:|#)|<script""", page)
+    probe = (
+        "<script>onload = () => document.title = "
+        "[...document.images].map(image => image.naturalWidth > 0)</script>"
+    )
+    Path("probed.html").write_text(re.sub("<meta http-equiv.*", probe, page), encoding="utf-8")
+    quiet = ["background-networking", "component-update", "sync", "gpu", "quic"]
+    command = ["chromium", "--headless", "--no-first-run", *(f"--disable-{name}" for name in quiet)]
+    command += [f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    command += ["--dump-dom", (tmp_path / "probed.html").as_uri()]
+    dom = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120).stdout
+    assert f"<title>{','.join(['true'] * 5)}</title>" in dom
+    assert HOSTILE in html.unescape(dom)
+    assert "is faster than" in dom

@@ -1,0 +1,71 @@
+"""The docs say what the product and the reference runs say."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ggbench.cli import measuring
+from ggbench.cli.expand import read_experiment
+from ggbench.ops.catalog import RECIPES
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TEXT = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
+
+
+def script(name):
+    return runpy.run_path(str(ROOT / f"scripts/{name}.py"))
+
+
+def test_the_performance_page_and_the_readme_match_the_reference_runs():
+    generator = script("performance_page")
+    assert (ROOT / "docs/performance.md").read_text(encoding="utf-8") == generator["page"]()
+    assert generator["transcript"]("demo") in (ROOT / "README.md").read_text(encoding="utf-8")
+
+
+def measuring_commands():
+    lines = re.findall(r"^(?:\$ )?ggbench (.*?)(?: +#.*)?$", TEXT, re.M)
+    lines += [f"{name} {example}" for name, recipe in RECIPES.items() for example in recipe.examples]
+    lines += script("benchmarks")["RUNS"].values()
+    lines += [line.partition("ggbench ")[2] for part in script("gpu_check")["PARTS"].values() for line in part]
+    own_files = re.compile(r"--ggml-lib|\.toml")
+    return [
+        line
+        for line in lines
+        if line.partition(" ")[0] in (*RECIPES, "expr", "suite") and not own_files.search(line)
+    ]
+
+
+def test_every_documented_measuring_command_is_accepted(cli, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(measuring, "measure_and_report", lambda c, m, *_: read_experiment(c, m, ""))
+    lines = measuring_commands()
+    assert len(lines) > 80
+    assert {line: result.err for line in lines if (result := cli(line)).code} == {}
+
+
+@pytest.mark.parametrize("source", re.findall(r"```python\n(from ggbench.*?)```", TEXT, re.S))
+def test_python_examples_run(source):
+    Path("example.py").write_text(source)
+    done = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_the_suite_example_is_valid(cli):
+    Path("suite.toml").write_text(re.search(r"```toml\n(.*?)```", TEXT, re.S)[1])
+    assert cli("suite suite.toml --backend cpu --dry-run").code == 0
+
+
+def test_links_lead_somewhere():
+    links = [(p, link) for p in PAGES for link in re.findall(r"\]\(([^)#]+)", p.read_text("utf-8"))]
+    assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_demo_shrinks_to_the_memory_at_hand():
+    size_in_m = script("demo")["size_in_m"]
+    assert size_in_m(16 << 30) == 500
+    assert 150 < size_in_m(4 << 30) < 4096 / 18
