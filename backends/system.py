@@ -103,7 +103,7 @@ def advise_huge_pages(address: int, size_bytes: int) -> None:
 
 
 def expand_home(path: Path) -> Path:
-    """Shells leave a `~` after `=`, and on Windows anywhere. Unlike pathlib's, this never raises."""
+    """Shells leave a `~` that follows `=`. Unlike pathlib's method, this never raises."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 

@@ -1,6 +1,6 @@
 """An add of your own for the CPU: NumPy on one slice for each thread.
 
-    ggbench add --backend cpu --kernel-file mine=examples/kernel_cpu.py
+ggbench add --backend cpu --kernel-file mine=examples/kernel_cpu.py
 """
 
 import functools

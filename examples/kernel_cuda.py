@@ -1,6 +1,6 @@
 """An f32 add of your own for a card: a CuPy raw kernel with a thread for each element.
 
-    ggbench add --backend cuda --kernel-file mine=examples/kernel_cuda.py
+ggbench add --backend cuda --kernel-file mine=examples/kernel_cuda.py
 """
 
 import cupy

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 FLT_MAX = (2 - 2**-23) * 2**127
 _MAX_EXTENT = 2**31 - 1  # ggml's parameters are C ints
-_TAPS_PER_BATCH = 1 << 17
+_TAPS_PER_BATCH = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -108,22 +108,26 @@ class Pool(Op):
         from ggbench.ops.bounds import bounded, wide
 
         combine = np.maximum if self.mode == "max" else np.add
-        totals = np.full((3, len(indexes)), self.start)  # the value, then its interval
+        totals = np.full((1, len(indexes)), self.start)  # the value, then any interval
         magnitude, count = np.zeros((2, len(indexes)))
         with np.errstate(all="ignore"):
             for inside, found in self._taps(node, indexes, reference):
-                parts = wide(found.value), found.ends[0], found.ends[-1]
-                taps = np.where(inside, np.reshape(parts, (3, *inside.shape)), self.start)
+                parts = [wide(found.value), *(found.interval or ())]
+                taps = np.where(inside, np.reshape(parts, (-1, *inside.shape)), self.start)
                 totals = combine(totals, combine.reduce(taps, axis=1))
-                magnitude += np.abs(taps).max(axis=0).sum(axis=0)
-                count += inside.sum(axis=0)
+                if self.mode == "avg":
+                    magnitude += np.abs(taps).max(axis=0).sum(axis=0)
+                    count += inside.sum(axis=0)
+            value, low, high = np.broadcast_to(totals, (3, len(indexes)))
             if self.mode == "avg":
                 error = np.where(np.isfinite(magnitude), (count + 1) * 2**-24 * magnitude, 0)
                 area = self.columns.kernel * self.rows.kernel
-                totals = totals + np.array([0 * error, -error, error])
-                totals /= np.maximum(count, 1) if self.is_1d else area
-                totals += np.array([[0], [-(2**-150)], [2**-150]])  # a subnormal's rounding
-            value, low, high = totals
+                divisor, subnormal = np.maximum(count, 1) if self.is_1d else area, 2**-150
+                value = value / divisor
+                low, high = (
+                    (low - error) / divisor - subnormal,
+                    (high + error) / divisor + subnormal,
+                )
             return bounded(value, low, high, node.dtype, reference.tolerances.get(node))
 
     def _taps(

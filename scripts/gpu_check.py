@@ -1,6 +1,6 @@
 """Tests and benchmarks on a real card, leaving one archive of logs and saved runs.
 
-    python scripts/gpu_check.py [PART ...]
+python scripts/gpu_check.py [PART ...]
 """
 
 import os
@@ -55,7 +55,11 @@ def run(line: str, log: Path) -> str:
     with (
         log.open("a", encoding="utf-8") as file,
         subprocess.Popen(
-            words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8", env=environment
+            words,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            env=environment,
         ) as process,
     ):
         print(f"\n$ {line}", file=file)
@@ -74,7 +78,9 @@ def main(parts: list[str]) -> int:
     first = "ggbench add --backend cuda --size 1K --rounds 1 --no-save"
     outcomes = {line: run(line, folder / "machine.log") for line in ("ggbench devices", first)}
     if outcomes[first] == "ok":
-        outcomes |= {line: run(line, folder / f"{part}.log") for part in parts for line in PARTS[part]}
+        outcomes |= {
+            line: run(line, folder / f"{part}.log") for part in parts for line in PARTS[part]
+        }
     summary = "".join(f"{outcome}: {line}\n" for line, outcome in outcomes.items())
     (folder / "summary.txt").write_text(summary, encoding="utf-8")
     archive = shutil.make_archive(str(folder), "gztar", folder.parent, folder.name)

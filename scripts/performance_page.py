@@ -55,10 +55,14 @@ def speed_table(*prefixes: str) -> str:
     rows = []
     for case, against in found:
         share = f"{case.ceiling_share:.0%}" if case.ceiling_share else MISSING
-        rows.append([title(case), case.dtype, duration(case), significant(case.bandwidth_gbs or 0), share])
+        rows.append(
+            [title(case), case.dtype, duration(case), significant(case.bandwidth_gbs or 0), share]
+        )
         for comparison in map(against.get, peers):
             mark = _VERDICT_MARKS.get(str(comparison.verdict), "") if comparison else ""
-            rows[-1].append(f"{significant(comparison.time_ratio)}x{mark}" if comparison else MISSING)
+            rows[-1].append(
+                f"{significant(comparison.time_ratio)}x{mark}" if comparison else MISSING
+            )
     return table(["case", "dtype", "our time", "GB/s", "of copy", *peers], rows, 2)
 
 
@@ -103,25 +107,33 @@ def transcript(name: str) -> str:
 def page() -> str:
     main, (demo,) = read_run(REFERENCE / "main.json"), load("demo")
     whole_s = json.loads((REFERENCE / "studies/whole-command.json").read_text())["seconds"]
-    versions = {k: v for run in load("peers", "sweep") for k, v in machine.all_versions(run).items()}
+    versions = {
+        k: v for run in load("peers", "sweep") for k, v in machine.all_versions(run).items()
+    }
     (fused,) = load("fusion-silu")
     unfused = (c for c in fused.comparisons if fused.cases[c.case].fusion is False)
     savings = (c for c in unfused if fused.cases[c.baseline].fusion)
-    return (Path(__file__).parent / "performance_template.md").read_text(encoding="utf-8").format(
-        machine=machine.machine_sentence(main.environment),
-        versions=machine.versions_text(versions),
-        arithmetic=speed_table("binary", "peers"),
-        halving=significant(demo.comparisons[0].time_ratio),
-        sweep=speed_table("sweep-f32", "sweep-f16"),
-        ops=speed_table("ops"),
-        chains=speed_table("fusion", "unary"),
-        unfused=" and ".join(f"{significant(c.time_ratio)}x in {fused.cases[c.case].dtype}" for c in savings),
-        memory=memory_table(),
-        whole_s=significant(whole_s),
-        whole_ratio=round(whole_s / (main.cases[0].median_s or 0)),
-        losses=losses(),
-        studies=study_table(),
-        builds=transcript("builds"),
+    return (
+        (Path(__file__).parent / "performance_template.md")
+        .read_text(encoding="utf-8")
+        .format(
+            machine=machine.machine_sentence(main.environment),
+            versions=machine.versions_text(versions),
+            arithmetic=speed_table("binary", "peers"),
+            halving=significant(demo.comparisons[0].time_ratio),
+            sweep=speed_table("sweep-f32", "sweep-f16"),
+            ops=speed_table("ops"),
+            chains=speed_table("fusion", "unary"),
+            unfused=" and ".join(
+                f"{significant(c.time_ratio)}x in {fused.cases[c.case].dtype}" for c in savings
+            ),
+            memory=memory_table(),
+            whole_s=significant(whole_s),
+            whole_ratio=round(whole_s / (main.cases[0].median_s or 0)),
+            losses=losses(),
+            studies=study_table(),
+            builds=transcript("builds"),
+        )
     )
 
 

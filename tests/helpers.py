@@ -13,11 +13,11 @@ from ggbench import ops
 from ggbench.backends.cpu.target import Target
 from ggbench.backends.cpu.tuning import Tuning
 from ggbench.backends.host import host_device
+from ggbench.cli.main import main
 from ggbench.harness.conformance import check_cases
 from ggbench.harness.job import Job
 from ggbench.harness.trial import run_trial
 from ggbench.harness.verify import WrongResultError
-from ggbench.cli.main import main
 from ggbench.ops.dtypes import DType, bits
 
 DTYPES = ["f32", "f16", "bf16"]

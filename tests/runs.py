@@ -19,7 +19,9 @@ def case(time_s=0.1, rounds=5, **fields):
     template = read_run(FIXTURES / "schema-1.json").cases[0]
     if fields.get("status", "ok") != "ok":
         untimed = {"samples_s": [], "heats": [], "median_s": None, "bandwidth_gbs": None}
-        return replace(template, **untimed, spread=None, host_peak_bytes=None, reason="why", **fields)
+        return replace(
+            template, **untimed, spread=None, host_peak_bytes=None, reason="why", **fields
+        )
     samples = [[time_s * (1 + 0.001 * (n - rounds // 2))] * 3 for n in range(rounds)]
     median_s = statistics.median(itertools.chain(*samples))
     timed = {"samples_s": samples, "heats": list(range(rounds)), "median_s": median_s}

@@ -39,7 +39,9 @@ def load_cupy() -> Any:
     except (RuntimeError, OSError) as error:
         raise UnavailableError(f"CuPy cannot find the NVRTC compiler. {_INSTALL}") from error
     cards = map(cupy.cuda.Device, range(runtime.getDeviceCount()))
-    if max(int(card.compute_capability) for card in cards) < min(cupy.cuda.nvrtc.getSupportedArchs()):
+    if max(int(card.compute_capability) for card in cards) < min(
+        cupy.cuda.nvrtc.getSupportedArchs()
+    ):
         raise UnavailableError(f"the card is too old for this CUDA's compiler. {_INSTALL}")
     return cupy
 

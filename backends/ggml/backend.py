@@ -14,7 +14,7 @@ from ggbench.backends.ggml import graph as mapping
 from ggbench.backends.ggml.library import Library
 from ggbench.backends.ggml.locate import default_library
 from ggbench.backends.host import host_device
-from ggbench.backends.protocol import Backend, Card, Device, Program, Step, UnavailableError
+from ggbench.backends.protocol import Backend, Card, Device, Program, UnavailableError
 from ggbench.ops.dtypes import Array
 from ggbench.ops.graph import Graph, op_of
 from ggbench.ops.planner import Plan
@@ -103,7 +103,9 @@ class GgmlBackend(Backend):
         )
         if cuda := re.fullmatch(r"CUDA(\d+)", name):
             ordinal, free_bytes = int(cuda[1]), lambda: _memory(library, handle)[0]
-            return nvml.card_device(f"cuda:{ordinal}", description, *_cuda_facts(ordinal), free_bytes)
+            return nvml.card_device(
+                f"cuda:{ordinal}", description, *_cuda_facts(ordinal), free_bytes
+            )
         free, total = _memory(library, handle)
         return Device(name, description, True, total, free) if total else Device(name, description)
 

@@ -1,7 +1,6 @@
 """From options to cases and an experiment."""
 
 import itertools
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path

@@ -50,12 +50,15 @@ def parse_count(text: str, what: str = "size") -> int:
 
 
 def parse_sizes(texts: Sequence[str]) -> list[int]:
-    return [size for item in _split_numbers("--size", texts) for size in _size_or_range(item)]
+    _refuse_thousands("--size", texts)
+    return [size for item in split_list("--size", texts) for size in _size_or_range(item)]
 
 
 def parse_counts(option: str, texts: Sequence[str]) -> list[int]:
     """A negative one is left for the op to refuse, with its own limits."""
-    items = _split_numbers(option, texts)
+    # 128,256 is plainly a list of dims or kernels, but 10,000 is not.
+    _refuse_thousands(option, [text for text in texts if ",0" in text])
+    items = split_list(option, texts)
     return [parse_integer(option, i) if i[0] == "-" else parse_count(i, option) for i in items]
 
 
@@ -169,7 +172,7 @@ def parse_gate(options: GateOptions) -> Gate:
     )
 
 
-def _split_numbers(option: str, texts: Sequence[str]) -> list[str]:
+def _refuse_thousands(option: str, texts: Sequence[str]) -> None:
     for text in texts:
         if _THOUSANDS.fullmatch(text.strip()):
             raise InputError(
@@ -177,7 +180,6 @@ def _split_numbers(option: str, texts: Sequence[str]) -> list[str]:
                 f"{text.strip().replace(',', '_')}, or use a suffix as in 500M; for a list put a "
                 f"space after each comma, or repeat {option}."
             )
-    return split_list(option, texts)
 
 
 def _factor(part: str, whole: str, what: str) -> Fraction:

@@ -73,7 +73,10 @@ class _Entry:
         if misplaced := [key for key in table if key in _METHOD_KEYS]:
             raise InputError(f"key {misplaced[0]!r} holds for the whole run. Move it to the top.")
         if self._op == "pool1d":  # its windows are numbers, so a list is several of them
-            table = {k: [*map(str, v)] if k in self._parameters and isinstance(v, list) else v for k, v in table.items()}
+            table = {
+                k: [*map(str, v)] if k in self._parameters and isinstance(v, list) else v
+                for k, v in table.items()
+            }
         self._own = _read_table(table, ["op", *self._keys, *self._parameters])
 
     def cases(self, defaults: Options, overrides: Options, number: int) -> list[Case]:

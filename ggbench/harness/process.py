@@ -83,8 +83,12 @@ class Worker:
                 if (reply := self._replies.get(timeout=min(1, timeout_s))) is None:
                     break
             if reply is None and time.monotonic() > deadline:
-                advice = "" if timeout_s == START_TIMEOUT_S else " If it was only slow, raise --timeout."
-                raise CaseError("failed", f"the worker gave no answer for {timeout_s:.0f} s.{advice}")
+                advice = (
+                    "" if timeout_s == START_TIMEOUT_S else " If it was only slow, raise --timeout."
+                )
+                raise CaseError(
+                    "failed", f"the worker gave no answer for {timeout_s:.0f} s.{advice}"
+                )
         if reply is None:
             raise CaseError("failed", self._cause_of_death())
         status, value = reply

@@ -70,7 +70,9 @@ class Tally:
     def _planned(self) -> CaseRecord:
         case, device = self.placement.case, self.placement.device
         threads = self.placement.threads
-        cache_bytes = system.last_level_bytes(threads) if threads else getattr(device, "cache_bytes", None)
+        cache_bytes = (
+            system.last_level_bytes(threads) if threads else getattr(device, "cache_bytes", None)
+        )
         return CaseRecord(
             op=case.description.op,
             dtype=case.description.dtype,

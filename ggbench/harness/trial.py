@@ -16,7 +16,20 @@ from ggbench.ops.planner import ALIGNMENT, Plan
 from ggbench.ops.tensors import Tensor, tensor
 
 _GUARD_BYTES = ALIGNMENT
-_SPECIAL = (0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, 2.0**-24, 2.0**-130, 65504.0, -3.0, 99_999.5, 123_456.7)
+_SPECIAL = (
+    0.0,
+    -0.0,
+    np.inf,
+    -np.inf,
+    np.nan,
+    1.0,
+    2.0**-24,
+    2.0**-130,
+    65504.0,
+    -3.0,
+    99_999.5,
+    123_456.7,
+)
 _FULL_UP_TO_ELEMENTS = 1 << 20  # the few larger cases exist for their stores, and are sampled
 
 

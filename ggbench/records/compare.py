@@ -105,7 +105,9 @@ def _match(cases: Sequence[CaseRecord], baselines: list[int], others: list[int])
         by_work.setdefault(cases[index].work, []).append(index)
     twins: dict[int, int] = {}
     for case in others:
-        equal = [i for i in by_work.get(cases[case].work, []) if not differences(traits[i], traits[case])]
+        equal = [
+            i for i in by_work.get(cases[case].work, []) if not differences(traits[i], traits[case])
+        ]
         if equal:  # repeats match in order
             twins[case] = next((i for i in equal if i not in twins.values()), equal[0])
     pairs = []

@@ -44,7 +44,10 @@ class Gate:
         known: Sequence[Finding] = (),
     ) -> GateResult:
         """`known` are findings about cases outside any pair."""
-        findings = [*known, *(Finding("broken", b, a) for a, b in pairs if _broke(cases[a], cases[b]))]
+        findings = [
+            *known,
+            *(Finding("broken", b, a) for a, b in pairs if _broke(cases[a], cases[b])),
+        ]
         for comparison in comparisons:
             findings += self._findings(cases, comparison)
         if not findings and not comparisons:

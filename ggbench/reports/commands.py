@@ -17,7 +17,10 @@ def joint_commands(cases: Sequence[CaseRecord], default_threads: int) -> list[st
     for case in cases:
         if case.op in RECIPES or case.op == "expr":
             groups.setdefault(op_name(case), []).append(case)
-    return [shlex.join(_words(group, default_threads)) for group in list(groups.values())[:_MAX_COMMANDS]]
+    return [
+        shlex.join(_words(group, default_threads))
+        for group in list(groups.values())[:_MAX_COMMANDS]
+    ]
 
 
 def _words(cases: Sequence[CaseRecord], default_threads: int) -> list[str]:

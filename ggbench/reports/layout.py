@@ -11,7 +11,7 @@ from ggbench.reports.sharing import without_homes
 
 WIDTH = 80
 MISSING = "-"
-_SHORT_TITLES = {"bandwidth": "rate", "host peak": "host", "threads": "thr", "of copy": "copy"}
+_SHORT_TITLES = {"bandwidth": "rate", "host peak": "host", "threads": "thr", "of copy": "copy", "tensors": "plan"}
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,9 @@ def test_unary_ops_keep_their_stated_bounds_on_every_value(backend, name, dtype)
 
 def test_zeros_keep_their_signs(backend):
     x = ops.tensor("f32", (2,))
-    results = compute([ops.neg(x), ops.tanh(x), ops.sqrt(x), ops.silu(x)], {x: [0.0, -0.0]}, backend)
+    results = compute(
+        [ops.neg(x), ops.tanh(x), ops.sqrt(x), ops.silu(x)], {x: [0.0, -0.0]}, backend
+    )
     signs = [np.signbit(result).ravel().tolist() for result in results]
     assert signs == [[True, False], [False, True], [False, True], [False, True]]
 
@@ -101,7 +103,9 @@ def plain_pool(x, mode, columns, rows, by_area):
 windows = st.tuples(st.integers(1, 20), st.integers(1, 12), st.sampled_from([0, 0, 1, 2, 7]))
 
 
-@given(st.data(), st.sampled_from(["avg", "max"]), windows, st.none() | windows, st.integers(1, 150))
+@given(
+    st.data(), st.sampled_from(["avg", "max"]), windows, st.none() | windows, st.integers(1, 150)
+)
 def test_pools_and_their_reference(backend, data, mode, columns, rows, width):
     x, inputs, values = data.draw(operands([width, data.draw(st.integers(1, 24)), 2, 1], 0))
     used_rows = rows or (1, 1, 0)
@@ -111,7 +115,9 @@ def test_pools_and_their_reference(backend, data, mode, columns, rows, width):
     expected = plain_pool(values, mode, columns, used_rows, by_area=bool(rows))
     reference = Reference({tensor: array.ravel() for tensor, array in inputs.items()})
     for found in (compute(out, inputs, backend), reference.at(out, np.arange(out.elements)).value):
-        np.testing.assert_allclose(found.reshape(expected.shape), expected, atol=2e-6 * (mode == "avg"))
+        np.testing.assert_allclose(
+            found.reshape(expected.shape), expected, atol=2e-6 * (mode == "avg")
+        )
 
 
 @given(windows, st.integers(1, 60))
@@ -132,7 +138,9 @@ def test_the_padded_2d_average_divides_by_the_kernels_area(backend):
 
 def test_max_keeps_a_nan_anywhere_and_stops_at_minus_flt_max(backend):
     x = ops.tensor("f32", (6,))
-    result = compute(ops.pool_1d(x, "max", 2), {x: [np.nan, 1, 1, np.nan, -np.inf, -np.inf]}, backend)
+    result = compute(
+        ops.pool_1d(x, "max", 2), {x: [np.nan, 1, 1, np.nan, -np.inf, -np.inf]}, backend
+    )
     np.testing.assert_array_equal(result.ravel(), [np.nan, np.nan, -FLT_MAX])
 
 

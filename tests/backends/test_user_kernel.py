@@ -39,7 +39,11 @@ def test_a_kernel_gets_views_parameters_and_an_expressions_inputs(cli, line, sou
 @pytest.mark.parametrize(
     ("source", "status", "reason"),
     [
-        ("def kernel(out, a, b):\n    out[:] = a[5]\n", "failed", "line 2: `out[:] = a[5]` raised Index"),
+        (
+            "def kernel(out, a, b):\n    out[:] = a[5]\n",
+            "failed",
+            "line 2: `out[:] = a[5]` raised Index",
+        ),
         ("import nothing_here\n", "failed", "line 1: `import nothing_here`"),
         ("def kernel(out, a, b)\n", "failed", "SyntaxError"),
         ("def add(out, a, b): pass\n", "failed", "no function kernel"),

@@ -16,7 +16,9 @@ from ggbench.ops.reference import Reference
 
 def build(text, **inputs):
     expression = Expression(text)
-    return expression.build({n: inputs.get(n) or ops.tensor("f16", (4096,)) for n in expression.names})
+    return expression.build(
+        {n: inputs.get(n) or ops.tensor("f16", (4096,)) for n in expression.names}
+    )
 
 
 def values(out, fill=None):
@@ -41,7 +43,8 @@ def test_equal_parts_are_one_node_and_spelling_does_not_matter():
 
 
 @pytest.mark.parametrize(
-    "text", ["log(a)", "sqrt(-a)", "log(a-b)", "sqrt(log(b-a))/c", "exp(exp(exp(a)))", "log(a)*log(-b)"]
+    "text",
+    ["log(a)", "sqrt(-a)", "log(a-b)", "sqrt(log(b-a))/c", "exp(exp(exp(a)))", "log(a)*log(-b)"],
 )
 def test_generated_inputs_keep_every_step_in_its_domain(text):
     found = values(build(text))
@@ -52,7 +55,10 @@ def test_generated_inputs_keep_every_step_in_its_domain(text):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("a + sliu(b)", "column 5 of the expression: unknown function 'sliu'. Did you mean 'silu'?"),
+        (
+            "a + sliu(b)",
+            "column 5 of the expression: unknown function 'sliu'. Did you mean 'silu'?",
+        ),
         ("(a) ** 2", "column 5 of the expression: unknown operator. For a square write sqr(a)"),
         ("a * (b + c", "column 5"),
         ("a +", "column 4"),

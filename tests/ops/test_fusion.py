@@ -58,11 +58,13 @@ def run(graph, inputs, fusion):
 @given(st.integers(0, 10**6), st.lists(st.sampled_from(DTYPES), min_size=3, max_size=3))
 def test_random_expressions_agree_fused_unfused_and_with_the_reference(seed, dtypes):
     chance = random.Random(seed)
-    shapes = [(60, 6), chance.choice([(60, 6), (2, 3)]), chance.choice([(60,), (3,), (1, 6)])]
+    shapes = [(60, 6), *chance.choice([[(60, 6), (1, 6)], [(60,), (3,)], [(12, 3), (2, 3)]])]
     expression = Expression(random_text(chance, chance.randint(2, 5)))
     out = expression.build(dict(zip("abc", map(ops.tensor, dtypes, shapes), strict=True)))
     graph = Graph.of(out)
-    inputs = input_blocks(graph, seed, [1]) | {t: random_values(t, seed).ravel() for t in graph.variables[::2]}
+    inputs = input_blocks(graph, seed, [1]) | {
+        t: random_values(t, seed).ravel() for t in graph.variables[::2]
+    }
     fused = run(graph, inputs, True)
     assert_same_bits(fused, run(graph, inputs, False))
     assert Reference(inputs).at(out, np.arange(out.elements)).accepts(fused).all()
@@ -72,6 +74,6 @@ def test_random_expressions_agree_fused_unfused_and_with_the_reference(seed, dty
 def test_a_chains_bound_is_tight_enough_to_fail(dtype):
     out = Expression("silu(exp(a)*b+c)").build({name: ops.tensor(dtype, (999,)) for name in "abc"})
     expected = Reference(input_blocks(Graph.of(out), 0, None)).at(out, np.arange(999))
-    nudged = (expected.value.view(f"u{out.dtype.itemsize}") + (2 if dtype != "f32" else 512))
+    nudged = expected.value.view(f"u{out.dtype.itemsize}") + (2 if dtype != "f32" else 512)
     assert expected.accepts(expected.value).all()
     assert expected.accepts(nudged.view(out.dtype.numpy)).mean() < 0.05

@@ -29,9 +29,15 @@ def test_the_performance_page_and_the_readme_match_the_reference_runs():
 
 def measuring_commands():
     lines = re.findall(r"^(?:\$ )?ggbench (.*?)(?: +#.*)?$", TEXT, re.M)
-    lines += [f"{name} {example}" for name, recipe in RECIPES.items() for example in recipe.examples]
+    lines += [
+        f"{name} {example}" for name, recipe in RECIPES.items() for example in recipe.examples
+    ]
     lines += script("benchmarks")["RUNS"].values()
-    lines += [line.partition("ggbench ")[2] for part in script("gpu_check")["PARTS"].values() for line in part]
+    lines += [
+        line.partition("ggbench ")[2]
+        for part in script("gpu_check")["PARTS"].values()
+        for line in part
+    ]
     own_files = re.compile(r"--ggml-lib|\.toml")
     return [
         line

@@ -20,9 +20,9 @@ from ggbench.ops.graph import Graph
 from ggbench.ops.planner import plan_memory
 from tests.helpers import (
     BASELINE_TARGET,
-    TINY_CACHES,
     BINARY,
     DTYPES,
+    TINY_CACHES,
     assert_same_bits,
     binary_problems,
     every_value,

@@ -173,13 +173,16 @@ def test_compute_runs_on_a_card(cards):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
     assert done.stdout == b"[1.5, 6.0, 4.5, 12.0]\n", done.stderr
-    assert cards.events.count("launch") == 2
+    assert cards.events.count("launch") == 1
 
 
 def test_the_cuda_example_races_our_kernel_and_the_ceiling(cards, cli):
     line = f"add --size 1M --backend cuda --ceiling --dump-kernel dump {QUICK} --json"
     run = cli(line, f"--kernel-file=mine={ROOT / 'examples/kernel_cuda.py'}").json
-    assert [(case["build"], case["reason"]) for case in run["cases"]] == [(None, None), ("mine", None)]
+    assert [(case["build"], case["reason"]) for case in run["cases"]] == [
+        (None, None),
+        ("mine", None),
+    ]
     assert all(case["ceiling_share"] > 0 for case in run["cases"])
     assert run["cases"][0]["nominal_bandwidth_gbs"] == 64
     assert run["ceilings"][0]["form"] in ("copy kernel", "cudaMemcpy")

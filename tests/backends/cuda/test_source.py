@@ -22,7 +22,7 @@ from tests.standin.emulator import HostModule, SanitizedBackend
 
 T = ops.tensor
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="running on the host needs g++")
-VECTOR_LOAD, VECTOR_STORE = r"ld\.global\S*\.v4\.[ub]32", r"st\.global\S*\.v4\.[ub]32"
+VECTOR_LOAD, VECTOR_STORE = r"ld\.global\S*\.v4\.[ubf]32", r"st\.global\S*\.v4\.[ubf]32"
 
 
 def ptx(outputs, architecture="86"):
@@ -44,7 +44,9 @@ def test_every_kernel_family_compiles_and_keeps_subnormals(architecture):
 @needs("cupy")
 @pytest.mark.parametrize("architecture", ["75", "86", "90"])
 def test_aligned_layouts_move_only_16_bytes_at_a_time(architecture):
-    outputs = [ops.add(T(a, (4096, 8)), T(b, (4096,))) for a, b in itertools.product(DTYPES, repeat=2)]
+    outputs = [
+        ops.add(T(a, (4096, 8)), T(b, (4096,))) for a, b in itertools.product(DTYPES, repeat=2)
+    ]
     outputs += [ops.cont(ops.transpose(T(dtype, (512, 256)))) for dtype in DTYPES]
     outputs.append(ops.silu(ops.mul(T("f16", (4096,)), T("f16", (4096,)))))
     text = ptx(outputs, architecture)
@@ -80,11 +82,16 @@ def test_conformance_under_the_sanitizers(op):
 @needs_compiler
 @pytest.mark.parametrize(
     ("correct", "faulty", "complaint"),
-    [("thread >= 16", "thread > 16", "heap-buffer-overflow"), ("in0 + first", "in0 + first + 1", "misaligned")],
+    [
+        ("thread >= 16", "thread > 16", "heap-buffer-overflow"),
+        ("in0 + first", "in0 + first + 1", "misaligned"),
+    ],
 )
 def test_the_sanitizers_would_notice_a_fault(monkeypatch, correct, faulty, complaint):
     text = source.module_text
-    monkeypatch.setattr(source, "module_text", lambda kernels: text(kernels).replace(correct, faulty))
+    monkeypatch.setattr(
+        source, "module_text", lambda kernels: text(kernels).replace(correct, faulty)
+    )
     plan = make_plan(Graph.of(ops.neg(T("f32", (64,)))), False, False)
     program = SanitizedBackend([plan.graph]).prepare(plan, None, 1)
     program.allocate()
@@ -107,7 +114,10 @@ def run_on_host(out, inputs):
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
 def test_every_value_gives_the_cpus_bits(dtype):
     a, b = T(dtype, (65536, 4)), T("f32", (1, 4))
-    inputs = {a: np.tile(every_value(dtype), (4, 1)), b: np.float32([[3], [2**-130], [-0.0], [1e-4]])}
+    inputs = {
+        a: np.tile(every_value(dtype), (4, 1)),
+        b: np.float32([[3], [2**-130], [-0.0], [1e-4]]),
+    }
     for op in (ops.add, ops.sub, ops.mul, ops.div):
         assert_same_bits(run_on_host(op(a, b), inputs), compute(op(a, b), inputs, "cpu"))
 
@@ -116,7 +126,10 @@ def test_every_value_gives_the_cpus_bits(dtype):
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
 def test_a_card_gives_the_cpus_bits(card, dtype):
     a, b = T(dtype, (65536, 4)), T("f32", (1, 4))
-    inputs = {a: np.tile(every_value(dtype), (4, 1)), b: np.float32([[3], [2**-130], [-0.0], [1e-4]])}
+    inputs = {
+        a: np.tile(every_value(dtype), (4, 1)),
+        b: np.float32([[3], [2**-130], [-0.0], [1e-4]]),
+    }
     for op in (ops.add, ops.sub, ops.mul, ops.div):
         assert_same_bits(*(compute(op(a, b), inputs, backend) for backend in ("cuda", "cpu")))
 
@@ -148,6 +161,9 @@ def test_the_last_block_of_a_huge_launch_reaches_the_last_element(out):
     arrays = [sparse(tensor) for tensor in (out, *out.sources)]
     for array, value in zip(arrays[1:], (5, 2), strict=False):
         array[-1] = value
-    module, addresses = HostModule(source.module_text([kernel]), "."), [a.ctypes.data for a in arrays]
+    module, addresses = (
+        HostModule(source.module_text([kernel]), "."),
+        [a.ctypes.data for a in arrays],
+    )
     module.launch(kernel.name, kernel.blocks, source.BLOCK_THREADS, addresses, kernel.blocks - 1)
     assert arrays[0][-2:].tolist() == [0, 7 if out.op.name == "add" else 5]

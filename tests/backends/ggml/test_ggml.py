@@ -54,7 +54,9 @@ def test_what_ggml_cannot_do_is_unsupported_and_one_axis_is_warned_of(cli):
 
 
 def test_an_abort_is_a_failed_row_with_ggmls_own_message(cli):
-    cases = cli(f"add --size 64 --dtype f32:f16,f32 --backend recklessggml {QUICK} --json").json["cases"]
+    cases = cli(f"add --size 64 --dtype f32:f16,f32 --backend recklessggml {QUICK} --json").json[
+        "cases"
+    ]
     assert [case["status"] for case in cases] == ["failed", "ok"]
     assert "unsupported types" in cases[0]["reason"]
 

@@ -33,7 +33,12 @@ def test_a_crash_fails_that_case_only(cli):
 
 @pytest.mark.parametrize(
     "options",
-    ["--op ad", "--op neg --case 99", "--backend absent", "--op pool1d --backend numpy --dtype f32"],
+    [
+        "--op ad",
+        "--op neg --case 99",
+        "--backend absent",
+        "--op pool1d --backend numpy --dtype f32",
+    ],
 )
 def test_checking_nothing_is_an_error(cli, options):
     assert cli(f"check {options}").code == 2

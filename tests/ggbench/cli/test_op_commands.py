@@ -147,13 +147,19 @@ def test_help_has_examples_and_imports_nothing_heavy(command):
 
 
 def test_op_parameters_multiply_out_and_the_stride_defaults_to_the_kernel(cli):
-    cases = cli("pool2d --shape 8x8 --mode avg,MAX --kernel 3x2 --padding 1 --dry-run --json").json["cases"]
+    cases = cli("pool2d --shape 8x8 --mode avg,MAX --kernel 3x2 --padding 1 --dry-run --json").json[
+        "cases"
+    ]
     window = {"kernel": [3, 2], "stride": [3, 2], "padding": [1, 1]}
-    assert [case["params"] for case in cases] == [{"mode": mode, **window} for mode in ("avg", "max")]
+    assert [case["params"] for case in cases] == [
+        {"mode": mode, **window} for mode in ("avg", "max")
+    ]
 
 
 def test_the_embedding_also_reports_elements_per_second(cli):
-    (case,) = cli(f"timestep-embedding --size 64 --dim 15 --backend cpu {QUICK} --json").json["cases"]
+    (case,) = cli(f"timestep-embedding --size 64 --dim 15 --backend cpu {QUICK} --json").json[
+        "cases"
+    ]
     assert case["elements_per_s"] == pytest.approx(64 * 15 / case["median_s"])
 
 
@@ -209,5 +215,7 @@ def test_results_that_cannot_be_finite_are_warned_of(cli):
 
 
 def test_a_pool_with_a_wide_window_is_verified_by_sampling(cli):
-    line = f"pool2d --shape 1024x1024 --kernel 15 --stride 1 --padding 7 --backend cpu {QUICK} --json"
+    line = (
+        f"pool2d --shape 1024x1024 --kernel 15 --stride 1 --padding 7 --backend cpu {QUICK} --json"
+    )
     assert cli(line).json["cases"][0]["verified"] == "sampled"

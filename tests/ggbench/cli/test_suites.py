@@ -34,9 +34,15 @@ def test_two_runs_of_a_suite_compare_and_gate_case_by_case(cli):
     Path("suite.toml").write_text(SUITE)
     for label in ("old", "new"):
         run = cli(f"suite suite.toml --samples 3 --label {label} --json").json
-        assert [[len(samples) for samples in case["samples_s"]] for case in run["cases"]] == [[3, 3]] * 3
+        assert [[len(samples) for samples in case["samples_s"]] for case in run["cases"]] == [
+            [3, 3]
+        ] * 3
     result = cli("compare old new --fail-if-slower 10000% --json")
-    assert [(c["baseline"], c["case"]) for c in result.json["comparisons"]] == [(0, 3), (1, 4), (2, 5)]
+    assert [(c["baseline"], c["case"]) for c in result.json["comparisons"]] == [
+        (0, 3),
+        (1, 4),
+        (2, 5),
+    ]
     assert result.code == 0
 
 

@@ -22,7 +22,13 @@ def test_every_format_opens_whole(cli, fixture):
 
 def test_a_run_is_found_by_id_prefix_label_latest_and_path(cli):
     first, last = save(label="f16", id="abc123"), save(id="f16abc")
-    for name, run in [("abc123", first), ("ab", first), ("f16", first), ("latest", last), ("", last)]:
+    for name, run in [
+        ("abc123", first),
+        ("ab", first),
+        ("f16", first),
+        ("latest", last),
+        ("", last),
+    ]:
         assert cli(f"show {name} --json").json["id"] == run.id
     shutil.move("results/abc123.json", "from elsewhere.json")
     assert cli("show 'from elsewhere.json' --json").json["id"] == first.id
@@ -88,7 +94,13 @@ def test_an_edited_summary_is_named_and_derived_again(cli):
 def test_list_filters_and_fits_80_columns(cli):
     save(label="first " * 20)
     save(case(op="mul", dtype="f16"), case(backend="torch"), label="Second")
-    counts = {"": 2, "--op mul": 1, "--dtype half": 1, "--backend torch --op mul": 0, "--limit 1": 1}
+    counts = {
+        "": 2,
+        "--op mul": 1,
+        "--dtype half": 1,
+        "--backend torch --op mul": 0,
+        "--limit 1": 1,
+    }
     counts |= {"--label second": 1, "--machine nothing": 0, "--since 2001-01-01": 2}
     assert {options: len(cli(f"list {options} --json").json) for options in counts} == counts
     assert max(map(len, cli("list").out.splitlines())) <= 80

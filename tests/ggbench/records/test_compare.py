@@ -69,13 +69,29 @@ def test_drift_is_not_taken_for_change(cli):
 def test_equal_settings_pair_first_and_the_rest_is_listed(cli):
     old = save(case(), case(dtype="f16"), sized(64), sized(8, status="unsupported"), label="old")
     environment = replace(old.environment, processor="Other")
-    save(case(dtype="f16"), case(), case(dtype="bf16"), sized(8), label="new", environment=environment)
+    save(
+        case(dtype="f16"),
+        case(),
+        case(dtype="bf16"),
+        sized(8),
+        label="new",
+        environment=environment,
+    )
     result = cli("compare old new --json")
     assert pairs(result) == [(1, 4), (0, 5)]
-    assert (result.json["one_sided"], result.json["status_changes"]) == ([2, 6], [{"baseline": 3, "case": 7}])
-    assert result.json["environment_differences"] == {"processor": [old.environment.processor, "Other"]}
+    assert (result.json["one_sided"], result.json["status_changes"]) == (
+        [2, 6],
+        [{"baseline": 3, "case": 7}],
+    )
+    assert result.json["environment_differences"] == {
+        "processor": [old.environment.processor, "Other"]
+    }
     text = cli("compare old new").text
-    for part in ("Only in old: 64 f32", "Only in new: 500M bf16", "unsupported in old, but ok in new"):
+    for part in (
+        "Only in old: 64 f32",
+        "Only in new: 500M bf16",
+        "unsupported in old, but ok in new",
+    ):
         assert part in text
 
 
@@ -116,7 +132,9 @@ def test_the_gate(cli, new, options, finding):
 def test_the_smallest_detectable_slowdown_is_the_one_that_trips_the_gate(cli):
     save(case(0.1), label="old")
     save(case(0.1))
-    smallest = cli("compare --fail-if-slower 5% --json").json["gate"]["smallest_detectable_slowdown"]
+    smallest = cli("compare --fail-if-slower 5% --json").json["gate"][
+        "smallest_detectable_slowdown"
+    ]
     for factor, code in ((0.999, 0), (1.001, 1)):
         save(case(0.1 * (1 + smallest) * factor))
         assert cli("compare old latest --fail-if-slower 5%").code == code

@@ -27,7 +27,11 @@ def test_formats_match_their_snapshots(cli, extension):
 
 def test_a_wide_table_fits_80_columns(cli):
     shape = {"shape": [16384, 32000, 1, 1], "dtype": "bf16:f32", "ceiling_share": 1.05}
-    save(case(**shape), case(backend="numpy", threads=1, fits_in_cache=True), case(status="unsupported"))
+    save(
+        case(**shape),
+        case(backend="numpy", threads=1, fits_in_cache=True),
+        case(status="unsupported"),
+    )
     out = cli("show").out
     assert max(map(len, out.splitlines())) <= 80
     assert ("105%" in out, "* The tensors fit in the last-level cache" in out) == (True, True)
@@ -46,7 +50,10 @@ def test_csv_has_the_same_columns_whatever_the_ops(cli):
 
 def test_samples_are_one_row_each(cli):
     run = save(case(rounds=2))
-    found = [(row["round"], row["sample"], float(row["time_s"])) for row in rows(cli("export --samples").out)]
+    found = [
+        (row["round"], row["sample"], float(row["time_s"]))
+        for row in rows(cli("export --samples").out)
+    ]
     samples = run.cases[0].samples_s
     assert found == [(str(r), str(s), samples[r][s]) for r in range(2) for s in range(3)]
     assert len(cli("export --samples --json").json["samples"]) == 6
@@ -74,7 +81,11 @@ def test_home_folders_are_abbreviated_in_what_is_shared(cli, name):
     save(case(library_path=path), command=f"ggbench add --ggml-lib a={path} -o {Path.home()}/x")
     cli(f"{'report' if name == 'out.html' else 'export'} -o {name}")
     text = Path(name).read_text()
-    assert ("~/ggml/libggml.so" in text, "/home/ada" in text, f"{Path.home()}/x" in text) == (True, False, False)
+    assert ("~/ggml/libggml.so" in text, "/home/ada" in text, f"{Path.home()}/x" in text) == (
+        True,
+        False,
+        False,
+    )
 
 
 def test_a_failed_export_leaves_the_file_as_it_was(cli, monkeypatch):
@@ -85,7 +96,10 @@ def test_a_failed_export_leaves_the_file_as_it_was(cli, monkeypatch):
     Path("out.csv").write_text("before")
     monkeypatch.setattr(os, "fsync", full)
     assert (cli("export -o out.csv").code, cli("export nothing -o out.csv").code) == (2, 2)
-    assert (Path("out.csv").read_text(), sorted(p.name for p in Path().iterdir())) == ("before", ["out.csv", "results"])
+    assert (Path("out.csv").read_text(), sorted(p.name for p in Path().iterdir())) == (
+        "before",
+        ["out.csv", "results"],
+    )
 
 
 def test_plots_are_bars_or_a_sweep_with_the_caches_marked(cli):
