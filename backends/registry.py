@@ -3,6 +3,9 @@
 import pkgutil
 from dataclasses import dataclass, replace
 
+from pathlib import Path
+
+from ggbench.backends import system
 from ggbench.backends.protocol import Backend, UnavailableError
 from ggbench.ops.errors import unknown
 
@@ -19,6 +22,7 @@ class Entry:
     # For a ggml build or a user's kernel: the user's name for it, and the factory's arguments.
     build: str | None = None
     arguments: tuple[str, ...] = ()
+    environment: tuple[tuple[str, str], ...] = ()  # for its workers
 
     @property
     def title(self) -> str:
@@ -62,7 +66,9 @@ ARRAY_BACKENDS = {
 
 
 def ggml_build(name: str, library: str) -> Entry:
-    return replace(BACKENDS["ggml"], build=name, arguments=(library,))
+    # Else the search path would swap in another build's base and CPU libraries.
+    environment = tuple(system.search_path_preferring(Path(library)).items())
+    return replace(BACKENDS["ggml"], build=name, arguments=(library,), environment=environment)
 
 
 def user_kernel(name: str, path: str, backend: str) -> Entry:

@@ -113,6 +113,17 @@ def library_pattern(name: str) -> str:
     return patterns.get(sys.platform, f"lib{name}.so*")
 
 
+def search_path_preferring(library: Path) -> dict[str, str]:
+    """Environment changes that point every search folder with a namesake at `library`'s own."""
+    variable = "DYLD_LIBRARY_PATH" if sys.platform == "darwin" else "LD_LIBRARY_PATH"
+    if variable not in os.environ:
+        return {}
+    pattern = f"{library.name.partition('.')[0]}*"
+    folders = os.environ[variable].split(os.pathsep)
+    mended = (str(library.parent) if any(Path(f).glob(pattern)) else f for f in folders)
+    return {variable: os.pathsep.join(mended)}
+
+
 def cuda_driver() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 

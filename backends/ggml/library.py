@@ -71,7 +71,7 @@ class Library:
         self.path = path
         os.environ["GGML_NO_BACKTRACE"] = "1"  # a failed assertion would start a debugger
         try:
-            # Loaded first by path, the build's own parts win over any on the library search path.
+            # By path and first, because a moved build tree still names its old folder.
             parts = [*self._own("ggml-base"), *self._linked_backends(), path]
             self._handles = [ctypes.CDLL(str(part)) for part in parts]
             if not self.backend_dev_count():

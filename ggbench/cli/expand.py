@@ -10,7 +10,7 @@ from ggbench.backends import registry
 from ggbench.backends.ggml.locate import find_library
 from ggbench.backends.registry import Entry
 from ggbench.backends.system import expand_home
-from ggbench.cli import parsing
+from ggbench.cli import judging, parsing
 from ggbench.cli.graphs import Workload
 from ggbench.cli.options import CaseOptions, MethodOptions
 from ggbench.harness.experiment import Case, Experiment, require_case_count, require_name
@@ -51,7 +51,7 @@ def read_experiment(cases: list[Case], options: MethodOptions, command: str) -> 
     given["fill"] = None if options.fill is None else parsing.parse_fill(options.fill)
     given |= {"timeout_s": options.timeout, "ceiling": options.ceiling}
     settings = Settings(**{name: value for name, value in given.items() if value is not None})
-    baseline = parsing.parse_baseline(options.baseline or [])
+    baseline = judging.parse_baseline(options.baseline or [])
     return Experiment(cases, settings, options.label, command, baseline)
 
 

@@ -1,6 +1,7 @@
 """The `ggbench` command. Commands import what they need when they run, so help is quick."""
 
 import io
+import re
 import sys
 from typing import Annotated
 
@@ -67,8 +68,11 @@ for _name, _command, _without, _examples in (
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
+    arguments = sys.argv[1:]
+    if len(arguments) > 1 and arguments[0] == "expr" and re.match(r"-(?!-\w\w|-$|[oh]$)", arguments[1]):
+        arguments[1] = f" {arguments[1]}"  # a unary minus, which the parser would take for an option
     try:
-        app(prog_name="ggbench")
+        app(arguments, prog_name="ggbench")
     except InputError as error:
         terminal.tell(str(error), "error: ")
         sys.exit(2)

@@ -69,7 +69,6 @@ def expr(
     """A chain of element-wise ops, fused or not.
 
     Names are input tensors. Numbers, + - * /, brackets and the unary ops make the graph.
-    Put the options first and -- before an expression that starts with a minus.
     """
     from ggbench.cli.expand import expand_cases
     from ggbench.cli.graphs import expression_workloads

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import typer
 
-from ggbench.cli import parsing, terminal
+from ggbench.cli import judging, parsing, terminal
 from ggbench.cli.options import FilterOptions, GateOptions, OutputOptions
 from ggbench.cli.output import Destination
 from ggbench.files import require_writable, write_atomically
@@ -77,8 +77,8 @@ def compare(
     output: OutputOptions,
     plot: Path | None,
 ) -> None:
-    destination, gate = Destination.choose(output, plot=plot), parsing.parse_gate(gate_options)
-    baseline = dict(parsing.parse_baseline(baseline_texts, also=("run", "label", "id")))
+    destination, gate = Destination.choose(output, plot=plot), judging.parse_gate(gate_options)
+    baseline = dict(judging.parse_baseline(baseline_texts, also=("run", "label", "id")))
     runs = [saved.find(name) for name in names] or saved.latest(2)
     for key in baseline.keys() & {"run", "label", "id"}:
         runs = _baseline_first(runs, saved, baseline.pop(key))
@@ -88,7 +88,7 @@ def compare(
         raise InputError("that run was interrupted, so the gate cannot judge it. Measure again.")
     if gate and "latest" in names and runs[0] in runs[1:]:
         raise InputError("`latest` is the baseline itself. Was the new run measured and saved?")
-    matching = match_runs(runs, baseline, parsing.parse_percent("--drift", drift))
+    matching = match_runs(runs, baseline, judging.parse_percent("--drift", drift))
     result = None
     if gate:
         known = [Finding("missing", index) for index in matching.unreached]

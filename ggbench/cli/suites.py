@@ -12,6 +12,7 @@ from ggbench.cli.expand import expand_cases, read_experiment
 from ggbench.cli.graphs import expression_workloads, op_workloads
 from ggbench.cli.op_commands import NOT_FOR_EXPRESSIONS, inapplicable_options
 from ggbench.cli.options import CaseOptions, MethodOptions
+from ggbench.cli.suite_file import Options, at, load, read_table, spelled
 from ggbench.harness.experiment import Case, require_case_count
 from ggbench.ops.catalog import RECIPES
 from ggbench.ops.dtypes import DType
@@ -20,18 +21,8 @@ from ggbench.ops.errors import InputError, unknown
 BUILT_IN = {
     path.stem: path for path in sorted((Path(__file__).parents[1] / "suites").glob("*.toml"))
 }
-_MAX_FILE_BYTES = 1 << 20
 _CASE_KEYS = [field.name for field in fields(CaseOptions)]
 _METHOD_KEYS = [field.name for field in fields(MethodOptions)]
-_JOINERS = {
-    "shape": "x",
-    "b_shape": "x",
-    "kernel": "x",
-    "stride": "x",
-    "padding": "x",
-    "permute": ",",
-}
-Options = dict[str, Any]
 
 
 def read_suite(
@@ -39,22 +30,22 @@ def read_suite(
 ) -> tuple[list[Case], MethodOptions]:
     """Check the whole file, and give its cases and its method."""
     path = BUILT_IN.get(name) or Path(name)
-    document = _load(path)
+    document = load(path, BUILT_IN)
     entries = document.pop("case", None) or document.pop("cases", None)
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise InputError(f'{name} lists no cases. Add a [[case]] table with op = "add".')
-    with _at(name):
-        top = _read_table(document, _CASE_KEYS + _METHOD_KEYS)
+    with at(name):
+        top = read_table(document, _CASE_KEYS + _METHOD_KEYS)
     defaults = {key: value for key, value in top.items() if key in _CASE_KEYS}
     cases: list[Case] = []
     for number, entry in enumerate(entries, 1):
-        with _at(f"{name}, case {number}"):
+        with at(f"{name}, case {number}"):
             cases += _Entry(entry).cases(defaults, _given(case_overrides), number)
             require_case_count(len(cases))
     method = {key: value for key, value in top.items() if key in _METHOD_KEYS}
     method = {key: value for key, value in method.items() if key not in _given(method_overrides)}
     for key, value in method.items():
-        with _at(f"{name}: key {_spelled(key)!r}"):
+        with at(f"{name}: key {spelled(key)!r}"):
             read_experiment(cases, MethodOptions(**{key: value}), "")
     return cases, replace(method_overrides, **method)
 
@@ -77,7 +68,7 @@ class _Entry:
                 k: [*map(str, v)] if k in self._parameters and isinstance(v, list) else v
                 for k, v in table.items()
             }
-        self._own = _read_table(table, ["op", *self._keys, *self._parameters])
+        self._own = read_table(table, ["op", *self._keys, *self._parameters])
 
     def cases(self, defaults: Options, overrides: Options, number: int) -> list[Case]:
         options = self._merged(self._usable(defaults), self._own)
@@ -123,78 +114,11 @@ class _Entry:
             if key != "expr" or str(error).startswith(
                 ("column", "the expression", "an expression")
             ):
-                return f"key {_spelled(key)!r}: "
+                return f"key {spelled(key)!r}: "
         return ""
-
-
-def _load(path: Path) -> Options:
-    try:
-        if path.stat().st_size > _MAX_FILE_BYTES:
-            raise InputError(f"{path} is over 1 MiB, too large for a suite. Name another file.")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(
-            f"cannot read the suite {path}: {error.strerror}. Built in are: {', '.join(BUILT_IN)}."
-        ) from error
-    except UnicodeError:
-        raise InputError(f"{path} is not UTF-8, as TOML requires. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        if isinstance(error, InputError):
-            raise
-        raise InputError(
-            f'{path} is not valid TOML: {error}. Text needs quotes: size = "500M".'
-        ) from None
-
-
-def _read_table(table: Mapping[str, object], allowed: Collection[str]) -> Options:
-    options: Options = {}
-    for spelling, value in table.items():
-        key = spelling.replace("-", "_")
-        if key not in allowed:
-            raise unknown("key", spelling, map(_spelled, allowed))
-        if key in options:
-            raise InputError(f"key {spelling!r} is given twice. Keep one.")
-        with _at(f"key {spelling!r}"):
-            options[key] = _as_option(key, value)
-    return options
-
-
-def _as_option(key: str, value: object) -> object:
-    """What typer would have made of the same value on the command line."""
-    if key in ("inplace", "ceiling"):
-        if not isinstance(value, bool):
-            raise InputError(f"{value!r} is not a switch. Write true or false.")
-        return value
-    if key in ("rounds", "samples", "warmup", "seed", "head", "timeout"):
-        try:
-            return (float if key == "timeout" else int)(str(value))
-        except ValueError:
-            raise InputError(f"{value!r} is not a whole number. Write it like 5.") from None
-    items = value if isinstance(value, list) else [value]
-    if not items or any(isinstance(item, dict) for item in items):
-        raise InputError("this needs text or a number, or a list of them.")
-    if key in _JOINERS and all(type(item) is int for item in items):
-        items = [items]  # one shape written as [4096, 512]
-    texts = [
-        _JOINERS.get(key, ",").join(map(str, item)) if isinstance(item, list) else str(item)
-        for item in items
-    ]
-    return ",".join(texts) if key in ("verify", "fill", "label") else texts
 
 
 def _given(options: CaseOptions | MethodOptions) -> Options:
     return {
         k: value for k, value in asdict(options).items() if value is not None and value is not False
     }
-
-
-def _spelled(key: str) -> str:
-    return key.replace("_", "-")
-
-
-@contextmanager
-def _at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None

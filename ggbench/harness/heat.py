@@ -33,8 +33,7 @@ class Heat:
         """Fills `results`, which keeps what was finished if this is interrupted."""
         with ExitStack() as stack:
             for case, placement in self._placements.items():  # imports may overlap; nothing else
-                self._workers[case] = stack.enter_context(Worker(self._on_output))
-                self._workers[case].send("load", placement.entry)
+                self._workers[case] = stack.enter_context(Worker(placement.entry, self._on_output))
             for case in self._shuffled():
                 self._receive(case, START_TIMEOUT_S)
             for case in self._shuffled():

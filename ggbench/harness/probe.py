@@ -40,9 +40,10 @@ class Prober(ExitStack):
         """After a failure the next question goes to a new worker, so a crash costs one answer."""
         try:
             if entry not in self._workers:
-                self._workers[entry] = self.enter_context(Worker(self._listener.output))
-                self._workers[entry].call("load", entry)
-            return self._workers[entry].call(method, *arguments)
+                self._workers[entry] = self.enter_context(Worker(entry, self._listener.output))
+                self._workers[entry].receive()
+            self._workers[entry].send(method, *arguments)
+            return self._workers[entry].receive()
         except CaseError as error:
             if error.status != "unsupported" or method == "describe":
                 self._workers.pop(entry).close()

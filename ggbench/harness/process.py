@@ -18,6 +18,7 @@ from typing import Any, Self
 
 import psutil
 
+from ggbench.backends.registry import Entry
 from ggbench.records.run import Status
 
 START_TIMEOUT_S = 180.0  # a first import of torch or CuPy from a slow disk
@@ -38,12 +39,14 @@ class Worker:
     imported again and needs no `__main__` guard.
     """
 
-    def __init__(self, on_output: Callable[[str], None]) -> None:
+    def __init__(self, entry: Entry, on_output: Callable[[str], None]) -> None:
+        """It starts loading `entry` at once. The first `receive` says how that went."""
         self._on_output = on_output
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._replies: queue.SimpleQueue[tuple[Status, Any] | None] = queue.SimpleQueue()
         environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
+            **dict(entry.environment),
+            "PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path),
             "OPENBLAS_NUM_THREADS": "1",  # nothing uses BLAS, whose threads spin after import
         }
         self._process = subprocess.Popen(
@@ -55,6 +58,7 @@ class Worker:
         )
         self._reader = threading.Thread(target=self._read_replies, daemon=True)
         self._reader.start()
+        self.send("load", entry)
 
     def __enter__(self) -> Self:
         return self
@@ -64,10 +68,6 @@ class Worker:
     ) -> None:
         self.close()
 
-    def call(self, method: str, *arguments: object, timeout_s: float = START_TIMEOUT_S) -> Any:
-        self.send(method, *arguments)
-        return self.receive(timeout_s)
-
     def send(self, method: str, *arguments: object) -> None:
         assert self._process.stdin
         with contextlib.suppress(OSError):  # `receive` reports a dead worker
@@ -75,20 +75,7 @@ class Worker:
             self._process.stdin.flush()
 
     def receive(self, timeout_s: float = START_TIMEOUT_S) -> Any:
-        deadline = time.monotonic() + timeout_s
-        reply = None
-        # The pipe's end is not enough: a kernel's own child processes may keep it open.
-        while reply is None and not (self._process.poll() is not None and self._replies.empty()):
-            with contextlib.suppress(queue.Empty):
-                if (reply := self._replies.get(timeout=min(1, timeout_s))) is None:
-                    break
-            if reply is None and time.monotonic() > deadline:
-                advice = (
-                    "" if timeout_s == START_TIMEOUT_S else " If it was only slow, raise --timeout."
-                )
-                raise CaseError(
-                    "failed", f"the worker gave no answer for {timeout_s:.0f} s.{advice}"
-                )
+        reply = self._next_reply(timeout_s)
         if reply is None:
             raise CaseError("failed", self._cause_of_death())
         status, value = reply
@@ -113,6 +100,18 @@ class Worker:
         if printed := self._printed():
             self._on_output(printed)
         self._output.close()
+
+    def _next_reply(self, timeout_s: float) -> tuple[Status, Any] | None:
+        """None if the worker has died."""
+        deadline = time.monotonic() + timeout_s
+        while time.monotonic() < deadline:
+            try:
+                return self._replies.get(timeout=min(1, timeout_s))
+            except queue.Empty:
+                if self._process.poll() is not None:  # its own children keep the pipe open
+                    return None
+        advice = "" if timeout_s == START_TIMEOUT_S else " If it was only slow, raise --timeout."
+        raise CaseError("failed", f"the worker gave no answer for {timeout_s:.0f} s.{advice}")
 
     def _read_replies(self) -> None:
         assert self._process.stdout

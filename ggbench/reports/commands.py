@@ -28,7 +28,7 @@ def _words(cases: Sequence[CaseRecord], default_threads: int) -> list[str]:
         return list(dict.fromkeys(str(value(case)) for case in cases if value(case) is not None))
 
     first = cases[0]
-    words = ["ggbench", first.op]
+    words = ["ggbench", first.op, *[str(first.params.get("expr"))] * (first.op == "expr")]
     lists = {
         "--dtype": distinct(lambda case: case.dtype),
         "--backend": distinct(lambda case: case.backend),
@@ -63,8 +63,4 @@ def _words(cases: Sequence[CaseRecord], default_threads: int) -> list[str]:
             unique = [other.build for other in named.values()].count(case.build) == 1
             name = case.build if case.build and unique else f"{case.build or 'default'}{number}"
             words += ["--ggml-lib" if case.backend == "ggml" else "--kernel-file", f"{name}={path}"]
-    words += ["--inplace"] * all(case.inplace for case in cases)
-    if first.op != "expr":
-        return words
-    text = str(first.params.get("expr"))
-    return [*words[:2], f"({text})" if text.startswith("-") else text, *words[2:]]
+    return words + ["--inplace"] * all(case.inplace for case in cases)

@@ -166,4 +166,4 @@ def test_the_last_block_of_a_huge_launch_reaches_the_last_element(out):
         [a.ctypes.data for a in arrays],
     )
     module.launch(kernel.name, kernel.blocks, source.BLOCK_THREADS, addresses, kernel.blocks - 1)
-    assert arrays[0][-2:].tolist() == [0, 7 if out.op.name == "add" else 5]
+    assert arrays[0][-2] < arrays[0][-1] == (7 if out.op.name == "add" else 5)

@@ -39,8 +39,9 @@ def test_bare_compare_takes_the_two_latest_and_offers_one_command_for_both(cli):
     [
         "pool2d --shape 64x64x2 --mode max --kernel 3x2 --stride 1 --padding 1x0",
         "cont --shape 8x4x2 --permute 1,2,0,3",
+        "cont --shape 8x4 --permute 0,1,2,3",
         "mul --shape 8x4 --b-shape 1x4 --inplace",
-        "expr 'silu(a*b+c)' --shape 8x4 --input c=8 --fusion off",
+        "expr '-tanh(a*b+c)' --shape 8x4 --input c=8 --fusion off",
     ],
 )
 def test_the_offered_command_measures_the_same_cases(cli, line):
