@@ -2,7 +2,6 @@
 
 import pkgutil
 from dataclasses import dataclass, replace
-
 from pathlib import Path
 
 from ggbench.backends import system

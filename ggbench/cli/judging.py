@@ -5,7 +5,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from ggbench.cli.options import GateOptions
-from ggbench.cli.parsing import parse_assignment, parse_device, parse_dtype_label, parse_integer, parse_switch
+from ggbench.cli.parsing import (
+    parse_assignment,
+    parse_device,
+    parse_dtype_label,
+    parse_integer,
+    parse_switch,
+)
 from ggbench.ops.errors import InputError, quoted, unknown
 from ggbench.records.gate import Gate
 

@@ -69,8 +69,14 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     arguments = sys.argv[1:]
-    if len(arguments) > 1 and arguments[0] == "expr" and re.match(r"-(?!-\w\w|-$|[oh]$)", arguments[1]):
-        arguments[1] = f" {arguments[1]}"  # a unary minus, which the parser would take for an option
+    if (
+        len(arguments) > 1
+        and arguments[0] == "expr"
+        and re.match(r"-(?!-\w\w|-$|[oh]$)", arguments[1])
+    ):
+        arguments[1] = (
+            f" {arguments[1]}"  # a unary minus, which the parser would take for an option
+        )
     try:
         app(arguments, prog_name="ggbench")
     except InputError as error:

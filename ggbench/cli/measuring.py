@@ -7,9 +7,9 @@ import typer
 
 from ggbench.cli import terminal, tuning
 from ggbench.cli.expand import read_experiment
+from ggbench.cli.judging import parse_gate
 from ggbench.cli.options import ActionOptions, GateOptions, MethodOptions, OutputOptions
 from ggbench.cli.output import Destination
-from ggbench.cli.judging import parse_gate
 from ggbench.cli.progress import ProgressListener
 from ggbench.harness.experiment import Case, Experiment
 from ggbench.harness.ledger import Ledger

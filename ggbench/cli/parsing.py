@@ -2,16 +2,13 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
-from functools import partial
 
-from ggbench.cli.options import GateOptions
 from ggbench.ops.describe import dtype_label
 from ggbench.ops.dtypes import DType
-from ggbench.ops.errors import InputError, quoted, unknown
+from ggbench.ops.errors import InputError, quoted
 from ggbench.ops.tensors import MAX_ELEMENTS, Shape, as_shape
-from ggbench.records.gate import Gate
 from ggbench.units import SUFFIXES, format_count
 
 _MAX_LENGTH = 100

@@ -1,11 +1,7 @@
 """Suite files: the command line's options as TOML, one `[[case]]` table for each command."""
 
-import tomllib
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any
 
 from ggbench.cli import terminal
 from ggbench.cli.expand import expand_cases, read_experiment

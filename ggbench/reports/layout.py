@@ -11,7 +11,13 @@ from ggbench.reports.sharing import without_homes
 
 WIDTH = 80
 MISSING = "-"
-_SHORT_TITLES = {"bandwidth": "rate", "host peak": "host", "threads": "thr", "of copy": "copy", "tensors": "plan"}
+_SHORT_TITLES = {
+    "bandwidth": "rate",
+    "host peak": "host",
+    "threads": "thr",
+    "of copy": "copy",
+    "tensors": "plan",
+}
 
 
 @dataclass(frozen=True)
