@@ -48,7 +48,7 @@ def read_suite(
 
 class _Entry:
     def __init__(self, table: Options) -> None:
-        self._op = str(table.get("op", "expr" if "expr" in table else ""))
+        self._op = str(table.get("op", "expr" if "expr" in table else "")).strip().lower()
         if not self._op:
             raise InputError("key 'op' is missing. Add one, such as op = \"add\".")
         if self._op != "expr" and self._op not in RECIPES:
