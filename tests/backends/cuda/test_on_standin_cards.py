@@ -1,56 +1,18 @@
 """Whole commands through the real CuPy, NVRTC and pynvml, over cards made of host memory."""
 
 import os
-import runpy
-import shutil
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
 
 from tests.helpers import QUICK, ROOT
+from tests.standin import cards as standin
 from tests.standin import cupy_device
-from tests.standin.emulator import HERE
+from tests.standin.cards import MIB
 
-pytest.importorskip("cupy_backends", reason="CuPy is not installed")
-pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="the stand-ins need g++")
-MIB = 1 << 20
-
-
-class Cards:
-    def __init__(self, root):
-        self.root = root
-        for number in (0, 1):
-            (root / str(number) / "used").mkdir(parents=True)
-            self.set(
-                number, total=4096 * MIB, temperature=50 + number, clock=1000, bus=256, throttle=1
-            )
-
-    def set(self, number, **facts):
-        for name, value in facts.items():
-            (self.root / str(number) / name).write_text(str(value))
-
-    def occupy(self, number):
-        (self.root / str(number) / "used" / str(os.getpid())).write_text(str(500 * MIB))
-
-    @property
-    def events(self):
-        return (self.root / "events").read_text().splitlines()
-
-
-@pytest.fixture
-def cards(tmp_path, monkeypatch):
-    library = tmp_path / "libnvidia-ml.so.1"
-    subprocess.run(["gcc", "-shared", "-fPIC", "-w", HERE / "nvml.c", "-o", library], check=True)
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
-    monkeypatch.setenv("STANDIN_CARDS", str(tmp_path / "cards"))
-    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("CUPY_CACHE_IN_MEMORY", "1")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.syspath_prepend(HERE / "site")
-    return Cards(tmp_path / "cards")
+cards = standin.cards
 
 
 def test_the_main_command_picks_the_idle_card_and_meters_it(cards, cli):
@@ -194,16 +156,3 @@ def test_every_kernel_family_launches_through_cupy(cards, cli):
     for number in (2, 8):
         totals = cli(f"check --backend cuda {ops} --case {number} --json").json["totals"]
         assert totals == {"passed": 4, "unsupported": 0, "wrong": 0, "failed": 0}
-
-
-@pytest.mark.parametrize(("visible", "code"), [("0", 0), ("", 1)])
-def test_gpu_check_leaves_one_archive_and_fails_without_a_card(cards, monkeypatch, visible, code):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    monkeypatch.setenv("PYTHONPATH", str(HERE / "site"), prepend=os.pathsep)
-    script = runpy.run_path(str(ROOT / "scripts/gpu_check.py"))
-    script["PARTS"]["binary"] = [f"ggbench add --backend cuda --size 1K {QUICK}"]
-    assert script["main"](["binary"]) == code
-    (archive,) = Path("results").iterdir()
-    with tarfile.open(archive) as contents:
-        suffixes = {Path(name).suffix for name in contents.getnames()}
-    assert suffixes == {"", ".log", ".txt"} | (set() if code else {".json"})
