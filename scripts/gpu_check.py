@@ -1,93 +1,92 @@
 """Tests and benchmarks on a real card, leaving one archive of logs and saved runs.
 
-python scripts/gpu_check.py [PART ...]
+    python scripts/gpu_check.py [PART ...]
+
+It exits 1 if a step failed, a target was missed or nothing passed, and 2 if it could not start.
+Only the standard library is imported at the top, so that a missing package can be named.
 """
 
-import os
-import shlex
-import shutil
-import subprocess
 import sys
-from datetime import UTC, datetime
-from pathlib import Path
+from importlib.util import find_spec
 
-_RACE = "--backend cuda,torch,cupy --device cuda --rounds 3 --ceiling"
-_OPS = "--dtype f32,f16 --backend cuda,torch --device cuda --rounds 3"
 _OURS = "--backend cuda --rounds 3"
-# Its workers are child processes, and 9 is an exit status that ggbench never uses.
-_SANITIZED = "compute-sanitizer --target-processes all --error-exitcode 9"
+_RACE = "--backend cuda,torch,cupy --device cuda --rounds 3 --ceiling"
+_OPS = "--dtype f32,f16 --backend cuda,torch --device cuda --rounds 3 --ceiling"
+# Workers are child processes. A failed CUDA call raises in CuPy, or is one that CuPy expects.
+_SANITIZER = "compute-sanitizer --target-processes all --report-api-errors no"
+# Without padding, one allocation may begin where another ends.
+_MEMCHECK = f"{_SANITIZER} --tool memcheck --padding 4096"
+_OWN_ALLOCATIONS = "tests/backends/cuda/test_own_allocations.py::test_on_a_card"
 
 PARTS = {
     "tests": [
         "pytest -m gpu",
         "ggbench add --dtype f16 --size 2100M --inplace --verify full --backend cuda --rounds 1",
-        f"{_SANITIZED} ggbench check --backend cuda --dtype f32,f16",
     ],
+    "memcheck": [
+        f"{_MEMCHECK} ggbench check --backend cuda --dtype f32,f16",
+        f"{_MEMCHECK} pytest {_OWN_ALLOCATIONS}",
+    ],
+    # Only the transpose uses shared memory, which is all that racecheck watches.
+    "racecheck": [f"{_SANITIZER} --tool racecheck pytest {_OWN_ALLOCATIONS}[cont]"],
+    # Each case takes over 200 MiB, so that the driver's rounding to 2 MiB stays within 1%.
     "binary": [
         *(f"ggbench add --dtype {dtype} --size 500M {_RACE}" for dtype in ("f32", "f16", "bf16")),
         f"ggbench add --dtype f32,f16 --size 500M --inplace {_OURS}",
         f"ggbench mul --shape 8200x16000 --b-shape 8200 --b-shape 1x16000 --b-shape 1 {_OPS}",
     ],
     "ops": [
-        f"ggbench cont --shape 8192x8192 --shape 6001x9973 {_OPS} --ceiling",
+        f"ggbench cont --shape 8192x8192 --shape 6001x9973 {_OPS}",
         f"ggbench cont --shape 256x256x1024 --permute 1,2,0,3 --permute 0,2,1,3 {_OPS}",
-        f"ggbench pool2d --shape 1024x1024x64 --mode avg,max --kernel 2x2 {_OPS}",
+        f"ggbench pool2d --shape 1024x1024x128 --mode avg,max --kernel 2x2 {_OPS}",
         f"ggbench pool2d --shape 1024x1024x64 --kernel 3x3 --stride 1 --padding 1 {_OPS}",
         f"ggbench pool1d --shape 1Mx64 --kernel 3 {_OPS}",
-        f"ggbench timestep-embedding --size 64K --dim 320 {_RACE}",
+        f"ggbench timestep-embedding --size 256K --dim 320 {_RACE}",
     ],
     "fusion": [
-        f"ggbench expr silu(a*b+c) --size 100M --fusion on,off {_OPS} --ceiling",
+        f"ggbench expr silu(a*b+c) --size 100M --fusion on,off {_OPS}",
         *(f"ggbench {op} --size 100M {_OPS}" for op in ("silu", "gelu")),
     ],
 }
 
+_ESSENTIAL = "ggbench cupy llvmlite ml_dtypes msgspec numpy psutil pynvml rich scipy typer"
+# What else a command needs, by a word in it. Without these, the check still runs.
+_NEEDED_FOR = {"pytest": ("pytest", "hypothesis"), "torch": ("torch",)}
+_INSTALL_NAMES = {"cupy": "cupy-cuda12x or cupy-cuda13x", "pynvml": "nvidia-ml-py"}
 
-def run(line: str, log: Path) -> str:
-    """Run one command, showing and logging its output, and say how it went."""
-    words = shlex.split(line)
-    if words[0] == "compute-sanitizer" and not shutil.which(words[0]):
-        return "skipped (no compute-sanitizer on PATH)"
-    module = next(n for n, word in enumerate(words) if word in ("ggbench", "pytest"))
-    words[module:module] = [sys.executable, "-m"]
-    environment = os.environ | {"GGBENCH_RESULTS_DIR": str(log.parent / "runs")}
-    print(f"\n$ {line}", flush=True)
-    with (
-        log.open("a", encoding="utf-8") as file,
-        subprocess.Popen(
-            words,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            env=environment,
-        ) as process,
-    ):
-        print(f"\n$ {line}", file=file)
-        for text in process.stdout or []:
-            print(text, end="", flush=True)
-            file.write(text)
-    return "ok" if process.returncode == 0 else f"FAILED (exit {process.returncode})"
+
+def lacking(modules: list[str]) -> str | None:
+    """Which of these are not installed, and what to do about it."""
+    absent = [_INSTALL_NAMES.get(name, name) for name in modules if find_spec(name) is None]
+    if not absent:
+        return None
+    return (
+        f"this Python lacks {', '.join(absent)}. Install {'them' if absent[1:] else 'it'} with "
+        "pip, or let `make gpu-check INSTALL=yes` set up all that is needed."
+    )
+
+
+def obstacle(command: str) -> str | None:
+    words = command.replace(",", " ").split()
+    return lacking([name for word in words for name in _NEEDED_FOR.get(word, ())])
 
 
 def main(parts: list[str]) -> int:
-    if unknown := set(parts) - PARTS.keys():
-        sys.exit(f"There is no part {unknown.pop()!r}. Choose from: {', '.join(PARTS)}.")
-    folder = Path("results", f"gpu-check-{datetime.now(UTC):%Y%m%d-%H%M%S}")
-    folder.mkdir(parents=True)
-    # Without a card every test would skip, and that must not pass for success.
-    first = "ggbench add --backend cuda --size 1K --rounds 1 --no-save"
-    outcomes = {line: run(line, folder / "machine.log") for line in ("ggbench devices", first)}
-    if outcomes[first] == "ok":
-        outcomes |= {
-            line: run(line, folder / f"{part}.log") for part in parts for line in PARTS[part]
-        }
-    summary = "".join(f"{outcome}: {line}\n" for line, outcome in outcomes.items())
-    (folder / "summary.txt").write_text(summary, encoding="utf-8")
-    archive = shutil.make_archive(str(folder), "gztar", folder.parent, folder.name)
-    shutil.rmtree(folder)
-    print(f"\n{summary}\nLogs and runs: {archive}")
-    return int("FAILED" in summary)
+    unknown = [part for part in parts if part not in PARTS]
+    problem = lacking(_ESSENTIAL.split())
+    if unknown:
+        problem = f"there is no part {unknown[0]!r}. Choose from: {', '.join(PARTS)}."
+    if problem:
+        print(f"error: {problem}", file=sys.stderr)
+        return 2
+    from gpu_steps import check_card
+
+    commands = {part: PARTS[part] for part in parts or PARTS}
+    obstacles = {c: why for part in commands.values() for c in part if (why := obstacle(c))}
+    for why in dict.fromkeys(obstacles.values()):
+        print(f"warning: some steps will fail, because {why}", file=sys.stderr)
+    return check_card(commands, obstacles)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or list(PARTS)))
+    sys.exit(main(sys.argv[1:]))

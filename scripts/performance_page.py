@@ -4,16 +4,30 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from gpu_record import Record
+from gpu_targets import OURS, Target, targets, title, vram_excess
+
 from ggbench.records.reading import read_run
 from ggbench.records.run import CaseRecord, Comparison, Run
-from ggbench.reports import machine, names
-from ggbench.reports.layout import MISSING, Column, Table, as_markdown, as_text
+from ggbench.reports import machine
+from ggbench.reports.layout import MISSING, Column, Statements, Table, as_markdown, as_text
 from ggbench.reports.report import RunReport
 from ggbench.units import format_mib, significant, time_unit
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "results/reference"
-PEERS = ("torch", "ggml", "numpy")
+CARDS = REFERENCE / "cards"
+PEERS = ("torch", "cupy", "ggml", "numpy")
+_NO_CARD = (
+    "Every figure is from the CPU. **The CUDA backend has not yet run on hardware**, so there is "
+    "no GPU\nfigure."
+)
+_WITH_CARDS = "Figures from a GPU are under [On a card](#on-a-card). All others are from this CPU:"
+_ABOUT_CARDS = """## On a card
+
+`make gpu-check` measured these, and `make gpu-import ARCHIVE=...` put them in
+`results/reference/cards/`. A case is behind a peer if the peer took less time, unless the verdict
+is `same`. A target is unknown if no case missed it, but some case has no figure."""
 _VERDICT_MARKS = {"same": " (same)", "inconclusive": " (?)"}
 _STUDIES = {
     "equal": "our kernel against itself",
@@ -26,17 +40,19 @@ def load(*prefixes: str) -> list[Run]:
     return [read_run(path) for p in prefixes for path in sorted(REFERENCE.glob(f"{p}*.json"))]
 
 
-def races(runs: Sequence[Run]) -> Iterator[tuple[CaseRecord, dict[str, Comparison]]]:
-    """Each of our cases, with its comparison against each peer."""
+def load_cards(folder: Path = CARDS) -> dict[str, Record]:
+    return {card.name: Record.read(card) for card in sorted(folder.glob("[!.]*")) if card.is_dir()}
+
+
+def races(
+    runs: Sequence[Run], ours: str = "cpu"
+) -> Iterator[tuple[CaseRecord, dict[str, Comparison]]]:
+    """Each of our measured cases, with its comparison against each peer."""
     for run in runs:
         for index, case in enumerate(run.cases):
-            if case.backend == "cpu" and case.fusion is not False:
+            if case.backend == ours and case.status == "ok" and case.fusion is not False:
                 against = (c for c in run.comparisons if c.baseline == index)
-                yield case, {b: c for c in against if (b := run.cases[c.case].backend) != "cpu"}
-
-
-def title(case: CaseRecord) -> str:
-    return f"{names.op_name(case)}, {names.shape_name(case)}"
+                yield case, {b: c for c in against if (b := run.cases[c.case].backend) != ours}
 
 
 def duration(case: CaseRecord) -> str:
@@ -49,8 +65,8 @@ def table(titles: Sequence[str], rows: list[list[str]], text_columns: int) -> st
     return as_markdown([Table(columns, rows)]).rstrip()
 
 
-def speed_table(*prefixes: str) -> str:
-    found = list(races(load(*prefixes)))
+def speed_table(runs: Sequence[Run], ours: str = "cpu") -> str:
+    found = list(races(runs, ours))
     peers = [peer for peer in PEERS if any(peer in against for _, against in found)]
     rows = []
     for case, against in found:
@@ -69,7 +85,7 @@ def speed_table(*prefixes: str) -> str:
 def memory_table() -> str:
     rows = [
         [
-            title(case) + (", in place" if case.inplace else ""),
+            title(case),
             case.dtype,
             *(format_mib(size or 0) for size in (case.planned_bytes, case.host_peak_bytes)),
             str(case.verified),
@@ -79,15 +95,22 @@ def memory_table() -> str:
     return table(["case", "dtype", "tensors (MiB)", "host peak (MiB)", "verified"], rows, 2)
 
 
-def losses() -> str:
+def bullets(lines: list[str]) -> str:
+    return as_markdown([Statements(lines)]).rstrip()
+
+
+def losses(runs: Sequence[Run], ours: str = "cpu") -> str:
+    found = list(races(runs, ours))
+    if not any(against for _, against in found):
+        return "No peer was raced."
     lines = [
-        f"- {title(case)}, {case.dtype}: {peer} takes {significant(c.time_ratio)}x our time "
-        f"({c.verdict})."
-        for case, against in races(load(""))
+        f"{title(case)}, {case.dtype}: {peer} takes {significant(c.time_ratio)}x our time "
+        f"({c.verdict or 'one round'})."
+        for case, against in found
         for peer, c in against.items()
         if c.time_ratio < 1
     ]
-    return "\n".join(lines) or "In these runs no peer took less time than our kernels."
+    return bullets(lines) or "In these runs no peer took less time than our kernels."
 
 
 def study_table() -> str:
@@ -104,7 +127,72 @@ def transcript(name: str) -> str:
     return f"```console\n$ {run.command}\n{as_text(RunReport(run).blocks(for_sharing=False))}```"
 
 
-def page() -> str:
+def vram_table(runs: Sequence[Run]) -> str:
+    rows = [
+        [
+            title(case),
+            case.dtype,
+            format_mib(case.planned_bytes),
+            "unknown" if case.vram_peak_bytes is None else format_mib(case.vram_peak_bytes),
+            MISSING if (excess := vram_excess(case)) is None else f"{excess:+.2%}",
+        ]
+        for run in runs
+        for case in run.cases
+        if case.backend == OURS and case.status == "ok"
+    ]
+    return table(["case", "dtype", "plan (MiB)", "VRAM (MiB)", "over plan"], rows, 2)
+
+
+def target_table(goals: Sequence[Target]) -> str:
+    rows = [[t.name, t.result.lower(), t.count, str(t.worst or MISSING)] for t in goals]
+    return table(["target", "result", "cases", "worst figure"], rows, 4)
+
+
+def card_facts(runs: Sequence[Run]) -> list[str]:
+    """Parts may come from several checks, so a version may have several values."""
+    values: dict[str, dict[str, None]] = {}
+    for run in runs:
+        for name, version in machine.all_versions(run).items():
+            values.setdefault(name, {})[version] = None
+    versions = {name: " and ".join(each) for name, each in values.items()}
+    return [
+        *dict.fromkeys(machine.machine_sentence(run.environment) for run in runs),
+        f"Versions: {machine.versions_text(versions)}.",
+        f"Measured on {', '.join(sorted({str(run.created.date()) for run in runs}))}.",
+        *dict.fromkeys(f"Warning: {warning}" for run in runs for warning in run.warnings),
+    ]
+
+
+def card_section(record: Record) -> str:
+    runs = list(record.runs.values())
+    parts = ", ".join(dict.fromkeys(step.part for step in record.steps))
+    passed = sum(step.outcome.status == "ok" for step in record.steps)
+    troubles = [
+        f"{step.outcome.status}: {step.command}: {'; '.join(step.outcome.reasons)}"
+        for step in record.steps
+        if step.outcome.status != "ok"
+    ]
+    pieces = [
+        "### " + bullets([", ".join(record.card_names)]).removeprefix("- "),
+        bullets(card_facts(runs)),
+        target_table(targets(runs)),
+        "#### Speed",
+        speed_table(runs, OURS),
+        "#### Where we lose",
+        losses(runs, OURS),
+        "#### VRAM",
+        vram_table(runs),
+        "#### Checks",
+        f"Steps that passed: {passed} of {len(record.steps)}. Parts run: {parts}.",
+        bullets(troubles),
+    ]
+    return "\n\n".join(filter(None, pieces))
+
+
+def page(cards: dict[str, Record] | None = None) -> str:
+    """With these cards, or else with those in the reference folder."""
+    cards = load_cards() if cards is None else cards
+    sections = [_ABOUT_CARDS, *(card_section(cards[name]) for name in sorted(cards))]
     main, (demo,) = read_run(REFERENCE / "main.json"), load("demo")
     whole_s = json.loads((REFERENCE / "studies/whole-command.json").read_text())["seconds"]
     versions = {
@@ -117,20 +205,22 @@ def page() -> str:
         (Path(__file__).parent / "performance_template.md")
         .read_text(encoding="utf-8")
         .format(
+            scope=_WITH_CARDS if cards else _NO_CARD,
+            cards="".join(f"\n\n{section}" for section in sections) if cards else "",
             machine=machine.machine_sentence(main.environment),
             versions=machine.versions_text(versions),
-            arithmetic=speed_table("binary", "peers"),
+            arithmetic=speed_table(load("binary", "peers")),
             halving=significant(demo.comparisons[0].time_ratio),
-            sweep=speed_table("sweep-f32", "sweep-f16"),
-            ops=speed_table("ops"),
-            chains=speed_table("fusion", "unary"),
+            sweep=speed_table(load("sweep-f32", "sweep-f16")),
+            ops=speed_table(load("ops")),
+            chains=speed_table(load("fusion", "unary")),
             unfused=" and ".join(
                 f"{significant(c.time_ratio)}x in {fused.cases[c.case].dtype}" for c in savings
             ),
             memory=memory_table(),
             whole_s=significant(whole_s),
             whole_ratio=round(whole_s / (main.cases[0].median_s or 0)),
-            losses=losses(),
+            losses=losses(load("")),
             studies=study_table(),
             builds=transcript("builds"),
         )
