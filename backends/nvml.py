@@ -3,11 +3,12 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import pynvml
 
+from ggbench.backends import limits
 from ggbench.backends.protocol import Device
 
 Answer = TypeVar("Answer")
@@ -28,7 +29,7 @@ class Condition:
     memory_clock_mhz: int | None
     temperature_c: int | None
     throttling: list[str]
-    processes: int | None  # with a compute context, ours included
+    processes: int | None  # with a compute context, ours included; None where that says nothing
 
 
 class Sensor:
@@ -41,34 +42,46 @@ class Sensor:
             self._handle = _ask(pynvml.nvmlDeviceGetHandleByPciBusId, pci_bus_id)
 
     def free_bytes(self) -> int | None:
-        mig_mode = self._ask(pynvml.nvmlDeviceGetMigMode)
-        if mig_mode and mig_mode[0]:  # the figure would be the whole card's, not our slice's
-            return None
-        memory = self._ask(pynvml.nvmlDeviceGetMemoryInfo)
+        memory = self._ask_unless_sliced(pynvml.nvmlDeviceGetMemoryInfo)
         return None if memory is None else int(memory.free)
 
     def condition(self) -> Condition:
         reasons = self._ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons)
         if reasons is None:  # the call's name in older drivers
             reasons = self._ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons) or 0
-        processes = self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses)
         return Condition(
             self._ask(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_SM),
             self._ask(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_MEM),
             self._ask(pynvml.nvmlDeviceGetTemperature, pynvml.NVML_TEMPERATURE_GPU),
             sorted({name for bit, name in _SLOWDOWNS.items() if reasons & bit}),
-            None if processes is None else len(processes),
+            self._processes(),
         )
 
     def is_busy(self) -> bool:
-        use = self._ask(pynvml.nvmlDeviceGetUtilizationRates)
-        return bool(self.condition().processes) or (use is not None and use.gpu > _BUSY_PERCENT)
+        use = self._ask_unless_sliced(pynvml.nvmlDeviceGetUtilizationRates)
+        return bool(self._processes()) or (use is not None and use.gpu > _BUSY_PERCENT)
+
+    def is_exclusive(self) -> bool:
+        mode = self._ask_unless_sliced(pynvml.nvmlDeviceGetComputeMode)
+        return bool(mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
 
     def nominal_bandwidth_gbs(self) -> float | None:
         clock_mhz = self._ask(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_MEM)
-        bus_bits = self._ask(pynvml.nvmlDeviceGetMemoryBusWidth)
+        bus_bits = self._ask_unless_sliced(pynvml.nvmlDeviceGetMemoryBusWidth)
         # Two transfers per clock.
         return 2 * clock_mhz * bus_bits / 8e3 if clock_mhz and bus_bits else None
+
+    def _processes(self) -> int | None:
+        # Windows's display driver lists every desktop program, and under WSL2 none of Windows's.
+        if self._ask(pynvml.nvmlDeviceGetCurrentDriverModel) == pynvml.NVML_DRIVER_WDDM:
+            return None
+        processes = self._ask_unless_sliced(pynvml.nvmlDeviceGetComputeRunningProcesses)
+        return None if processes is None else len(processes)
+
+    def _ask_unless_sliced(self, query: Callable[..., Any]) -> Any:
+        """Under MIG the answer would be the whole card's, not our slice's."""
+        mig_mode = self._ask(pynvml.nvmlDeviceGetMigMode)
+        return None if mig_mode and mig_mode[0] else self._ask(query)
 
     def _ask(self, query: Callable[..., Any], *arguments: object) -> Any:
         return None if self._handle is None else _ask(query, self._handle, *arguments)
@@ -77,25 +90,45 @@ class Sensor:
 def card_device(
     device_id: str,
     name: str,
+    *,
     pci_bus_id: str | None,
     total_bytes: int,
     cache_bytes: int | None,
-    own_free_bytes: Callable[[], int],
+    integrated: bool,
+    own_free_bytes: Callable[[], int | None],
 ) -> Device:
-    """`own_free_bytes` is asked only if NVML cannot answer, because it makes a context."""
+    """`own_free_bytes` is asked only if nothing else can answer, because it makes a context."""
     sensor = Sensor(pci_bus_id)
-    busy, free_bytes = sensor.is_busy(), sensor.free_bytes()
-    return Device(
+    device = Device(
         id=device_id,
         name=name,
         is_card=True,
         total_bytes=total_bytes,
-        free_bytes=own_free_bytes() if free_bytes is None else free_bytes,
         cache_bytes=cache_bytes,
         pci_bus_id=pci_bus_id,
-        busy=busy,
+        busy=sensor.is_busy(),
         nominal_bandwidth_gbs=sensor.nominal_bandwidth_gbs(),
+        shares_host_memory=integrated,
     )
+    meter = outside_meter(device, sensor)
+    return replace(
+        device,
+        free_bytes=meter.free_bytes() if meter else own_free_bytes(),
+        exclusive=device.is_cuda and sensor.is_exclusive(),
+    )
+
+
+@dataclass(frozen=True)
+class Meter:
+    source: str
+    free_bytes: Callable[[], int | None]
+
+
+def outside_meter(device: Device, sensor: Sensor) -> Meter | None:
+    """A card's free memory, where something knows it better than the library that drives it."""
+    if device.shares_host_memory and device.is_cuda:  # CUDA counts the page cache as used
+        return Meter("the host's available memory", lambda: limits.host_memory().available_bytes)
+    return None if sensor.free_bytes() is None else Meter("NVML", sensor.free_bytes)
 
 
 @functools.cache

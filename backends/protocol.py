@@ -15,9 +15,10 @@ from ggbench.ops.tolerance import Tolerance
 
 Step: TypeAlias = Callable[[], object]
 
-# Fills a result before a run, 16 bits at a time. In each dtype it is a NaN that no arithmetic
-# produces. All ones would not do: torch's vector code writes its NaNs so.
-POISON = 0xFFEA
+# These fill a result before a run, 16 bits at a time, and are NaNs in each dtype. A kernel's own
+# NaN may equal either, but only what it never writes follows from one to the other.
+POISONS = 0xFFEA, 0x7FD5
+_LARGEST_CARD_CACHE_BYTES = 256 << 20
 
 
 class UnavailableError(RuntimeError):
@@ -28,13 +29,23 @@ class UnavailableError(RuntimeError):
 class Device:
     id: str  # what --device takes
     name: str
-    is_card: bool = False  # whether it has memory of its own
+    is_card: bool = False
     total_bytes: int | None = None
     free_bytes: int | None = None
     cache_bytes: int | None = None  # a card's L2
     pci_bus_id: str | None = None
     busy: bool = False  # whether another process is computing on it
     nominal_bandwidth_gbs: float | None = None
+    shares_host_memory: bool = False  # an integrated card
+    exclusive: bool = False  # only one process at a time may have a context
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.id.startswith("cuda:")
+
+    @property
+    def cache_bytes_at_most(self) -> int:
+        return self.cache_bytes or _LARGEST_CARD_CACHE_BYTES
 
     @property
     def ordinal(self) -> int:
@@ -72,7 +83,7 @@ class Card(ABC):
     @staticmethod
     def flush_bytes(device: Device) -> int:
         """At least L2's size, and enough that writing it takes longer than queueing the write."""
-        return max(device.cache_bytes or 0, 64 << 20)
+        return max(device.cache_bytes_at_most, 64 << 20)
 
     @abstractmethod
     def free_bytes(self) -> int:

@@ -43,6 +43,8 @@ def physical_cores() -> int:
     if sys.platform == "linux":
         siblings = [_read(cpu / "topology/thread_siblings_list") or cpu for cpu in _usable_cpus()]
         return len(set(siblings))
+    if sys.platform == "darwin" and (fast_cores := _sysctl("hw.perflevel0.physicalcpu")):
+        return int(fast_cores)  # a share for an efficiency core would finish last
     return psutil.cpu_count(logical=False) or 1
 
 
@@ -54,12 +56,7 @@ def logical_cpus() -> int:
 def caches() -> list[Cache]:
     """The data caches, nearest first. Empty where the system does not tell, as on Windows."""
     if sys.platform == "darwin":
-        sizes = [_sysctl(f"hw.{name}cachesize") for name in ("l1d", "l2", "l3")]
-        return [
-            Cache(level, int(size), physical_cores() if level == 1 else 1)
-            for level, size in enumerate(sizes, 1)
-            if size not in ("", "0")
-        ]
+        return _mac_caches()
     levels: dict[int, dict[str, int]] = {}
     for cpu in _usable_cpus():
         for index in cpu.glob("cache/index*"):
@@ -122,6 +119,13 @@ def search_path_preferring(library: Path) -> dict[str, str]:
     folders = os.environ[variable].split(os.pathsep)
     mended = (str(library.parent) if any(Path(f).glob(pattern)) else f for f in folders)
     return {variable: os.pathsep.join(mended)}
+
+
+def load_library(path: Path) -> ctypes.CDLL:
+    if sys.platform == "win32":  # Python does not search PATH for the DLLs that this one needs
+        for folder in _cuda_folders():
+            os.add_dll_directory(folder)
+    return ctypes.CDLL(str(path))
 
 
 def cuda_driver() -> ctypes.CDLL:
@@ -198,6 +202,24 @@ def die_with_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def _mac_caches() -> list[Cache]:
+    """On Apple silicon the plain names describe the efficiency cores."""
+    group = "hw.perflevel0" if _sysctl("hw.perflevel0.l2cachesize") else "hw"
+    cores, found = physical_cores(), []
+    for level, name in enumerate(("l1d", "l2", "l3"), 1):
+        sharers = 1 if level == 1 else int(_sysctl(f"{group}.cpusper{name}") or cores)
+        if size_bytes := int(_sysctl(f"{group}.{name}cachesize") or 0):
+            found.append(Cache(level, size_bytes, -(-cores // sharers)))
+    return found
+
+
+def _cuda_folders() -> list[Path]:
+    toolkit = os.environ.get("CUDA_PATH")
+    folders = [Path(toolkit, "bin"), Path(toolkit, "bin/x64")] if toolkit else []
+    folders += [path for path in map(Path, os.get_exec_path()) if any(path.glob("cudart64*.dll"))]
+    return [folder.absolute() for folder in folders if folder.is_dir()]
 
 
 def _usable_cpus() -> list[Path]:

@@ -10,6 +10,8 @@ import numpy as np
 
 from ggbench.backends import registry
 from ggbench.backends.ggml.backend import GgmlBackend
+from ggbench.backends.ggml.library import Library
+from ggbench.backends.ggml.locate import find_library
 from ggbench.backends.peers.numpy_peer import NumpyBackend, NumpyProgram
 
 
@@ -67,6 +69,16 @@ class RecklessGgml(GgmlBackend):
         return None
 
 
+class VulkanOnACard(GgmlBackend):
+    """Its Vulkan device has the PCI id that the library `props.so` gives."""
+
+    def __init__(self):
+        get_props = ctypes.CDLL("./props.so").get_props
+        get_props.argtypes = [ctypes.c_void_p] * 2
+        Library.backend_dev_get_props = get_props
+        super().__init__(str(find_library(Path(os.environ["GGBENCH_TEST_VULKAN_GGML"]))))
+
+
 class Raises(Faulty):
     def fault(self, correct, result):
         raise ZeroDivisionError("no lanes")
@@ -110,7 +122,7 @@ class Refuses(NumpyBackend):
 
 ENTRIES = [
     registry.Entry(kind.__name__.lower(), f"tests.fakes:{kind.__name__}")
-    for kind in (*Faulty.__subclasses__(), Refuses, RecklessGgml)
+    for kind in (*Faulty.__subclasses__(), Refuses, RecklessGgml, VulkanOnACard)
 ] + [registry.Entry("absent", "no_such_package:Backend", extra="absent")]
 
 if __name__ == "__main__":

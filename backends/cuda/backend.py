@@ -6,7 +6,12 @@ import numpy as np
 
 from ggbench.backends.cuda import source
 from ggbench.backends.cuda.kernels import generate
-from ggbench.backends.cuda.runtime import CupyBasedBackend, CupyBasedProgram
+from ggbench.backends.cuda.runtime import (
+    CupyBasedBackend,
+    CupyBasedProgram,
+    architectures,
+    load_cupy,
+)
 from ggbench.backends.protocol import Device, Program, in_sequence
 from ggbench.ops.planner import Plan
 
@@ -21,11 +26,11 @@ class CudaProgram(CupyBasedProgram):
         super().__init__(plan, device)
         cuda = self.card.cuda
         self._kernels = generate(plan.graph)
-        binary, _ = cuda.compiler.compile_using_nvrtc(
-            source.module_text(self._kernels), source.OPTIONS, cache_in_memory=True
-        )
+        self._text = source.module_text(self._kernels)
+        own, self._known = architectures(load_cupy(), device.ordinal)
         self._module = cuda.Module()
-        self._module.load(binary)
+        # Machine code would not load on a card newer than NVRTC, but its driver compiles PTX.
+        self._module.load(_compile(self._text, self._known, machine_code=own == self._known))
         self._functions = [self._module.get_function(kernel.name) for kernel in self._kernels]
 
     def allocate(self) -> None:
@@ -39,18 +44,23 @@ class CudaProgram(CupyBasedProgram):
         self.run = in_sequence(steps)
 
     def listings(self) -> dict[str, str]:
-        text = source.module_text(self._kernels)
-        return {"cu": text, "ptx": compile_to_ptx(text, self.card.cuda.Device().compute_capability)}
+        return {"cu": self._text, "ptx": compile_to_ptx(self._text, str(self._known))}
 
 
 def compile_to_ptx(text: str, architecture: str) -> str:
     """Needs NVRTC, but no driver. `architecture` is a compute capability, such as "86"."""
+    return _compile(text, architecture, machine_code=False).decode()
+
+
+def _compile(text: str, architecture: object, machine_code: bool) -> bytes:
     from cupy_backends.cuda.libs import nvrtc
 
     program = nvrtc.createProgram(text, "kernels.cu", (), ())
     try:
-        nvrtc.compileProgram(program, (*source.OPTIONS, f"-arch=sm_{architecture}"))
-        return str(nvrtc.getPTX(program).decode())
+        target = f"-arch={'sm' if machine_code else 'compute'}_{architecture}"
+        nvrtc.compileProgram(program, (*source.OPTIONS, target))
+        compiled: bytes = (nvrtc.getCUBIN if machine_code else nvrtc.getPTX)(program)
+        return compiled
     except nvrtc.NVRTCError as error:
         raise RuntimeError(nvrtc.getProgramLog(program)) from error
     finally:

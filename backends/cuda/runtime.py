@@ -1,7 +1,8 @@
 """Cards, their memory and their clock, through CuPy. Shared by our kernels and the CuPy peer."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,14 @@ from ggbench.backends import nvml
 from ggbench.backends.protocol import Backend, Card, Device, Program, UnavailableError
 from ggbench.backends.registry import install_command
 from ggbench.ops.dtypes import Array
+from ggbench.ops.graph import Graph
 from ggbench.ops.planner import Plan
 from ggbench.ops.tensors import Tensor
 
 _OUT_OF_MEMORY, _DRIVER_TOO_OLD, _NO_DEVICE = 2, 35, 100
 # This one runs on every driver from CUDA 12 on, and on cards that CUDA 13 dropped.
 _INSTALL = install_command("cuda12")
+_TOO_OLD = f"the card is too old for this CUDA's compiler. {_INSTALL}"
 
 
 @functools.cache
@@ -38,12 +41,30 @@ def load_cupy() -> Any:
         cupy.cuda.nvrtc.getVersion()
     except (RuntimeError, OSError) as error:
         raise UnavailableError(f"CuPy cannot find the NVRTC compiler. {_INSTALL}") from error
-    cards = map(cupy.cuda.Device, range(runtime.getDeviceCount()))
-    if max(int(card.compute_capability) for card in cards) < min(
-        cupy.cuda.nvrtc.getSupportedArchs()
-    ):
-        raise UnavailableError(f"the card is too old for this CUDA's compiler. {_INSTALL}")
+    if not any(architectures(cupy, number)[1] for number in range(runtime.getDeviceCount())):
+        raise UnavailableError(_TOO_OLD)
     return cupy
+
+
+def architectures(cupy: Any, ordinal: int) -> tuple[int, int | None]:
+    """A card's own, such as 86, and the newest up to that one which NVRTC knows."""
+    # Device.compute_capability would make contexts.
+    properties = cupy.cuda.runtime.getDeviceProperties(ordinal)
+    own = 10 * properties["major"] + properties["minor"]
+    return own, max((n for n in cupy.cuda.nvrtc.getSupportedArchs() if n <= own), default=None)
+
+
+@contextmanager
+def using(ordinal: int) -> Iterator[None]:
+    """Choosing a card makes a context on it, so go back only to one that the caller was using."""
+    cuda = load_cupy().cuda
+    callers = cuda.runtime.getDevice() if cuda.driver.ctxGetCurrent() else None
+    cuda.runtime.setDevice(ordinal)
+    try:
+        yield
+    finally:
+        if callers is not None:
+            cuda.runtime.setDevice(callers)
 
 
 def _explain(error: Any, driver: int) -> str:
@@ -76,16 +97,26 @@ class CupyBasedBackend(Backend):
             "driver": nvml.driver_version() or "unknown",
         }
 
+    def unsupported(self, graph: Graph, device: Device) -> str | None:
+        return None if architectures(load_cupy(), device.ordinal)[1] else _TOO_OLD
+
     def _device(self, number: int) -> Device:
-        cuda = load_cupy().cuda
-        properties, device = cuda.runtime.getDeviceProperties(number), cuda.Device(number)
+        runtime = load_cupy().cuda.runtime
+        properties = runtime.getDeviceProperties(number)
+
+        def own_free_bytes() -> int | None:
+            with suppress(runtime.CUDARuntimeError), using(number):  # no room for a context
+                return int(runtime.memGetInfo()[0])
+            return None
+
         return nvml.card_device(
             f"cuda:{number}",
             properties["name"].decode(),
-            device.pci_bus_id,
-            properties["totalGlobalMem"],
-            properties["l2CacheSize"],
-            lambda: int(device.mem_info[0]),
+            pci_bus_id=runtime.deviceGetPCIBusId(number),
+            total_bytes=properties["totalGlobalMem"],
+            cache_bytes=properties["l2CacheSize"],
+            integrated=bool(properties["integrated"]),
+            own_free_bytes=own_free_bytes,
         )
 
 
@@ -95,7 +126,6 @@ class CupyCard(Card):
     def __init__(self, device: Device) -> None:
         self.cuda = load_cupy().cuda
         self.runtime = self.cuda.runtime
-        self.cuda.Device(device.ordinal).use()
         self._flush_bytes = self.flush_bytes(device)
         self._flush_buffer = self.allocate(self._flush_bytes)
         self._events = self.cuda.Event(), self.cuda.Event()
@@ -128,7 +158,8 @@ class CupyBasedProgram(Program):
     card: CupyCard
 
     def __init__(self, plan: Plan, device: Device) -> None:
-        self._callers_device = load_cupy().cuda.Device()
+        self._on_card = ExitStack()
+        self._on_card.enter_context(using(device.ordinal))
         self.plan, self.card = plan, CupyCard(device)
         self.memory: Any = None
         self._runtime = self.card.runtime
@@ -142,7 +173,7 @@ class CupyBasedProgram(Program):
 
     def close(self) -> None:
         super().close()
-        self._callers_device.use()
+        self._on_card.close()
 
     def address(self, tensor: Tensor, start: int = 0) -> int:
         return int(self.memory.ptr) + self.plan.offset(tensor) + start * tensor.dtype.itemsize

@@ -22,7 +22,7 @@ from ggbench.ops.pooling import Pool
 from ggbench.ops.tensors import Tensor
 from ggbench.ops.tolerance import Tolerance
 
-_CPU, _GPU = 0, 1  # ggml's device types; the others are integrated cards and accelerators
+_CPU, _GPU, _INTEGRATED = 0, 1, 2  # ggml's device types; the others are accelerators
 _ROWLESS_WARNING_ELEMENTS = 1 << 16
 
 
@@ -53,7 +53,7 @@ class GgmlBackend(Backend):
         return [self._library.path, *(f for f in self._files if not f.samefile(self._library.path))]
 
     def unsupported(self, graph: Graph, device: Device) -> str | None:
-        limits = (mapping.known_limit(node, not device.is_card) for node in graph.nodes)
+        limits = (mapping.known_limit(node, device) for node in graph.nodes)
         if reason := next(filter(None, limits), None):
             return reason
         with closing(mapping.GgmlGraph(self._library, graph)) as built:
@@ -66,8 +66,10 @@ class GgmlBackend(Backend):
         return None
 
     def special_values_differ(self, graph: Graph, device: Device) -> str | None:
+        if device.is_cuda:
+            return "ggml's CUDA kernels are built with fast maths, which flushes subnormals"
         if device.is_card:
-            return "ggml's card kernels are built with fast maths, which flushes subnormals"
+            return f"ggml's shaders on {device.id} need not keep subnormals, infinities or NaN"
         return next(filter(None, map(mapping.special_values_differ, graph.nodes)), None)
 
     def advice(self, graph: Graph, device: Device, threads: int) -> str | None:
@@ -102,24 +104,42 @@ class GgmlBackend(Backend):
             f(handle).decode() for f in (library.backend_dev_name, library.backend_dev_description)
         )
         if cuda := re.fullmatch(r"CUDA(\d+)", name):
-            ordinal, free_bytes = int(cuda[1]), lambda: _memory(library, handle)[0]
-            return nvml.card_device(
-                f"cuda:{ordinal}", description, *_cuda_facts(ordinal), free_bytes
-            )
-        free, total = _memory(library, handle)
-        return Device(name, description, True, total, free) if total else Device(name, description)
+            return _cuda_device(int(cuda[1]), description, lambda: _memory(library, handle)[0])
+        free_bytes, total_bytes = _memory(library, handle)
+        if not total_bytes:
+            return Device(name, description)
+        # Metal calls Apple's chips cards of their own.
+        integrated = library.backend_dev_type(handle) == _INTEGRATED or "Apple" in description
+        return nvml.card_device(
+            name,
+            description,
+            pci_bus_id=library.pci_bus_id(handle),
+            total_bytes=total_bytes,
+            cache_bytes=None,
+            integrated=integrated,
+            own_free_bytes=lambda: free_bytes,
+        )
 
 
-def _cuda_facts(ordinal: int) -> tuple[str | None, int, int | None]:
-    """PCI id, memory and L2 size. Asking ggml would open a context on every card."""
-    driver, l2_size_attribute = system.cuda_driver(), 38
-    card, cache_bytes, total_bytes = ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
-    pci_bus_id = ctypes.create_string_buffer(32)
+def _cuda_device(ordinal: int, name: str, own_free_bytes: Callable[[], int]) -> Device:
+    """From the driver: asking ggml would open a context on every card."""
+    driver, integrated_attribute, l2_size_attribute = system.cuda_driver(), 18, 38
+    card, integrated, cache_bytes = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    total_bytes, pci_bus_id = ctypes.c_size_t(), ctypes.create_string_buffer(32)
     driver.cuDeviceGet(ctypes.byref(card), ordinal)
     driver.cuDeviceGetPCIBusId(pci_bus_id, len(pci_bus_id), card)
     driver.cuDeviceTotalMem_v2(ctypes.byref(total_bytes), card)
+    driver.cuDeviceGetAttribute(ctypes.byref(integrated), integrated_attribute, card)
     driver.cuDeviceGetAttribute(ctypes.byref(cache_bytes), l2_size_attribute, card)
-    return pci_bus_id.value.decode() or None, total_bytes.value, cache_bytes.value or None
+    return nvml.card_device(
+        f"cuda:{ordinal}",
+        name,
+        pci_bus_id=pci_bus_id.value.decode() or None,
+        total_bytes=total_bytes.value,
+        cache_bytes=cache_bytes.value or None,
+        integrated=bool(integrated.value),
+        own_free_bytes=own_free_bytes,
+    )
 
 
 def _memory(library: Library, device: int) -> tuple[int, int]:
@@ -133,19 +153,32 @@ class GgmlCard(Card):
     has_events = False  # ggml's carry no time
 
     def __init__(self, library: Library, handle: int, device: Device) -> None:
-        self._library, self._handle = library, handle
-        kind = library.backend_dev_buffer_type(handle)
-        self._flush_buffer = library.backend_buft_alloc_buffer(kind, self.flush_bytes(device))
+        self._library, self._handle, self._device = library, handle, device
+        self._flush_buffer: int | None = None
 
     def free_bytes(self) -> int:
         return _memory(self._library, self._handle)[0]
 
     def flush_cache(self) -> None:
-        self._library.backend_buffer_clear(self._flush_buffer, 0)
+        library = self._library
+        if not self._flush_buffer:
+            kind, size = (
+                library.backend_dev_buffer_type(self._handle),
+                self.flush_bytes(self._device),
+            )
+            self._flush_buffer = library.backend_buft_alloc_buffer(kind, size)
+        if not self._flush_buffer:
+            raise MemoryError("ggml could not allocate the buffer that flushes the cache")
+        library.backend_buffer_clear(self._flush_buffer, 0)
+
+    def close(self) -> None:
+        if self._flush_buffer:
+            self._library.backend_buffer_free(self._flush_buffer)
 
 
 class GgmlProgram(Program):
     follows_plan = False
+    card: GgmlCard | None
 
     def __init__(
         self, library: Library, handle: int, device: Device, plan: Plan, threads: int
@@ -195,6 +228,8 @@ class GgmlProgram(Program):
 
     def close(self) -> None:
         self.release()
+        if self.card:
+            self.card.close()
         self._library.backend_free(self._backend)
 
     def _transfer(

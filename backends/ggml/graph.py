@@ -1,6 +1,7 @@
 """Our graph in ggml's own ops, and what ggml cannot do."""
 
 from ggbench.backends.ggml.library import TYPE_CODES, InitParams, Library
+from ggbench.backends.protocol import Device
 from ggbench.ops.describe import permutation
 from ggbench.ops.dtypes import DType
 from ggbench.ops.elementwise import Elementwise
@@ -71,9 +72,11 @@ class GgmlGraph:
         return int(self._library.permute(self._context, stored, *permutation(tensor)))
 
 
-def known_limit(node: Tensor, on_cpu: bool) -> str | None:
+def known_limit(node: Tensor, device: Device) -> str | None:
     """What `supports_op` admits but ggml then aborts on or misreads."""
-    op, first = op_of(node), node.sources[0]
+    op, first, on_cpu = op_of(node), node.sources[0], not device.is_card
+    if device.is_cuda and (reason := _cuda_limit(node)):
+        return reason
     if isinstance(op, Pool):
         if first.dtype is DType.BF16:
             return "ggml's pools read bf16 as f16"
@@ -91,8 +94,27 @@ def known_limit(node: Tensor, on_cpu: bool) -> str | None:
         return f"ggml's CPU does not combine {main.dtype} with {tiles[0].dtype}"
     if on_cpu and main.strides[0] != 1:
         return "ggml's CPU needs the first operand's rows contiguous"
+    if not tiles and op.name not in ("sqr", "sqrt", "log") and main.strides[0] != 1:
+        return "ggml's unary ops need contiguous rows"
     if on_cpu and op.name in ("silu", "gelu") and main.dtype is DType.BF16:
         return f"ggml's CPU has no {op.name} of bf16"
+    return None
+
+
+def _cuda_limit(node: Tensor) -> str | None:
+    name, (first, *others) = op_of(node).name, node.sources
+    if name == "pool2d" and first.dtype is DType.F16:
+        return "ggml's CUDA pools take only f32"
+    if isinstance(node.op, TimestepEmbedding) and first.elements > 65535:
+        return "ggml's CUDA takes at most 65,535 timesteps"
+    if not isinstance(node.op, Elementwise):
+        return None
+    if not others and first.dtype is DType.BF16:
+        return "ggml's CUDA has no unary ops of bf16"
+    if not others and not first.is_contiguous:
+        return "ggml's CUDA has no unary ops of a view"
+    if node.dtype is DType.F32 and any(source.dtype is DType.F16 for source in node.sources):
+        return "ggml's CUDA does not combine f32 with f16"
     return None
 
 

@@ -1,6 +1,6 @@
 """Loads one build of ggml, and declares the functions that we call.
 
-Only functions are used, and one struct passed by value: other layouts change between versions.
+Structs are avoided where a function will do, because their layouts change between versions.
 """
 
 import ctypes
@@ -25,6 +25,20 @@ class InitParams(ctypes.Structure):
 
 class _Feature(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("value", c_char_p))
+
+
+class _DeviceProperties(ctypes.Structure):
+    """Releases without `device_id` end just before it, and leave it null."""
+
+    _fields_ = (
+        ("name", c_char_p),
+        ("description", c_char_p),
+        ("memory_free", c_size_t),
+        ("memory_total", c_size_t),
+        ("type", c_int),
+        ("device_id", c_char_p),
+        ("room_for_the_rest", ctypes.c_char * 512),
+    )
 
 
 _P = c_void_p
@@ -73,7 +87,7 @@ class Library:
         try:
             # By path and first, because a moved build tree still names its old folder.
             parts = [*self._own("ggml-base"), *self._linked_backends(), path]
-            self._handles = [ctypes.CDLL(str(part)) for part in parts]
+            self._handles = [system.load_library(part) for part in parts]
             if not self.backend_dev_count():
                 self._load_modules()
             names = {dtype: self.type_name(code).decode() for dtype, code in TYPE_CODES.items()}
@@ -116,6 +130,12 @@ class Library:
             value = feature.value.decode()
             found.append(feature.name.decode() + ("" if value == "1" else f"={value}"))
         return found
+
+    def pci_bus_id(self, device: int) -> str | None:
+        properties = _DeviceProperties()
+        self.backend_dev_get_props(device, ctypes.addressof(properties))
+        text = (properties.device_id or b"").decode(errors="replace")
+        return text if re.fullmatch(r"[0-9a-f]+:[0-9a-f]{2}:[0-9a-f]{2}\.\d", text, re.I) else None
 
     def _own(self, name: str) -> list[Path]:
         return libraries_below(self.path.parent, name)[:1]

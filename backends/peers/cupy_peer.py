@@ -1,8 +1,14 @@
 """CuPy's stock ufuncs as a peer."""
 
+import os
 from typing import Any
 
-from ggbench.backends.cuda.runtime import CupyBasedBackend, CupyBasedProgram, load_cupy
+from ggbench.backends.cuda.runtime import (
+    CupyBasedBackend,
+    CupyBasedProgram,
+    architectures,
+    load_cupy,
+)
 from ggbench.backends.peers import ufuncs
 from ggbench.backends.peers.layout import ArrayProgram, Layout
 from ggbench.backends.protocol import Device, Program, in_sequence
@@ -14,7 +20,13 @@ from ggbench.ops.tolerance import Tolerance
 
 class CupyBackend(CupyBasedBackend):
     def unsupported(self, graph: Graph, device: Device) -> str | None:
-        return ufuncs.unsupported("CuPy", graph)
+        own, known = architectures(load_cupy(), device.ordinal)
+        if known and own // 10 > known // 10 and os.environ.get("CUPY_COMPILE_WITH_PTX") != "1":
+            return (
+                "the card is newer than this CUDA's compiler, so CuPy's own kernels would not "
+                "load. Upgrade NVRTC, or set CUPY_COMPILE_WITH_PTX=1."
+            )
+        return super().unsupported(graph, device) or ufuncs.unsupported("CuPy", graph)
 
     def special_values_differ(self, graph: Graph, device: Device) -> str | None:
         return "CuPy compiles its kernels to flush subnormals to zero"

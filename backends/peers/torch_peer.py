@@ -9,7 +9,7 @@ from ggbench.backends import nvml
 from ggbench.backends.host import HostProgram, host_device
 from ggbench.backends.peers import torch_ops
 from ggbench.backends.peers.layout import ArrayProgram, Layout
-from ggbench.backends.protocol import POISON, Backend, Card, Device, Program, in_sequence
+from ggbench.backends.protocol import POISONS, Backend, Card, Device, Program, in_sequence
 from ggbench.backends.racing import fastest
 from ggbench.ops.dtypes import Array, DType, bits
 from ggbench.ops.graph import Graph
@@ -47,10 +47,11 @@ def _card_device(number: int) -> Device:
     return nvml.card_device(
         f"cuda:{number}",
         card.name,
-        f"{card.pci_domain_id:04X}:{card.pci_bus_id:02X}:{card.pci_device_id:02X}.0",
-        card.total_memory,
-        card.L2_cache_size,
-        lambda: int(torch.cuda.mem_get_info(number)[0]),
+        pci_bus_id=f"{card.pci_domain_id:04X}:{card.pci_bus_id:02X}:{card.pci_device_id:02X}.0",
+        total_bytes=card.total_memory,
+        cache_bytes=card.L2_cache_size,
+        integrated=bool(card.is_integrated),
+        own_free_bytes=lambda: int(torch.cuda.mem_get_info(number)[0]),
     )
 
 
@@ -91,7 +92,8 @@ class _TorchSteps(ArrayProgram):
         if dtype is tensor.dtype:
             return stored
         widened = stored.astype(np.float32)
-        bits(widened)[bits(stored) == POISON] = POISON << 16 | POISON  # poison stays poison
+        for poison in POISONS:  # it stays poison
+            bits(widened)[bits(stored) == poison] = poison << 16 | poison
         return widened
 
     def memory(self, tensor: Tensor, start: int, count: int, dtype: DType) -> torch.Tensor:

@@ -55,12 +55,14 @@ def read_experiment(cases: list[Case], options: MethodOptions, command: str) -> 
     return Experiment(cases, settings, options.label, command, baseline)
 
 
+def ggml_builds(texts: Sequence[str] | None) -> list[Entry]:
+    named = _named_paths("--ggml-lib", texts, "old=build")
+    return [registry.ggml_build(name, str(find_library(path))) for name, path in named]
+
+
 def _entries(options: CaseOptions) -> list[Entry | None]:
     """The backends, with `ggml` standing for each named build, and then the users' kernels."""
-    builds = [
-        registry.ggml_build(name, str(find_library(path)))
-        for name, path in _named_paths("--ggml-lib", options.ggml_lib, "old=build")
-    ]
+    builds = ggml_builds(options.ggml_lib)
     kernels = _named_paths("--kernel-file", options.kernel_file, "mine=kernel.py")
     default = "ggml" if builds else "cpu" if kernels else registry.AUTO
     chosen = [

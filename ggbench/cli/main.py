@@ -54,7 +54,7 @@ for _name, _command, _without, _examples in (
     ),
     ("suite", op_commands.suite, ("b_shape", "input"), ["quick", "llm --backend cpu,ggml"]),
     ("check", check, (), ["", "--backend torch --op pool1d,pool2d", "--ggml-lib new=build"]),
-    ("devices", devices, (), ["--json"]),
+    ("devices", devices, (), ["--json", "--ggml-lib new=build"]),
     ("list", run_commands.list_runs, (), ["--op add --dtype f16"]),
     ("show", run_commands.show, (), ["latest --format markdown", "--plot run.png"]),
     ("compare", run_commands.compare, (), ["", "old new --fail-if-slower 5%"]),

@@ -1,6 +1,6 @@
 """Watches a card during one round: its memory while we set up, its condition while we time."""
 
-from ggbench.backends.nvml import Condition, Sensor
+from ggbench.backends.nvml import Condition, Meter, Sensor, outside_meter
 from ggbench.backends.protocol import Device, Program
 from ggbench.records.run import CardRound
 
@@ -10,16 +10,17 @@ class CardWatch:
 
     def __init__(self, device: Device) -> None:
         self._sensor = Sensor(device.pci_bus_id)
-        self._free_without_context = self._sensor.free_bytes()
+        self._outside = outside_meter(device, self._sensor)
+        self._free_without_context = self._outside.free_bytes() if self._outside else None
         self._conditions: list[Condition] = []
 
     def take_baseline(self, program: Program) -> None:
         """Libraries load kernels on first use, so rehearse once and give the memory back."""
         assert program.card
-        self._card = program.card
+        self._meter = self._outside or Meter(program.card.source, program.card.free_bytes)
         program.allocate()
         program.run()
-        self._card.flush_cache()
+        program.card.flush_cache()
         program.synchronize()
         program.release()
         self._baseline = self._least_free = self._free_bytes()
@@ -38,7 +39,7 @@ class CardWatch:
         before = self._free_without_context
         return CardRound(
             vram_peak_bytes=self._baseline - self._least_free,
-            vram_source=self._card.source if before is None else "NVML",
+            vram_source=self._meter.source,
             context_bytes=None if before is None else max(0, before - self._baseline),
             sm_clock_mhz=min(known("sm_clock_mhz"), default=None),
             memory_clock_mhz=min(known("memory_clock_mhz"), default=None),
@@ -49,5 +50,6 @@ class CardWatch:
         )
 
     def _free_bytes(self) -> int:
-        free_bytes = self._sensor.free_bytes()
-        return self._card.free_bytes() if free_bytes is None else free_bytes
+        if (free_bytes := self._meter.free_bytes()) is None:
+            raise RuntimeError(f"{self._meter.source} stopped answering. Check nvidia-smi.")
+        return free_bytes

@@ -23,7 +23,7 @@ def copies_for(placements: Sequence[Placement]) -> dict[int, Case]:
         if placement.refusal or (device := placement.device) is None:
             continue
         elements = max(1, placement.case.plan.size_bytes // 8)  # of f32, read and written
-        entry = registry.CUDA_COPY if device.id.startswith("cuda") else registry.CPU_COPY
+        entry = registry.CUDA_COPY if device.is_cuda else registry.CPU_COPY
         copy = Case(Graph.of(cont(tensor("f32", [elements]))), entry, device.id, placement.threads)
         if device.id == "cpu" or entry is registry.CUDA_COPY:
             key = placement.case.work, device.id, placement.threads, elements

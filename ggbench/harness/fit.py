@@ -28,7 +28,7 @@ class Budget:
 
     def fits(self, placements: Sequence[Placement]) -> bool:
         """Whether these can be alive together."""
-        return self._shortage(placements) is None
+        return not exclusive_clash(placements) and self._shortage(placements) is None
 
     def admit(self, placement: Placement) -> Placement:
         """The same placement, refused if it does not fit even alone."""
@@ -44,7 +44,7 @@ class Budget:
             where = "of memory is available"
         reason = f"needs {format_mib(shortage.need_bytes)} MiB"
         advice = "Free some memory."
-        if on_host != placement.device.is_card:
+        if on_host != placement.device.is_card or placement.device.shares_host_memory:
             reason += (
                 f" ({format_mib(placement.case.plan.size_bytes)} MiB of tensors, plus headroom)"
             )
@@ -56,15 +56,22 @@ class Budget:
         needs: Counter[str] = Counter()
         available = {_HOST: self.host.available_bytes}
         for placement in placements:
-            device, memory = placement.device, _HOST
+            device, need = placement.device, _tensor_need(placement)
             needs[_HOST] += placement.entry.process_mib * MIB
             if device and device.is_card:
-                memory = device.identity
-                available[memory] = device.free_bytes or 0
-                needs.update({_HOST: _CONTEXT_BYTES, memory: _CONTEXT_BYTES})
-            needs[memory] += _tensor_need(placement)
+                available[device.identity] = device.free_bytes or 0
+                needs[device.identity] += need + _CONTEXT_BYTES
+                needs[_HOST] += _CONTEXT_BYTES + (need if device.shares_host_memory else 0)
+            else:
+                needs[_HOST] += need
         short = (memory for memory in needs if needs[memory] > available[memory])
         return next((_Shortage(memory, needs[memory], available[memory]) for memory in short), None)
+
+
+def exclusive_clash(placements: Sequence[Placement]) -> str | None:
+    """The id of a card that several of these need, and that serves one process at a time."""
+    users = Counter(p.device.id for p in placements if p.device and p.device.exclusive)
+    return next((card for card, count in users.items() if count > 1), None)
 
 
 def _tensor_need(placement: Placement) -> int:

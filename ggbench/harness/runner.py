@@ -33,8 +33,7 @@ class Runner:
         if not lineups:
             reasons = (f"{t.placement.entry.title}: {t.error}" for t in self._tallies)
             raise InputError("\n".join(["no case can run.", *list(dict.fromkeys(reasons))[:6]]))
-        placements = [self._tallies[i].placement for lineup in lineups for i in lineup.cases]
-        self._warn(warnings.before_measuring(placements, lineups))
+        self._warn(warnings.before_measuring([t.placement for t in self._tallies], lineups))
         complete = False
         try:
             self._run_rounds(lineups)

@@ -103,7 +103,7 @@ class Session:
         destroyed = plan.overwritten if self._program.follows_plan else plan.graph.inputs
         restore = partial(self._write, destroyed) if plan.overwritten else None
         # A set twice the cache's size still finds part of itself there.
-        self._flush = device.is_card and plan.size_bytes <= 2 * (device.cache_bytes or 0)
+        self._flush = device.is_card and plan.size_bytes <= 2 * device.cache_bytes_at_most
         self._timer = Timer(self._program, restore, self._flush)
 
     def warm_up(self) -> None:
@@ -142,7 +142,7 @@ class Session:
             calls_per_sample=self._timer.calls_per_sample,
             host_peak_bytes=host_peak_bytes,
             host_peak_source=self._resident.source,
-            verified=self._verifier.check(self._program),
+            verified=self._verifier.check(self._program, self._timer.warm_up),
             head=self._head() if self._settings.head else None,
             form=self._program.form,
             finite=self._verifier.all_finite or bool(self._settings.fill),

@@ -49,7 +49,7 @@ class Tally:
             status="ok",
             kernel_samples_s=kernel_samples,
             kernel_median_s=statistics.median(chain(*kernel_samples)) if kernel_samples else None,
-            vram_peak_bytes=max((card.vram_peak_bytes for card in cards), default=None),
+            vram_peak_bytes=max((card.vram_peak_bytes for card in cards), default=0) or None,
             vram_source=cards[0].vram_source if cards else None,
             context_bytes=cards[0].context_bytes if cards else None,
             card_rounds=cards,

@@ -49,16 +49,21 @@ def run_trial(backend: Backend, job: Job, values: str, seed: int) -> float:
         elif plan.overwritten:
             untouchable = {}
         verifier.poison(program)
-        for each, block in (blocks | untouchable).items():
-            program.fill(each, block)
-        with np.errstate(all="ignore"):
-            program.run()
-        program.synchronize()
+
+        def run() -> None:
+            for each, block in (blocks | untouchable).items():
+                program.fill(each, block)
+            with np.errstate(all="ignore"):
+                program.run()
+            program.synchronize()
+
+        run()
         for each in _changed(program, untouchable):
             raise WrongResultError(
                 f"it wrote {'beside its output' if each in guards else 'to an input'}"
             )
-        return max(_error(*piece) for piece in verifier.compared(program, _FULL_UP_TO_ELEMENTS))
+        pieces = verifier.compared(program, run, _FULL_UP_TO_ELEMENTS)
+        return max(_error(*piece) for piece in pieces)
 
 
 def _error(actual: Array, expected: Expected) -> float:
@@ -94,9 +99,6 @@ def _awkward(of: Tensor, ordinary: Array, chance: np.random.Generator, kind: str
         if of.dtype is DType.F32:
             patterns = patterns << 16 | chance.integers(65536, size=length)
         block = patterns.astype(bits(block).dtype).view(block.dtype)
-        # A NaN with a full payload could come out as poison, so one of its bits is cleared.
-        second_bit = bits(of.dtype.narrow(np.array([1.25]))) ^ bits(of.dtype.narrow(np.ones(1)))
-        bits(block)[np.isnan(wide(block))] &= ~second_bit
         places = np.arange(length)[-len(_SPECIAL) * 3 :]
     else:
         places = chance.integers(len(block), size=len(block) // 8)

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 import psutil
 
 from ggbench.backends import limits
+from ggbench.backends.protocol import Device
+from ggbench.harness.fit import exclusive_clash
 from ggbench.harness.placement import Placement
 from ggbench.harness.schedule import Lineup
 from ggbench.harness.session import Round
@@ -13,7 +15,9 @@ from ggbench.units import MIB, format_mib, plural
 _VRAM_ROUNDING_BYTES = 32 * MIB  # allocators round up, torch's to 20 MiB
 
 
-def before_measuring(placements: Sequence[Placement], lineups: Sequence[Lineup]) -> Iterator[str]:
+def before_measuring(every: Sequence[Placement], lineups: Sequence[Lineup]) -> Iterator[str]:
+    placements = [every[case] for lineup in lineups for case in lineup.cases]
+    yield from (_card_in_use(p.device) for p in placements if p.device and p.device.busy)
     yield from (placement.advice for placement in placements if placement.advice)
     threads = max(placement.threads or 1 for placement in placements)
     if threads > limits.usable_cpus():
@@ -27,11 +31,24 @@ def before_measuring(placements: Sequence[Placement], lineups: Sequence[Lineup])
             f"other programs keep {busy:.1f} CPUs busy, which will slow the cases. "
             "Stop them for figures that you can quote."
         )
-    if not all(lineup.take_turns for lineup in lineups):
-        yield (
-            "some cases do not fit in memory beside their baseline and run one after the "
-            "other, which hides small differences. A smaller size lets them take turns."
-        )
+    for lineup in (lineup for lineup in lineups if not lineup.take_turns):
+        if card := exclusive_clash([every[case] for case in lineup.cases]):
+            yield (
+                f"{card} is in exclusive mode, so its cases run one after the other, which hides "
+                "small differences. `nvidia-smi -c DEFAULT` lets them take turns."
+            )
+        else:
+            yield (
+                "some cases do not fit in memory beside their baseline and run one after the "
+                "other, which hides small differences. A smaller size lets them take turns."
+            )
+
+
+def _card_in_use(device: Device) -> str:
+    return (
+        f"another process is using {device.id}, which distorts time and VRAM. "
+        "Stop it, or choose another card with --device."
+    )
 
 
 def after_round(
@@ -57,13 +74,11 @@ def after_round(
         )
     ours = sum(1 for other in together if other.device and other.device.is_same(device))
     if card.processes is not None and card.processes > ours:
-        yield (
-            f"another process is using {device.id}, which distorts time and VRAM. "
-            "Stop it, or choose another card with --device."
-        )
+        yield _card_in_use(device)
     planned = placement.case.plan.size_bytes
     slack = max(0.01 * planned, _VRAM_ROUNDING_BYTES)
-    if not planned - slack <= card.vram_peak_bytes <= planned + placement.scratch_bytes + slack:
+    expected = planned - slack <= card.vram_peak_bytes <= planned + placement.scratch_bytes + slack
+    if card.vram_peak_bytes and not expected:
         yield (
             f"{placement.entry.title} took {format_mib(card.vram_peak_bytes)} MiB of VRAM where "
             f"the plan has {format_mib(planned)}. It keeps temporaries, or another process "

@@ -87,4 +87,4 @@ def comparison(
 
 def peak_bytes(case: CaseRecord) -> int | None:
     """The measured peak of the memory that holds the tensors."""
-    return case.host_peak_bytes if case.vram_peak_bytes is None else case.vram_peak_bytes
+    return case.vram_peak_bytes if case.vram_source else case.host_peak_bytes

@@ -62,7 +62,7 @@ class Environment(Struct, kw_only=True):
 class CardRound(Struct, kw_only=True):
     """The card during one round. Clocks are the lowest seen, the temperature the highest."""
 
-    vram_peak_bytes: Count
+    vram_peak_bytes: Count  # the drop that was seen; 0 leaves the case's own figure unknown
     vram_source: str
     context_bytes: Count | None  # the context, the kernels and the buffer that flushes L2
     sm_clock_mhz: int | None

@@ -159,10 +159,12 @@ def _notes(rows: Sequence[Row]) -> list[str]:
 
 
 def _card_notes(cases: Sequence[CaseRecord]) -> list[str]:
-    if not cases:
-        return []
+    blind = {str(case.vram_source) for case in cases if case.vram_peak_bytes is None}
+    notes = [f"VRAM is unknown where {source} showed no change." for source in sorted(blind)]
+    if not (cases := [case for case in cases if case.vram_peak_bytes is not None]):
+        return notes
     note = f"VRAM is from {' and '.join(sorted({str(case.vram_source) for case in cases}))}"
     if contexts := sorted(case.context_bytes for case in cases if case.context_bytes):
         extent = " to ".join(dict.fromkeys(map(format_mib, (contexts[0], contexts[-1]))))
         note += f", without the {extent} MiB that context and kernels take"
-    return [f"{note}."]
+    return [f"{note}.", *notes]

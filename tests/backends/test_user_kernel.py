@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from ggbench.backends.protocol import POISONS
 from tests.helpers import QUICK, ROOT
 
 
@@ -66,3 +67,17 @@ def test_a_mistake_is_a_row_that_shows_the_users_line(cli, source, status, reaso
 def test_a_missing_file_is_refused(cli):
     result = cli("add --kernel-file mine=nowhere.py")
     assert (result.code, "no file nowhere.py" in result.message) == (2, True)
+
+
+@pytest.mark.parametrize("pattern", POISONS)
+def test_a_kernels_own_nan_may_equal_the_poison(cli, pattern):
+    source = f"def kernel(out, a, b): out.view('u2')[...] = {pattern}"
+    theirs = race(cli, source, "div --size 1K --fill 0").json["cases"][1]
+    assert (theirs["status"], theirs["reason"]) == ("ok", None)
+    assert race(cli, source, "div --size 1K").json["cases"][1]["status"] == "wrong"
+
+
+def test_poison_does_not_pass_for_an_expected_nan(cli):
+    source = "def kernel(out, a, b): out[..., :7] = out[..., 8:] = float('nan')"
+    theirs = race(cli, source, "div --size 1K --fill 0").json["cases"][1]
+    assert "element 7 was never written" in theirs["reason"]

@@ -10,6 +10,7 @@ import os
 import re
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from tests.standin.emulator import HostModule, build
 
 CONTEXT_BYTES = 300 << 20
 L2_BYTES = 1 << 20
+EXCLUSIVE_PROCESS = 3
 GRANULE = int(os.environ.get("STANDIN_GRANULE", 2 << 20))
 _C_TYPES = {
     "PyObject *": ctypes.py_object,
@@ -30,6 +32,12 @@ _C_TYPES = {
 _keep_alive = []
 
 
+def die(message):
+    """A ctypes callback cannot raise."""
+    print(message, file=sys.stderr, flush=True)
+    os._exit(1)
+
+
 class Machine:
     def __init__(self, error):
         self.error, self.root = error, Path(os.environ["STANDIN_CARDS"])
@@ -38,6 +46,7 @@ class Machine:
             int(n) for n in os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",") if n
         ]
         self.current, self.blocks, self.handles, self.sources = 0, {}, [None], {}
+        self.contexts = set()
 
     def fact(self, name, ordinal=None):
         path = self.folder(ordinal) / name
@@ -46,9 +55,35 @@ class Machine:
     def folder(self, ordinal=None):
         return self.root / str(self.visible[self.current if ordinal is None else ordinal])
 
+    def users(self):
+        files = (self.folder() / "used").iterdir()
+        return [file for file in files if Path("/proc", file.name).exists()]
+
+    def set_device(self, ordinal):
+        """Since CUDA 12 this makes a context, which an exclusive card gives to one process."""
+        self.current = ordinal
+        if ordinal not in self.contexts:
+            if self.fact("compute_mode") == EXCLUSIVE_PROCESS and self.users():
+                die("cudaErrorDevicesUnavailable: the card is busy or unavailable")
+            self.contexts.add(ordinal)
+            self.log(f"context on {self.visible[ordinal]}")
+            self.publish()
+
     def publish(self):
+        self.set_device(self.current)
         taken = sum(-(-block.size // GRANULE) * GRANULE for block in self.blocks.values())
         (self.folder() / "used" / str(os.getpid())).write_text(str(CONTEXT_BYTES + taken))
+
+    def capability(self, ordinal=None):
+        return self.fact("capability", ordinal) or 86
+
+    def load_module(self, binary):
+        """Machine code runs within its own generation; the driver compiles PTX for any later."""
+        text, (kind, architecture) = self.sources[binary]
+        other_generation = int(architecture) // 10 != self.capability() // 10
+        if int(architecture) > self.capability() or (kind == "sm" and other_generation):
+            die("CUDA_ERROR_NO_BINARY_FOR_GPU: no kernel image is available")
+        return self.handle(text)
 
     def log(self, event):
         with (self.root / "events").open("a") as file:
@@ -68,9 +103,11 @@ class Machine:
         return {
             "getDeviceCount": self.count,
             "getDevice": lambda: self.current,
-            "setDevice": lambda ordinal: setattr(self, "current", ordinal),
+            "setDevice": self.set_device,
             "driverGetVersion": lambda: int(os.environ.get("STANDIN_DRIVER", 12090)),
-            "deviceGetAttribute": lambda which, ordinal: {75: 8, 76: 6}.get(which, 1024),
+            "deviceGetAttribute": lambda which, ordinal: dict(
+                zip((75, 76), divmod(self.capability(ordinal), 10), strict=True)
+            ).get(which, 1024),
             "deviceGetPCIBusId": lambda ordinal: f"0000:{0xA0 + self.visible[ordinal]:X}:00.0",
             "getDeviceProperties": self.properties,
             "memGetInfo": self.memory_info,
@@ -95,7 +132,8 @@ class Machine:
 
     def driver_functions(self):
         return {
-            "moduleLoadData": lambda binary: self.handle(self.sources[binary]),
+            "moduleLoadData": self.load_module,
+            "ctxGetCurrent": lambda: int(self.current in self.contexts),
             "moduleUnload": lambda module: None,
             "moduleGetFunction": self.function,
             "funcGetAttribute": lambda which, function: 1024,
@@ -115,15 +153,22 @@ class Machine:
             "name": name,
             "totalGlobalMem": self.fact("total", ordinal),
             "l2CacheSize": L2_BYTES,
+            "major": self.capability(ordinal) // 10,
+            "minor": self.capability(ordinal) % 10,
+            "integrated": self.fact("integrated", ordinal),
         }
 
     def memory_info(self):
         self.publish()
-        alive = [f for f in (self.folder() / "used").iterdir() if Path("/proc", f.name).exists()]
-        return self.fact("total") - sum(int(f.read_text()) for f in alive), self.fact("total")
+        return self.unused_bytes() - self.fact("page_cache"), self.fact("total")
+
+    def unused_bytes(self):
+        """An integrated card counts the host's page cache as used, but can allocate in it."""
+        return self.fact("total") - sum(int(file.read_text()) for file in self.users())
 
     def malloc(self, size):
-        if size > min(self.memory_info()[0], self.fact("largest_block") or size):
+        self.publish()
+        if size > min(self.unused_bytes(), self.fact("largest_block") or size):
             return 0
         memory = np.zeros(size + 256, np.uint8)
         block = memory[-memory.ctypes.data % 256 :][:size]
@@ -234,24 +279,28 @@ def install():
         for name, function in functions.items():
             replace(module, name, function)
     raise_on_null(runtime, machine.root)
-    sys.meta_path.insert(0, AfterCompiler(machine))
+    note_sources(machine)
 
 
-class AfterCompiler:
-    """Notes which source each binary came from, once CuPy's compiler module exists."""
+def note_sources(machine):
+    """Which source each binary came from, and for which architecture."""
+    from cupy_backends.cuda.libs import nvrtc
 
-    def __init__(self, machine):
-        self.machine = machine
+    texts, targets = {}, {}
+    real = {name: getattr(nvrtc, name) for name in dir(nvrtc)}
 
-    def find_spec(self, name, path=None, target=None):
-        if name == "cupy.fft":
-            sys.meta_path.remove(self)
-            program = sys.modules["cupy.cuda.compiler"]._NVRTCProgram
-            real = program.compile
+    def create(text, *rest):
+        texts[program := real["createProgram"](text, *rest)] = text
+        return program
 
-            def compile_and_note(this, *arguments):
-                binary, names = real(this, *arguments)
-                self.machine.sources[binary] = this.src
-                return binary, names
+    def compile_program(program, options):
+        targets[program] = re.search(r"-arch=(sm|compute)_(\d+)", " ".join(options)).groups()
+        real["compileProgram"](program, options)
 
-            program.compile = compile_and_note
+    def get(name, program):
+        binary = real[name](program)
+        machine.sources[binary] = texts[program], targets[program]
+        return binary
+
+    nvrtc.createProgram, nvrtc.compileProgram = create, compile_program
+    nvrtc.getCUBIN, nvrtc.getPTX = partial(get, "getCUBIN"), partial(get, "getPTX")

@@ -59,8 +59,16 @@ int nvmlDeviceGetMemoryInfo(Card card, unsigned long long memory[3]) {
 
 int nvmlDeviceGetComputeRunningProcesses_v3(Card card, unsigned* count, void* list) {
     unsigned long long used = 0;
-    return (*count = processes(card, &used)) && !list ? INSUFFICIENT_SIZE : OK;
+    *count = processes(card, &used);
+    // Windows lists its desktop's programs too, and WSL2 none of Windows's.
+    if (fact(card, "desktop_programs") > 0) *count += fact(card, "desktop_programs");
+    return *count && !list ? INSUFFICIENT_SIZE : OK;
 }
+
+int nvmlDeviceGetUtilizationRates(Card card, unsigned rates[2]) { return answer(card, "utilisation", rates); }
+int nvmlDeviceGetComputeMode(Card card, unsigned* mode) { return answer(card, "compute_mode", mode); }
+int nvmlDeviceGetDriverModel(Card card, unsigned* now, unsigned* pending) { return answer(card, "driver_model", now); }
+int nvmlDeviceGetDriverModel_v2(Card card, unsigned* now, unsigned* pending) { return answer(card, "driver_model", now); }
 
 int nvmlDeviceGetMigMode(Card card, unsigned* now, unsigned* pending) { return answer(card, "mig", now); }
 int nvmlDeviceGetTemperature(Card card, int sensor, unsigned* c) { return answer(card, "temperature", c); }

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from ggbench.backends import limits
 from tests.helpers import QUICK, ROOT
 from tests.standin import cards as standin
 from tests.standin import cupy_device
@@ -49,7 +50,7 @@ def test_a_small_case_is_flushed_from_l2_before_every_sample(cards, cli):
     assert " ".join(cards.events).count("flush synchronize launch synchronize") >= 3
 
 
-@pytest.mark.parametrize("lack", ["library", "integrated", "mig"])
+@pytest.mark.parametrize("lack", ["library", "mig"])
 def test_without_nvml_cudas_own_figure_is_used_and_named(cards, cli, tmp_path, lack):
     if lack == "library":
         (tmp_path / "libnvidia-ml.so.1").write_text("not a library")
@@ -156,3 +157,74 @@ def test_every_kernel_family_launches_through_cupy(cards, cli):
     for number in (2, 8):
         totals = cli(f"check --backend cuda {ops} --case {number} --json").json["totals"]
         assert totals == {"passed": 4, "unsupported": 0, "wrong": 0, "failed": 0}
+
+
+def test_using_one_card_makes_no_context_on_another(cards, cli):
+    assert cli("check --backend cuda --device 1 --op neg --dtype f32 --case 1").code == 0
+    assert {event for event in cards.events if "context" in event} == {"context on 1"}
+
+
+def test_compute_leaves_the_caller_on_the_card_that_it_was_using(cards):
+    script = (
+        "import cupy; from ggbench import compute, ops\n"
+        "cupy.cuda.Device(1).use(); a = ops.tensor('f32', (1,))\n"
+        "compute(ops.neg(a), {a: [1]}, 'cuda', device='0'); print(cupy.cuda.Device().id)\n"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert done.stdout == b"1\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    ("facts", "busy"),
+    [({"desktop_programs": 30, "utilisation": 2}, False), ({"utilisation": 80}, True)],
+    ids=["an idle Windows desktop", "WSL2 beside a game"],
+)
+def test_on_a_display_card_utilisation_says_whether_it_is_busy(cards, cli, facts, busy):
+    cards.set(0, driver_model=0, **facts)
+    assert ("another process" in cli(f"add --size 4K --device 0 {QUICK}").message) == busy
+    assert f"Using cuda on cuda:{int(busy)}" in cli("add --size 4K --dry-run").message
+
+
+def test_an_integrated_card_may_use_the_page_cache_and_is_metered_by_the_host(cards, cli):
+    cards.set(0, integrated=1, page_cache=3700 * MIB)
+    (case,) = cli(f"add --size 16M --device 0 {QUICK} --json").json["cases"]
+    assert (case["status"], case["vram_source"]) == ("ok", "the host's available memory")
+
+
+def test_an_integrated_card_and_the_host_are_one_budget(cards, cli, monkeypatch):
+    monkeypatch.setattr(limits, "host_memory", lambda: limits.Memory(8 << 30, 2500 * MIB, None))
+    line = "add --size 200M --device 0 --dry-run --json"
+    assert cli(line).json["cases"][0]["status"] == "planned"
+    cards.set(0, integrated=1)
+    (case,) = cli(line).json["cases"]
+    assert (case["status"], "largest size that fits" in case["reason"]) == ("too_large", True)
+
+
+def test_an_exclusive_card_measures_one_case_after_the_other_and_says_so(cards, cli):
+    cards.set(0, compute_mode=cupy_device.EXCLUSIVE_PROCESS)
+    result = cli(f"add --dtype f32,f16 --size 4K --device 0 {QUICK} --json")
+    assert [case["status"] for case in result.json["cases"]] == ["ok", "ok"]
+    assert result.json["comparisons"][0]["paired"] is False
+    assert "cuda:0 is in exclusive mode" in result.message
+    assert "do not fit in memory" not in result.message
+
+
+def test_a_card_newer_than_the_compiler_gets_ptx(cards, cli):
+    cards.set(0, capability=150)
+    line = f"add --size 4K --backend cuda,cupy --device 0 --dump-kernel dump {QUICK} --json"
+    ours, peer = cli(line).json["cases"]
+    assert (ours["status"], peer["status"]) == ("ok", "unsupported")
+    assert "newer than" in peer["reason"]
+
+
+def test_a_card_older_than_the_compiler_is_refused_beside_a_newer_one(cards, cli):
+    cards.set(0, capability=35)
+    cases = cli("add --size 4K --device 0,1 --dry-run --json").json["cases"]
+    assert [case["status"] for case in cases] == ["unsupported", "planned"]
+
+
+def test_a_mig_slice_has_no_nominal_bandwidth(cards, cli):
+    cards.set(0, mig=1)
+    cases = cli("add --size 4K --device 0,1 --dry-run --json").json["cases"]
+    assert [case["nominal_bandwidth_gbs"] for case in cases] == [None, 64]

@@ -27,7 +27,7 @@ def fake_cuda(monkeypatch):
         return SimpleNamespace(record=list, synchronize=list, elapsed_time=lambda _: 2.0)
 
     card = SimpleNamespace(name="Stand-in", total_memory=1 << 30, L2_cache_size=1 << 20)
-    card.__dict__.update(pci_domain_id=0, pci_bus_id=0xA1, pci_device_id=0)
+    card.__dict__.update(pci_domain_id=0, pci_bus_id=0xA1, pci_device_id=0, is_integrated=0)
     replacements = {
         "is_available": lambda: True,
         "device_count": lambda: 1,

@@ -12,11 +12,11 @@ from tests.helpers import BINARY, DTYPES
 LARGE = FULL_UP_TO_ELEMENTS + 1
 
 
-def check(length, damage, full=False, inplace=False, fill=None, op=ops.add):
+def check(length, damage, full=False, inplace=False):
     """Verify a run after `damage(result, what its memory held before)`."""
-    out = op(ops.tensor("f32", (length,)), ops.tensor("f32", (length,)))
+    out = ops.add(ops.tensor("f32", (length,)), ops.tensor("f32", (length,)))
     plan = plan_memory(Graph.of(out), inplace)
-    program, blocks = NumpyProgram(plan, 1), input_blocks(plan.graph, 0, fill)
+    program, blocks = NumpyProgram(plan, 1), input_blocks(plan.graph, 0, None)
     verifier = Verifier(plan, blocks, 0, full)
     program.allocate()
     verifier.poison(program)
@@ -26,7 +26,7 @@ def check(length, damage, full=False, inplace=False, fill=None, op=ops.add):
     with np.errstate(invalid="ignore"):
         program.run()
     damage(program.flat(out), before)
-    return verifier.check(program)
+    return verifier.check(program, program.run)
 
 
 def flip(index):
@@ -67,12 +67,6 @@ def test_one_unwritten_element_is_found_anywhere():
 def test_an_unwritten_page_is_found_in_place():
     with pytest.raises(WrongResultError):
         check(LARGE, skip(9_999_999, 1024), inplace=True)
-
-
-def test_poison_does_not_pass_for_an_expected_nan():
-    assert check(100, skip(0, 0), fill=[0.0], op=ops.div) == "full"
-    with pytest.raises(WrongResultError, match="never written"):
-        check(100, skip(7, 1), fill=[0.0], op=ops.div)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

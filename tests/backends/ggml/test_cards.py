@@ -1,0 +1,80 @@
+"""ggml on cards: its real Vulkan backend on Mesa's CPU device, and what is known of CUDA's."""
+
+import os
+import subprocess
+
+import pytest
+
+from ggbench import ops
+from ggbench.backends.ggml.graph import known_limit
+from ggbench.backends.protocol import Device
+from tests.helpers import QUICK
+from tests.standin import cards as standin
+
+cards = standin.cards
+T = ops.tensor
+VULKAN = "--device Vulkan0"
+
+
+@pytest.fixture
+def build(monkeypatch):
+    if not (folder := os.environ.get("GGBENCH_TEST_VULKAN_GGML")):
+        pytest.skip("needs GGBENCH_TEST_VULKAN_GGML, a ggml built with Vulkan, and Mesa's driver")
+    monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")  # else ggml hides a CPU's Vulkan device
+    return folder
+
+
+def test_devices_names_a_builds_devices(cli, build):
+    result = cli(f"devices --ggml-lib vk={build}")
+    assert "ggml:vk Vulkan0 llvmpipe" in result.text
+    assert "torch" not in result.text
+
+
+def test_check_finds_only_ggmls_own_two_faults(cli, build):
+    cases = cli(f"check --ggml-lib vk={build} {VULKAN} --json").json["cases"]
+    faults = {(c["op"], c["about"], c["status"]) for c in cases if c["command"]}
+    about = "padding past the kernel"
+    assert faults == {("pool2d", f"{mode}, {about}", "wrong") for mode in ("avg", "max")}
+    assert sum(case["status"] == "passed" for case in cases) > 200
+    assert not [case for case in cases if "fast maths" in (case["reason"] or "")]
+
+
+def test_a_measured_case_is_flushed_and_its_vram_is_unknown(cli, build):
+    line = f"add --shape 256x256 --dtype f32,f16 --ggml-lib vk={build} {VULKAN} {QUICK} --json"
+    result = cli(line)
+    for case in result.json["cases"]:
+        assert (case["status"], case["vram_peak_bytes"]) == ("ok", None)
+        assert case["card_rounds"][0]["l2_flushed"]
+    assert result.json["comparisons"][0]["memory_ratio"] is None
+    assert "VRAM is unknown" in cli("show").text
+
+
+def test_a_vulkan_device_that_is_an_nvidia_card_is_that_card(cli, build, cards, monkeypatch):
+    source = """#include "ggml-backend.h"
+        void get_props(ggml_backend_dev_t device, struct ggml_backend_dev_props* props) {
+            props->device_id = "0000:a1:00.0";
+        }"""
+    command = ["gcc", "-shared", "-fPIC", f"-I{build}/include", "-xc", "-", "-o", "props.so"]
+    subprocess.run(command, input=source.encode(), check=True)
+    cards.occupy(0)
+    cases = cli(f"add --size 4K --backend cuda,vulkanonacard {QUICK} --json").json["cases"]
+    assert [(c["device"], c["vram_source"]) for c in cases] == [
+        ("cuda:1", "NVML"),
+        ("Vulkan0", "NVML"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        ops.pool_2d(T("f16", (8, 8)), "max", 2, 2),
+        ops.silu(T("bf16", (8,))),
+        ops.sqrt(ops.permute(T("f32", (8, 2, 3)), (0, 2, 1, 3))),
+        ops.add(T("f32", (8,)), T("f16", (8,))),
+        ops.timestep_embedding(T("f32", (65536,)), 8),
+    ],
+    ids=repr,
+)
+def test_what_ggml_cuda_aborts_on_is_marked_for_cuda_alone(node):
+    assert "CUDA" in known_limit(node, Device("cuda:0", "a card", is_card=True))
+    assert known_limit(node, Device("Vulkan0", "a card", is_card=True)) is None
