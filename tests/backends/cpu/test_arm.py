@@ -1,0 +1,47 @@
+"""The NEON kernels, run under an emulator against the reference."""
+
+import shutil
+import sys
+
+import pytest
+
+from ggbench.backends.cpu.target import Target
+from ggbench.backends.cpu.tuning import Tuning
+from ggbench.ops.catalog import TRIALS
+from tests.helpers import TINY_CACHES, conform
+from tests.standin.arm import TOOLS, ArmBackend
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or not all(map(shutil.which, TOOLS)),
+    reason="needs Linux with qemu-user and binutils-aarch64-linux-gnu",
+)
+
+TRIPLE = "aarch64-unknown-linux-gnu"
+# With f16 arithmetic, which LLVM may use in place of a conversion to f32 and back.
+RECENT = ArmBackend(
+    Target(TRIPLE, "neoverse-n1", "+neon,+fullfp16"), Tuning(1, 64 << 10, 32 << 20), "neoverse-n1"
+)
+OLDEST = ArmBackend(Target(TRIPLE, "generic", "+neon"), TINY_CACHES, "cortex-a53")
+
+
+@pytest.mark.parametrize("op", TRIALS)
+def test_conformance_when_streamed_and_split_between_threads(op):
+    assert conform(OLDEST, op, fuses=True, seed=1, small_only=True) == []
+
+
+# Compiling is the cost here, so the element-wise generator is tried on some of its ops only.
+@pytest.mark.parametrize(
+    "op", ["add", "div", "sqrt", "gelu", "cont", "pool1d", "pool2d", "timestep-embedding"]
+)
+def test_conformance_within_the_cache(op):
+    assert conform(RECENT, op, fuses=True, small_only=True) == []
+
+
+@pytest.mark.parametrize(
+    ("correct", "faulty"), [("\tfadd\tv", "\tfsub\tv"), ("\tfcvtl2\t", "\t// fcvtl2\t")]
+)
+def test_a_wrong_instruction_would_be_noticed(monkeypatch, correct, faulty):
+    assembly = Target.assembly
+    monkeypatch.setattr(Target, "assembly", lambda *a: assembly(*a).replace(correct, faulty))
+    with pytest.raises(pytest.fail.Exception, match="the reference gives"):
+        conform(OLDEST, "add", fuses=True, small_only=True)
