@@ -1,35 +1,48 @@
 PYTHON ?= python3
-BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+VENV ?= .venv
+BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs gpu-check
+.PHONY: demo test peers lint resolve docs gpu-check gpu-import python-version
 
-demo: .venv/installed
+demo: $(VENV)/installed
 	@$(BIN)/python scripts/demo.py
 
-test: .venv/installed-dev
+test: $(VENV)/installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-lint: .venv/installed-dev
+# What the peers' tests need. It takes a C++ compiler, and on Linux torch is some gigabytes.
+peers: $(VENV)/installed-peers
+
+lint: $(VENV)/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-docs: .venv/installed
+resolve: $(VENV)/installed-dev
+	$(BIN)/python scripts/resolve_installs.py
+
+docs: $(VENV)/installed
 	$(BIN)/python scripts/performance_page.py
 
 # A Python that already has the dependencies is used as it is, with no install and no network.
-gpu-check:
-	@if $(PYTHON) -c "import cupy, hypothesis, pytest, ggbench.cli.main, ggbench.cli.measuring" 2>/dev/null; \
-	then PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) scripts/gpu_check.py $(PART); \
-	else $(MAKE) .venv/installed-gpu && $(BIN)/python scripts/gpu_check.py $(PART); fi
+gpu-check: python-version
+	@$(PYTHON) scripts/gpu_setup.py $(if $(filter yes,$(INSTALL)),--install) $(PART)
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+gpu-import: $(VENV)/installed
+	$(if $(ARCHIVE),,$(error Name the archive of gpu-check: make gpu-import ARCHIVE=FILE))
+	$(BIN)/python scripts/gpu_import.py "$(ARCHIVE)"
 
-.venv/installed: EXTRAS :=
-.venv/installed-dev: EXTRAS := [dev,torch,cuda12,ggml]
-.venv/installed-gpu: EXTRAS := [dev,torch,cuda12]
-.venv/installed .venv/installed-dev .venv/installed-gpu: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".$(EXTRAS)"
+python-version:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	{ echo "ggbench needs Python 3.11 or later. Name one: make PYTHON=python3.13 ..." >&2; exit 1; }
+
+$(BIN)/pip: | python-version
+	$(PYTHON) -m venv $(VENV)
+
+# scripts/resolve_installs.py reads these sets.
+$(VENV)/installed: PACKAGES := "."
+$(VENV)/installed-dev: PACKAGES := ".[dev]"
+$(VENV)/installed-peers: PACKAGES := ".[dev,cuda13,torch,ggml]" torch==2.13.0
+$(addprefix $(VENV)/,installed installed-dev installed-peers): pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable $(PACKAGES)
 	@touch $@

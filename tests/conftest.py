@@ -8,6 +8,8 @@ from ggbench.backends.protocol import UnavailableError
 from tests import fakes
 from tests.helpers import run_in_process
 
+pytest_plugins = ["tests.skips"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -24,6 +26,7 @@ def _own_folder(tmp_path, monkeypatch):
     """No test sees another's runs, or the developer's."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("GGBENCH_RESULTS_DIR", raising=False)
+    monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)  # some tests start a pytest of their own
     root = str(Path(__file__).parent.parent)
     monkeypatch.setenv("PYTHONPATH", root, prepend=os.pathsep)
 

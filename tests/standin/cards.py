@@ -1,13 +1,12 @@
 """The `cards` fixture: two stand-in cards for every process that a test starts."""
 
 import os
-import shutil
 import subprocess
-import sys
 
 import pytest
 
 from tests.standin.emulator import HERE
+from tests.standin.toolchain import NO_COMPILER, compiler_works
 
 MIB = 1 << 20
 
@@ -36,8 +35,8 @@ class Cards:
 @pytest.fixture
 def cards(tmp_path, monkeypatch):
     pytest.importorskip("cupy_backends", reason="CuPy is not installed")
-    if sys.platform != "linux" or not shutil.which("g++"):
-        pytest.skip("the stand-in cards need Linux and g++")
+    if not compiler_works():
+        pytest.skip(NO_COMPILER)
     library = tmp_path / "libnvidia-ml.so.1"
     subprocess.run(["gcc", "-shared", "-fPIC", "-w", HERE / "nvml.c", "-o", library], check=True)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)

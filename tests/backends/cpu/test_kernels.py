@@ -6,7 +6,6 @@ import time
 from contextlib import closing
 
 import numpy as np
-import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -142,7 +141,7 @@ def test_threads_wake_from_sleep_and_leave_on_close():
     assert threading.active_count() == threads_before
 
 
-@pytest.mark.skipif(psutil.virtual_memory().available < 8 << 30, reason="needs 8 GiB of memory")
+@pytest.mark.memory(gib=8)
 def test_indexes_pass_2_to_the_31():
     out = ops.add(ops.tensor("f16", (176384, 12200)), ops.tensor("f16", (1, 12200)))
     assert out.elements > 2**31
@@ -150,7 +149,7 @@ def test_indexes_pass_2_to_the_31():
     assert (case.status, case.reason) == ("ok", None)
 
 
-@pytest.mark.skipif(psutil.virtual_memory().available < 12 << 30, reason="needs 12 GiB of memory")
+@pytest.mark.memory(gib=12)
 def test_a_transpose_passes_2_to_the_31_bytes():
     out = ops.cont(ops.transpose(ops.tensor("f32", (32768, 16385))))
     (case,) = measure(out, "cpu", rounds=1, samples=1, warmup=1).cases

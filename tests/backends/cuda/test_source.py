@@ -3,7 +3,6 @@
 import itertools
 import mmap
 import re
-import shutil
 
 import numpy as np
 import pytest
@@ -19,9 +18,9 @@ from ggbench.ops.fusion import fuse
 from ggbench.ops.graph import Graph
 from tests.helpers import DTYPES, assert_same_bits, conform, every_value, is_small, needs
 from tests.standin.emulator import HostModule, SanitizedBackend
+from tests.standin.toolchain import needs_compiler, needs_sanitizers
 
 T = ops.tensor
-needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="running on the host needs g++")
 VECTOR_LOAD, VECTOR_STORE = r"ld\.global\S*\.v4\.[ubf]32", r"st\.global\S*\.v4\.[ubf]32"
 
 
@@ -71,7 +70,7 @@ def test_a_product_and_a_sum_round_separately():
     assert "fma" not in ptx(ops.add(ops.mul(a, a), a))
 
 
-@needs_compiler
+@needs_sanitizers
 @pytest.mark.parametrize("op", TRIALS)
 def test_conformance_under_the_sanitizers(op):
     cases = filter(is_small, check_cases(0, [op]))
@@ -79,7 +78,7 @@ def test_conformance_under_the_sanitizers(op):
     assert conform(backend, op, fuses=True, small_only=True) == []
 
 
-@needs_compiler
+@needs_sanitizers
 @pytest.mark.parametrize(
     ("correct", "faulty", "complaint"),
     [
@@ -136,7 +135,7 @@ def test_a_card_gives_the_cpus_bits(card, dtype):
 
 def sparse(tensor):
     """Its full size in address space, but no memory until it is touched."""
-    no_reserve = 0x4000
+    no_reserve = 0x4000  # Linux's MAP_NORESERVE, which Python names only from 3.13 on
     pages = mmap.mmap(-1, tensor.size_bytes, flags=mmap.MAP_PRIVATE | no_reserve)
     return np.frombuffer(pages, tensor.dtype.numpy)
 

@@ -60,6 +60,7 @@ def test_native_chatter_stays_off_stdout(cli):
     assert "native chatter" in result.err
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="a sampled peak can miss a brief allocation")
 def test_host_peak_is_measured_not_planned(cli):
     ballast = b"x" * (300 * MIB)  # the parent's peak must not leak into the workers'
     cases = cli(f"add --size 8M --backend cpu,greedy {QUICK} --json").json["cases"]
