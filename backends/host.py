@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from ggbench.backends import limits, system
-from ggbench.backends.protocol import Device, Program
-from ggbench.ops.dtypes import Array, bits
+from ggbench.backends.devices import Device
+from ggbench.backends.protocol import Program
+from ggbench.ops.dtypes import Array
 from ggbench.ops.planner import Plan
 from ggbench.ops.tensors import Tensor
 
@@ -36,32 +37,31 @@ class HostProgram(Program):
     def allocate(self) -> None:
         self.buffer = reserve(self.plan.size_bytes)
         for tensor in self.plan.offsets:
-            self.touch(self.flat(tensor).view(np.uint8))
+            self.touch(self.memory(tensor))
 
     def touch(self, memory: Array) -> None:
         """Fault in one tensor. A page lands on the socket of the thread that touches it first."""
         memory.fill(0)
 
-    def flat(self, tensor: Tensor) -> Array:
-        start = self.plan.offset(tensor)
-        return self.buffer[start : start + tensor.size_bytes].view(tensor.dtype.numpy)
+    def memory(self, tensor: Tensor) -> Array:
+        return self.buffer[self.plan.offset(tensor) :][: tensor.size_bytes]
 
-    def write(self, tensor: Tensor, start: int, values: Array) -> None:
-        bits(self.flat(tensor))[start : start + len(values)] = bits(values)
+    def write_bytes(self, tensor: Tensor, start: int, data: Array) -> None:
+        self.memory(tensor)[start : start + len(data)] = data
 
-    def fill(self, tensor: Tensor, block: Array) -> None:
+    def read_bytes(self, tensor: Tensor, start: int, size: int) -> Array:
+        return self.memory(tensor)[start : start + size]
+
+    def fill_bytes(self, tensor: Tensor, pattern: Array) -> None:
         if tensor.size_bytes < _THREADED_FILL_BYTES:
-            super().fill(tensor, block)
+            super().fill_bytes(tensor, pattern)
             return
-        whole = tensor.elements - tensor.elements % len(block)
-        rows = bits(self.flat(tensor))[:whole].reshape(-1, len(block))
+        whole = tensor.size_bytes - tensor.size_bytes % len(pattern)
+        rows = self.memory(tensor)[:whole].reshape(-1, len(pattern))
         with ThreadPoolExecutor(self.threads) as threads:
             shares = np.array_split(rows, self.threads)
-            list(threads.map(lambda share: np.copyto(share, bits(block)), shares))
-        self.write(tensor, whole, block[: tensor.elements - whole])
-
-    def read(self, tensor: Tensor, start: int, count: int) -> Array:
-        return self.flat(tensor)[start : start + count]
+            list(threads.map(lambda share: np.copyto(share, pattern), shares))
+        self.write_bytes(tensor, whole, pattern[: tensor.size_bytes - whole])
 
     def release(self) -> None:
         self.buffer, self.run = np.empty(0, np.uint8), lambda: None

@@ -13,13 +13,13 @@ ROOT = Path("/")
 
 
 @dataclass(frozen=True)
-class Memory:
+class HostMemory:
     total_bytes: int
     available_bytes: int
     container_limit_bytes: int | None
 
 
-def host_memory() -> Memory:
+def host_memory() -> HostMemory:
     host = psutil.virtual_memory()
     available, tightest = host.available, None
     for group in _control_groups("memory"):
@@ -36,7 +36,7 @@ def host_memory() -> Memory:
         )
         available = min(available, max(0, int(limit[0]) - max(0, used - cached)))
         tightest = min(int(limit[0]), tightest or host.total)
-    return Memory(host.total, available, tightest)
+    return HostMemory(host.total, available, tightest)
 
 
 def cpu_quota() -> float | None:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import pynvml
 
 from ggbench.backends import limits
-from ggbench.backends.protocol import Device
+from ggbench.backends.devices import Device
 
 Answer = TypeVar("Answer")
 

@@ -2,11 +2,13 @@
 
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
+from ggbench.backends.devices import Device
+from ggbench.backends.lowering import Lowering, find, lowering_of
+from ggbench.ops.declaration import Op
 from ggbench.ops.dtypes import Array
 from ggbench.ops.graph import Graph, op_of
 from ggbench.ops.planner import Plan
@@ -18,60 +20,10 @@ Step: TypeAlias = Callable[[], object]
 # These fill a result before a run, 16 bits at a time, and are NaNs in each dtype. A kernel's own
 # NaN may equal either, but only what it never writes follows from one to the other.
 POISONS = 0xFFEA, 0x7FD5
-_LARGEST_CARD_CACHE_BYTES = 256 << 20
 
 
 class UnavailableError(RuntimeError):
     """The backend cannot run on this machine. The message says what is missing."""
-
-
-@dataclass(frozen=True)
-class Device:
-    id: str  # what --device takes
-    name: str
-    is_card: bool = False
-    total_bytes: int | None = None
-    free_bytes: int | None = None
-    cache_bytes: int | None = None  # a card's L2
-    pci_bus_id: str | None = None
-    busy: bool = False  # whether another process is computing on it
-    nominal_bandwidth_gbs: float | None = None
-    shares_host_memory: bool = False  # an integrated card
-    exclusive: bool = False  # only one process at a time may have a context
-
-    @property
-    def is_cuda(self) -> bool:
-        return self.id.startswith("cuda:")
-
-    @property
-    def cache_bytes_at_most(self) -> int:
-        return self.cache_bytes or _LARGEST_CARD_CACHE_BYTES
-
-    @property
-    def ordinal(self) -> int:
-        return int(self.id.removeprefix("cuda:"))
-
-    @property
-    def identity(self) -> str:
-        """Equal for one piece of hardware, whichever backend lists it."""
-        return self.pci_bus_id.lower()[-10:] if self.pci_bus_id else self.id
-
-    def is_same(self, other: "Device") -> bool:
-        return self.identity == other.identity
-
-
-def best_device(devices: Sequence[Device]) -> Device:
-    """The first idle card; failing that any card, and then the processor."""
-    return min(devices, key=lambda device: (not device.is_card, device.busy))
-
-
-def find_device(devices: Sequence[Device], spelling: str) -> Device | None:
-    """By id in any letter case. `0` is `cuda:0`, and `cuda` or `gpu` is the best card."""
-    wanted, cards = str(spelling).strip().lower(), [device for device in devices if device.is_card]
-    if wanted in ("cuda", "gpu") and cards:
-        return best_device(cards)
-    spellings = wanted, f"cuda:{wanted}", wanted.replace("cuda", "cuda:")  # ggml says CUDA0
-    return next((device for device in devices if device.id.lower() in spellings), None)
 
 
 class Card(ABC):
@@ -116,24 +68,36 @@ class Program(ABC):
         """Choose between ways to run, now that the inputs hold real values. It may run them."""
 
     @abstractmethod
-    def write(self, tensor: Tensor, start: int, values: Array) -> None:
-        """Store flat `values` from element `start` of an input or a result."""
-
-    def fill(self, tensor: Tensor, block: Array) -> None:
-        """Repeat flat `block` through the whole of an input or a result."""
-        done = min(len(block), tensor.elements)
-        self.write(tensor, 0, block[:done])
-        while done < tensor.elements:
-            self.repeat(tensor, done, min(done, tensor.elements - done))
-            done *= 2
-
-    def repeat(self, tensor: Tensor, start: int, count: int) -> None:
-        """Copy the tensor's first `count` elements to `start`. A card does this on its own."""
-        self.write(tensor, start, self.read(tensor, 0, count))
+    def write_bytes(self, tensor: Tensor, start: int, data: Array) -> None:
+        """Into an input or a result."""
 
     @abstractmethod
+    def read_bytes(self, tensor: Tensor, start: int, size: int) -> Array:
+        """Valid until the next run or write."""
+
+    def fill_bytes(self, tensor: Tensor, pattern: Array) -> None:
+        done = min(len(pattern), tensor.size_bytes)
+        self.write_bytes(tensor, 0, pattern[:done])
+        while done < tensor.size_bytes:
+            self.repeat_bytes(tensor, done, min(done, tensor.size_bytes - done))
+            done *= 2
+
+    def repeat_bytes(self, tensor: Tensor, start: int, size: int) -> None:
+        """Copy the tensor's first `size` bytes to `start`. A card does this on its own."""
+        self.write_bytes(tensor, start, self.read_bytes(tensor, 0, size))
+
+    def write(self, tensor: Tensor, start: int, stored: Array) -> None:
+        """Flat, stored values from element `start` on."""
+        self.write_bytes(tensor, tensor.dtype.size_bytes(start), stored.view("u1"))
+
     def read(self, tensor: Tensor, start: int, count: int) -> Array:
-        """Flat elements of an input or a result, valid until the next run or write."""
+        dtype = tensor.dtype
+        data = self.read_bytes(tensor, dtype.size_bytes(start), dtype.size_bytes(count))
+        return data.view(dtype.numpy)
+
+    def fill(self, tensor: Tensor, stored: Array) -> None:
+        """Repeat flat, stored values through the whole tensor."""
+        self.fill_bytes(tensor, stored.view("u1"))
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait until all that `run` started is done."""
@@ -152,6 +116,9 @@ class Program(ABC):
 
 
 class Backend(ABC):
+    title: ClassVar[str]  # in reasons
+    lowerings: ClassVar[Mapping[type[Op], Lowering[Any]]]
+
     @abstractmethod
     def devices(self) -> list[Device]:
         """At least one device; raises UnavailableError rather than return none."""
@@ -174,22 +141,35 @@ class Backend(ABC):
 
     def unsupported(self, graph: Graph, device: Device) -> str | None:
         """Why this backend cannot run `graph`, or None if it can."""
+        for node in graph.nodes:
+            if (lowering := find(self.lowerings, node)) is None:
+                return f"{self.title} has no {op_of(node).name}"
+            if reason := lowering.refusal(node, device):
+                return reason
         return None
 
+    def limits_to_try(self, node: Tensor, device: Device) -> list[str]:
+        """What released versions cannot do with `node`, but a user's build may have learnt.
+
+        Even asking `unsupported` may crash on these, so they are tried on small cases first.
+        """
+        return []
+
     def special_values_differ(self, graph: Graph, device: Device) -> str | None:
-        """How this peer is known to differ from the ops' definitions on special values."""
-        return None
+        reasons = (self._lowering(n).special_values_differ(n, device) for n in graph.nodes)
+        return next(filter(None, reasons), None)
 
     def scratch_bytes(self, graph: Graph, device: Device) -> int:
         """Temporaries that a run allocates beyond the plan, for deciding what fits."""
-        return 0
+        return sum(self._lowering(node).scratch_bytes(node, device) for node in graph.nodes)
 
     def bytes_moved(self, graph: Graph) -> int:
         return graph.bytes_moved
 
-    def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
-        """A peer's own bound, where it rounds differently from the op's definition."""
-        return None
+    def tolerances(self, graph: Graph, device: Device) -> dict[Tensor, Tolerance]:
+        """This backend's own bounds, for the nodes that have one."""
+        own = ((node, self._lowering(node).tolerance(node, device)) for node in graph.nodes)
+        return {node: tolerance for node, tolerance in own if tolerance}
 
     def threads_used(self, requested: int) -> int:
         return requested
@@ -197,6 +177,9 @@ class Backend(ABC):
     @abstractmethod
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
         """Compile a supported graph."""
+
+    def _lowering(self, node: Tensor) -> Lowering[Any]:
+        return lowering_of(self.lowerings, node)
 
 
 def in_sequence(steps: Sequence[Step]) -> Step:

@@ -18,6 +18,7 @@ class Entry:
     extra: str | None = None  # the pip extra that installs what it imports
     process_mib: int = 150  # what a worker takes before any tensor, for deciding what fits
     fuses: bool = False  # whether it takes fused graphs
+    needs_card: bool = False
     # For a ggml build or a user's kernel: the user's name for it, and the factory's arguments.
     build: str | None = None
     arguments: tuple[str, ...] = ()
@@ -26,6 +27,10 @@ class Entry:
     @property
     def title(self) -> str:
         return f"{self.name}:{self.build}" if self.build else self.name
+
+    @property
+    def is_ours(self) -> bool:
+        return self.fuses and not self.build
 
     def load(self) -> Backend:
         try:
@@ -43,14 +48,15 @@ BACKENDS = {
     entry.name: entry
     for entry in (
         Entry("cpu", "ggbench.backends.cpu.backend:CpuBackend", fuses=True),
-        Entry("cuda", "ggbench.backends.cuda.backend:CudaBackend", fuses=True),
+        Entry("cuda", "ggbench.backends.cuda.backend:CudaBackend", fuses=True, needs_card=True),
         Entry("numpy", "ggbench.backends.peers.numpy_peer:NumpyBackend"),
         Entry("torch", "ggbench.backends.peers.torch_peer:TorchBackend", "torch", process_mib=350),
-        Entry("cupy", "ggbench.backends.peers.cupy_peer:CupyBackend"),
+        Entry("cupy", "ggbench.backends.peers.cupy_peer:CupyBackend", needs_card=True),
         Entry("ggml", "ggbench.backends.ggml.backend:GgmlBackend"),
     )
 }
 AUTO = "auto"
+AUTO_ORDER = "cuda", "cpu", "ggml", "torch", "cupy", "numpy"  # it takes the first that can run
 CPU_COPY = Entry("copy", "ggbench.backends.cpu.ceiling:CpuCopyBackend")
 CUDA_COPY = Entry("copy", "ggbench.backends.cuda.ceiling:CudaCopyBackend")
 
@@ -82,11 +88,6 @@ def find_backend(spelling: str) -> Entry | None:
     if name != AUTO and name not in BACKENDS:
         raise unknown("backend", str(spelling), [AUTO, *BACKENDS])
     return BACKENDS.get(name)
-
-
-def backend_for_device(device: str) -> Entry:
-    """What `auto` means once a device is named."""
-    return BACKENDS["cpu" if device.strip().lower() == "cpu" else "cuda"]
 
 
 def install_command(extra: str) -> str:

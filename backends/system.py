@@ -22,7 +22,7 @@ _CPUS = Path("/sys/devices/system/cpu")
 
 
 @dataclass(frozen=True)
-class Cache:
+class CacheLevel:
     level: int
     size_bytes: int  # of one instance
     instances: int  # among the cores that this process may use
@@ -53,7 +53,7 @@ def logical_cpus() -> int:
 
 
 @functools.cache
-def caches() -> list[Cache]:
+def caches() -> list[CacheLevel]:
     """The data caches, nearest first. Empty where the system does not tell, as on Windows."""
     if sys.platform == "darwin":
         return _mac_caches()
@@ -64,7 +64,8 @@ def caches() -> list[Cache]:
                 instances = levels.setdefault(int(_read(index / "level")), {})
                 instances[_read(index / "shared_cpu_list")] = int(size.rstrip("K")) << 10
     return [
-        Cache(level, max(sizes.values()), len(sizes)) for level, sizes in sorted(levels.items())
+        CacheLevel(level, max(sizes.values()), len(sizes))
+        for level, sizes in sorted(levels.items())
     ]
 
 
@@ -97,11 +98,6 @@ def advise_huge_pages(address: int, size_bytes: int) -> None:
         ctypes.CDLL(None).madvise(
             ctypes.c_void_p(start), ctypes.c_size_t(whole), mmap.MADV_HUGEPAGE
         )
-
-
-def expand_home(path: Path) -> Path:
-    """Shells leave a `~` that follows `=`. Unlike pathlib's method, this never raises."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def library_pattern(name: str) -> str:
@@ -204,14 +200,14 @@ def die_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _mac_caches() -> list[Cache]:
+def _mac_caches() -> list[CacheLevel]:
     """On Apple silicon the plain names describe the efficiency cores."""
     group = "hw.perflevel0" if _sysctl("hw.perflevel0.l2cachesize") else "hw"
     cores, found = physical_cores(), []
     for level, name in enumerate(("l1d", "l2", "l3"), 1):
         sharers = 1 if level == 1 else int(_sysctl(f"{group}.cpusper{name}") or cores)
         if size_bytes := int(_sysctl(f"{group}.{name}cachesize") or 0):
-            found.append(Cache(level, size_bytes, -(-cores // sharers)))
+            found.append(CacheLevel(level, size_bytes, -(-cores // sharers)))
     return found
 
 

@@ -8,17 +8,23 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+from ggbench.backends.devices import Device
+from ggbench.backends.lowering import Lowering
 from ggbench.backends.peers.layout import ArrayProgram, Layout
-from ggbench.backends.protocol import Backend, Device, Program, Step
+from ggbench.backends.protocol import Backend, Program, Step
 from ggbench.backends.registry import BACKENDS
+from ggbench.ops.declaration import Op
 from ggbench.ops.fusion import Fused
 from ggbench.ops.graph import op_of
 from ggbench.ops.planner import Plan
 
 
 class UserKernelBackend(Backend):
+    title = "your kernel"
+    lowerings: ClassVar = {Op: Lowering(None)}  # the file is trusted to be for the op that is asked
+
     def __init__(self, path: str, arrays: str) -> None:
         self._path, self._arrays = Path(path), BACKENDS[arrays].load()
 
@@ -55,8 +61,9 @@ def _bind(
     """A lone op gets its operands, views included. An expression gets its inputs."""
     graph = plan.graph
     plain = len(graph.nodes) == 1 and not isinstance(graph.nodes[0].op, Fused)
-    lone = plain and len(graph.nodes[0].sources) == len(graph.variables)
-    operands = graph.nodes[0].sources if lone else graph.variables
+    inputs = tuple(tensor for tensor in graph.inputs if tensor.constant is None)
+    lone = plain and len(graph.nodes[0].sources) == len(inputs)
+    operands = graph.nodes[0].sources if lone else inputs
     offered = {**(op_of(graph.nodes[0]).params if lone else {}), "threads": threads}
     wanted = inspect.signature(function).parameters
     keywords = {name: value for name, value in offered.items() if name in wanted}

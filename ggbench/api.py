@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import os
+import warnings
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, overload
+from typing import TYPE_CHECKING, Literal, TypeAlias, overload
 
+from ggbench.listener import Listener
 from ggbench.ops.dtypes import Array
+from ggbench.ops.errors import InputError
 from ggbench.ops.graph import Graph
 from ggbench.ops.tensors import Tensor
+from ggbench.ops.work import Work
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
+    from ggbench.records.archive import Archive
     from ggbench.records.run import Run
+    from ggbench.reports.shown import ShownComparison, ShownRun
+
+Outputs: TypeAlias = Tensor | Sequence[Tensor]
 
 
 @overload
@@ -49,20 +58,23 @@ def compute(
     of one, and is rounded to its tensor's dtype. A result has all four axes.
     Raises ValueError for bad input, and for a graph that the backend cannot run.
     """
-    from ggbench.harness.direct import run_once
+    from ggbench.direct import run_once
 
-    results = run_once(Graph.of(outputs), inputs, backend, device, threads)
+    results = run_once(
+        Graph.of(outputs), inputs, {"backend": backend, "device": device, "threads": threads}
+    )
     return results[0] if isinstance(outputs, Tensor) else results
 
 
 def measure(
-    outputs: Tensor | Sequence[Tensor],
-    backend: str | Sequence[str] = "auto",
+    outputs: Outputs | None = None,
+    backend: str | Sequence[str] | None = None,
     *,
-    device: str | None = None,
-    threads: int | None = None,
-    inplace: bool = False,
-    fusion: bool = True,
+    graphs: Sequence[Outputs] = (),
+    device: str | Sequence[str] | None = None,
+    threads: int | Sequence[int] | None = None,
+    inplace: bool | Sequence[bool] = False,
+    fusion: bool | Sequence[bool] = True,
     rounds: int = 5,
     samples: int = 10,
     warmup: int = 2,
@@ -70,26 +82,65 @@ def measure(
     verify: Literal["auto", "full"] = "auto",
     label: str | None = None,
     results_dir: str | PathLike[str] | None = None,
-) -> Run:
-    """Time and verify a graph as the command line does, and return the run's record.
+    **options: object,
+) -> ShownRun:
+    """Time and verify a graph as the command line does, and return the run.
 
-    Several backends take turns and are compared with the first. The record's attributes are the
-    JSON fields. It is saved only if `results_dir` is given.
+    A list of outputs is one graph; `graphs` races several. Lists multiply out into cases.
+    `options` are the command line's others: ggml_lib, kernel_file and baseline as dicts, fill,
+    ceiling, head and timeout. The run is saved only if `results_dir` is given.
     Raises ValueError for bad input, and when no case can start.
     """
-    from ggbench.backends.registry import find_backend
-    from ggbench.harness.experiment import Case, Experiment
-    from ggbench.harness.ledger import Ledger
-    from ggbench.harness.listener import Listener
-    from ggbench.harness.runner import Runner
-    from ggbench.records.run import Settings
+    from ggbench.cases.expand import expand
+    from ggbench.cases.options import RUN_OPTIONS, axis_options, place_options
+    from ggbench.cases.request import read_request
+    from ggbench.measuring.measurement import Measurement
+    from ggbench.planning.schedule import Schedule
     from ggbench.records.store import Store
+    from ggbench.reports.shown import ShownRun
 
-    graph = Graph.of(outputs)
-    names = backend.split(",") if isinstance(backend, str) else backend
-    device = None if device is None else str(device)
-    cases = [Case(graph, find_backend(name), device, threads, inplace, fusion) for name in names]
-    settings = Settings(rounds=rounds, samples=samples, warmup=warmup, seed=seed, verify=verify)
-    experiment = Experiment(cases, settings, label)
+    known = {
+        option.name for option in (*axis_options("work", None), *place_options(None), *RUN_OPTIONS)
+    }
+    for name in options.keys() - (known - {"dtype"}):  # a graph has its own dtypes
+        raise TypeError(f"measure() got an unexpected keyword argument {name!r}")
+    if isinstance(graphs, Tensor) or (outputs is None) == (not graphs):
+        raise InputError("pass one graph's outputs, or a list of graphs as graphs=[...].")
+    given = options | {"backend": backend, "device": device, "threads": threads, "label": label}
+    given |= {"inplace": inplace, "fusion": fusion, "seed": seed, "verify": verify}
+    given |= {"rounds": rounds, "samples": samples, "warmup": warmup}
+    works = [Work.of(Graph.of(each)) for each in (graphs if outputs is None else [outputs])]
+    request = read_request(expand(works, given), given)
     store = None if results_dir is None else Store.for_saving(Path(results_dir))
-    return Runner(Ledger(experiment, Listener()), Listener(), store).run()
+    return ShownRun.of(Measurement(Schedule.of(request, Listener()), Listener(), store).run())
+
+
+def load(
+    run: str | PathLike[str] = "latest", *, results_dir: str | PathLike[str] | None = None
+) -> ShownRun:
+    """A saved run, by its path, id, label or the start of its id."""
+    from ggbench.reports.shown import ShownRun
+
+    return ShownRun.of(_archive(results_dir).find(os.fspath(run)))
+
+
+def compare(
+    *runs: Run | str | PathLike[str],
+    baseline: Mapping[str, object] | None = None,
+    drift: str = "10%",
+    results_dir: str | PathLike[str] | None = None,
+) -> ShownComparison:
+    """Compare runs as `ggbench compare` does: each with the first, by default the two latest."""
+    from ggbench.reports.shown import ShownComparison
+
+    named = [os.fspath(run) if isinstance(run, PathLike) else run for run in runs]
+    given = {"baseline": baseline or None, "drift": drift}
+    return ShownComparison(_archive(results_dir).match(named, given))
+
+
+def _archive(folder: str | PathLike[str] | None) -> Archive:
+    from ggbench.records.archive import Archive
+
+    return Archive(
+        Path(folder or os.environ.get("GGBENCH_RESULTS_DIR") or "results"), warnings.warn
+    )

@@ -8,6 +8,11 @@ from pathlib import Path
 from ggbench.ops.errors import InputError
 
 
+def expand_home(path: Path) -> Path:
+    """Shells leave a `~` that follows `=`. Unlike pathlib's method, this never raises."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """A reader sees the old file or the new one, never a part."""
     try:

@@ -2,16 +2,9 @@
 
 import math
 
+from ggbench.ops.spelling import SUFFIXES
+
 MIB = 1 << 20
-SUFFIXES = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
-
-
-def format_count(elements: int) -> str:
-    """Exactly, and so that it can be typed back: `500M`, `1000`."""
-    for suffix, unit in reversed(SUFFIXES.items()):
-        if elements % unit == 0:
-            return f"{elements // unit}{suffix}"
-    return str(elements)
 
 
 def format_mib(size_bytes: int) -> str:

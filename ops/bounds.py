@@ -16,6 +16,8 @@ from ggbench.ops.dtypes import Array, DType, bits
 from ggbench.ops.formula import Term, evaluate
 from ggbench.ops.tolerance import INPUT_CAP, Tolerance
 
+wide = DType.decoded
+
 
 @dataclass(frozen=True)
 class Expected:
@@ -40,11 +42,6 @@ class Expected:
         return accepted
 
 
-def wide(values: Array) -> Array:
-    with np.errstate(invalid="ignore"):  # signalling NaNs
-        return values.astype(np.float64)
-
-
 def ulp(values: Array) -> Array:
     """The spacing of f32 at `values`."""
     _, exponents = np.frexp(np.clip(np.abs(values), 2.0**-126, 2.0**127))
@@ -61,8 +58,8 @@ def bounded(
         low = low - tolerance.ulps * ulp(low) - tolerance.absolute
         high = high + tolerance.ulps * ulp(high) + tolerance.absolute
         precision = tolerance.precision or dtype
-    low, high = (wide(dtype.narrow(precision.narrow(end))) for end in (low, high))
-    return Expected(dtype.narrow(value), (low, high))
+    low, high = (wide(dtype.encoded(precision.encoded(end))) for end in (low, high))
+    return Expected(dtype.encoded(value), (low, high))
 
 
 def expect_formula(
@@ -73,7 +70,7 @@ def expect_formula(
         values = [wide(operand.value) for operand in operands]
         value = true_value(formula, values)
         if tolerance is None and all(operand.interval is None for operand in operands):
-            return Expected(dtype.narrow(value))
+            return Expected(dtype.encoded(value))
         # Between its operands' ends a step is monotonic, but for a turn or a pole at zero.
         points = [_ends_and_zero(operand) for operand in operands]
         results = [true_value(formula, corner) for corner in itertools.product(*points)]

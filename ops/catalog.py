@@ -1,14 +1,27 @@
-"""Every op that has a command."""
+"""The conformance cases of every op."""
 
-from ggbench.ops import binary, copying, embedding, expression, pooling, unary
-from ggbench.ops.dtypes import DType
+import random
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 
-RECIPES = {
-    recipe.name: recipe
-    for module in (binary, unary, copying, pooling, embedding)
-    for recipe in module.RECIPES
-}
+from ggbench.ops import expression
+from ggbench.ops.declaration import OPS, Trial
+from ggbench.ops.dtypes import FLOATS, DType
 
-# What the conformance run covers: each name's trials, and the dtypes that they take.
-TRIALS = {name: (recipe.trials, recipe.dtypes) for name, recipe in RECIPES.items()}
-TRIALS["expr"] = expression.trials, tuple(DType)
+CHECKED = [*OPS, "expr"]
+
+
+def trials(
+    seed: int, names: Collection[str] = CHECKED, dtypes: Collection[DType] = tuple(DType)
+) -> Iterator[Trial]:
+    """A case depends on the seed, its op and its dtype only, so a filter never changes it."""
+    for name in names:
+        op = OPS.get(name)
+        for dtype in (d for d in (op.operands[0].dtypes if op else FLOATS) if d in dtypes):
+            chance, found = random.Random(f"{seed} {name} {dtype}"), []
+            for trial in (op or expression).trials(chance, dtype):
+                found.append(trial)
+                if len(trial.graph.nodes) > 1:
+                    found.append(replace(trial, about=f"{trial.about}, unfused", fusion=False))
+            for number, trial in enumerate(found, 1):
+                yield replace(trial, op=name, dtype=dtype, number=number)

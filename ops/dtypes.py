@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from enum import StrEnum
+from collections.abc import Iterable
+from enum import Enum, StrEnum, auto
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ggbench.ops.errors import unknown
@@ -15,31 +16,55 @@ if TYPE_CHECKING:
 Array: TypeAlias = "NDArray[Any]"
 
 
+class Kind(Enum):
+    FLOAT = auto()
+    INTEGER = auto()
+
+
 class DType(StrEnum):
-    F32 = "f32"
-    F16 = "f16"
-    BF16 = "bf16"
+    """A record of how values are stored, equal to its own name. Memory is counted in blocks."""
+
+    F32 = "f32", Kind.FLOAT, 1, 4, "float32 fp32 float single"
+    F16 = "f16", Kind.FLOAT, 1, 2, "float16 fp16 half"
+    BF16 = "bf16", Kind.FLOAT, 1, 2, "bfloat16 bfloat"
+    I32 = "i32", Kind.INTEGER, 1, 4, "int32"
+
+    kind: Kind
+    block_elements: int
+    block_bytes: int
+    other_names: str  # the first is NumPy's, CuPy's and torch's
+
+    def __new__(cls, name: str, *record: Any) -> DType:
+        dtype = str.__new__(cls, name)
+        dtype._value_ = name
+        dtype.kind, dtype.block_elements, dtype.block_bytes, dtype.other_names = record
+        return dtype
 
     @classmethod
     def parse(cls, name: str) -> DType:
         """The dtype by any of its usual names, in any letter case."""
         spelling = str(name).strip().lower()
-        for dtype, spellings in _SPELLINGS.items():
-            if spelling in spellings:
+        for dtype in cls:
+            if spelling in (dtype, *dtype.other_names.split()):
                 return dtype
         raise unknown("dtype", str(name), [dtype.value for dtype in cls])
 
+    def size_bytes(self, elements: int) -> int:
+        return elements // self.block_elements * self.block_bytes
+
     @property
     def itemsize(self) -> int:
-        return 4 if self is DType.F32 else 2
+        """For code that addresses single elements."""
+        assert self.block_elements == 1
+        return self.block_bytes
 
     @property
     def long_name(self) -> str:
-        """The name that NumPy, CuPy and torch use."""
-        return _SPELLINGS[self][0]
+        return self.other_names.split()[0]
 
     @property
     def numpy(self) -> np.dtype[Any]:
+        """Of one stored block."""
         import numpy as np
 
         if self is DType.BF16:
@@ -49,12 +74,25 @@ class DType(StrEnum):
             return bfloat16
         return np.dtype(self.long_name)
 
-    def narrow(self, values: Array) -> Array:
-        """Round as a kernel does: to f32, then to this dtype."""
+    def encoded(self, values: Array) -> Array:
+        """As they are stored. A float rounds as in a kernel: to f32, then to this dtype."""
         import numpy as np
 
         with np.errstate(all="ignore"):
-            return values.astype(np.float32, copy=False).astype(self.numpy, copy=False)
+            if self.kind is Kind.FLOAT:
+                values = values.astype(np.float32, copy=False)
+            return values.astype(self.numpy, copy=False)
+
+    @staticmethod
+    def decoded(stored: Array) -> Array:
+        """As f64."""
+        import numpy as np
+
+        with np.errstate(invalid="ignore"):  # signalling NaNs
+            return stored.astype(np.float64)
+
+
+FLOATS = tuple(dtype for dtype in DType if dtype.kind is Kind.FLOAT)
 
 
 def bits(values: Array) -> Array:
@@ -62,8 +100,7 @@ def bits(values: Array) -> Array:
     return values.view(f"u{values.itemsize}")
 
 
-_SPELLINGS = {
-    DType.F32: ("float32", "f32", "fp32", "float", "single"),
-    DType.F16: ("float16", "f16", "fp16", "half"),
-    DType.BF16: ("bfloat16", "bf16", "bfloat"),
-}
+def dtype_label(dtypes: Iterable[DType]) -> str:
+    """As `--dtype` takes them: `f32`, or one each where they differ: `f16:f32`."""
+    names = [dtype.value for dtype in dtypes]
+    return ":".join(names) if len(set(names)) > 1 else names[0]

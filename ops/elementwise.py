@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ggbench.ops.declaration import Op
 from ggbench.ops.dtypes import Array
 from ggbench.ops.errors import InputError
 from ggbench.ops.formula import Term
-from ggbench.ops.tensors import Op, Tensor, computed, format_shape, require_tensors
+from ggbench.ops.tensors import Tensor, computed, format_shape
 from ggbench.ops.tolerance import Tolerance
 
 if TYPE_CHECKING:
@@ -16,11 +16,9 @@ if TYPE_CHECKING:
     from ggbench.ops.reference import Reference
 
 
-@dataclass(frozen=True, eq=False)
 class Elementwise(Op):
     """Operands widen to f32, and the formula's value rounds once to the result's dtype."""
 
-    name: str
     formula: Term
     tolerance: Tolerance | None = None  # None: exact
 
@@ -31,9 +29,12 @@ class Elementwise(Op):
         tolerance = reference.tolerances.get(node, self.tolerance)
         return expect_formula(self.formula, operands, node.dtype, tolerance)
 
+    def flops(self, node: Tensor) -> int:
+        return node.elements
+
     def __call__(self, *operands: Tensor, like: Tensor | None = None) -> Tensor:
         """The result has the shape and dtype of `like`, by default the first operand."""
-        require_tensors(self.name, *operands)
+        self.require_operands(operands)
         whole = like or operands[0]
         for tile in operands:
             _require_tiling(tile, whole)
@@ -46,5 +47,6 @@ def _require_tiling(tile: Tensor, whole: Tensor) -> None:
             raise InputError(
                 f"shape {format_shape(tile.shape)} does not tile {format_shape(whole.shape)}: on "
                 f"axis {axis}, {length} is no multiple of {period}. Choose lengths that divide "
-                "the larger shape's; shapes go fastest axis first."
+                "the larger shape's; shapes go fastest axis first.",
+                "b_shape",
             )

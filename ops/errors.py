@@ -1,11 +1,25 @@
 """The error for input that the user can mend."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
     """Bad input. The message names the cause and a next step, and is shown without a traceback."""
+
+    def __init__(self, message: str, option: str | None = None) -> None:
+        super().__init__(message)
+        self.option = option  # the one to change, so that a suite can name its key
+
+
+@contextmanager
+def blaming(option: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        error.option = error.option or option
+        raise
 
 
 def unknown(kind: str, given: str, choices: Iterable[str]) -> InputError:

@@ -7,18 +7,17 @@ import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from ggbench.ops.binary import BINARY
+from ggbench.ops.declaration import OPS, Trial
 from ggbench.ops.dtypes import DType
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.errors import InputError, unknown
-from ggbench.ops.recipe import Trial
 from ggbench.ops.tensors import Tensor, tensor
-from ggbench.ops.unary import UNARY
 
 MAX_LENGTH = 1000
 MAX_DEPTH = 100
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
-_FUNCTIONS = UNARY | BINARY
+_FUNCTIONS = {name: op() for name, op in OPS.items() if issubclass(op, Elementwise)}
+_UNARY = [name for name, op in _FUNCTIONS.items() if len(op.operands) == 1]
 _LOOKALIKES = str.maketrans(
     "\N{MINUS SIGN}\N{MULTIPLICATION SIGN}\N{NO-BREAK SPACE}\n\r\t", "-*    "
 )
@@ -98,19 +97,19 @@ class Expression:
     def _application(self, node: ast.expr) -> tuple[Elementwise, list[ast.expr]]:
         match node:
             case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
-                return BINARY[_OPERATORS[type(operator)]], [left, right]
+                return _FUNCTIONS[_OPERATORS[type(operator)]], [left, right]
             case ast.BinOp(left, operator):
                 after = self._source[left.end_col_offset :].lstrip(" )")
                 powers = isinstance(operator, ast.Pow | ast.BitXor)
                 hint = "For a square write sqr(a)." if powers else _ALLOWED
                 raise self._error(len(self._source) - len(after), f"unknown operator. {hint}")
             case ast.UnaryOp(ast.USub(), argument):
-                return UNARY["neg"], [argument]
+                return _FUNCTIONS["neg"], [argument]
             case ast.Call(ast.Name(name), arguments, []):
                 if name not in _FUNCTIONS:
                     raise self._error(node, str(unknown("function", name, _FUNCTIONS)))
-                if len(arguments) != (1 if name in UNARY else 2):
-                    example = f"{name}(a)" if name in UNARY else f"{name}(a, b)"
+                if len(arguments) != len(_FUNCTIONS[name].operands):
+                    example = f"{name}(a)" if name in _UNARY else f"{name}(a, b)"
                     raise self._error(node, f"wrong number of arguments. Write {example}.")
                 return _FUNCTIONS[name], arguments
         raise self._error(node, f"this is not part of an expression. {_ALLOWED}")
@@ -153,7 +152,7 @@ def random_text(chance: random.Random, depth: int) -> str:
         return chance.choice("abc")
     deep, shallow = random_text(chance, depth - 1), random_text(chance, chance.randrange(depth))
     if chance.random() < 0.4:
-        return f"{chance.choice(list(UNARY))}({deep})"
+        return f"{chance.choice(_UNARY)}({deep})"
     left, right = chance.sample([deep, chance.choice([shallow, shallow, deep, "0.7"])], 2)
     return f"({left}{chance.choice('+-*/')}{right})"
 

@@ -22,7 +22,10 @@ _MAX_MEMBERS = 64  # keeps compile times, and a card's argument list, short
 
 @dataclass(frozen=True, eq=False)
 class Fused(Elementwise):
-    members: tuple[Tensor, ...] = ()  # nodes of the original graph; the last is the result
+    name = "fused"
+
+    formula: Term
+    members: tuple[Tensor, ...]  # nodes of the original graph; the last is the result
 
     def reference(self, node: Tensor, indexes: Array, reference: Reference) -> Expected:
         # From the original nodes, so that a fault in this pass shows as a wrong result.
@@ -47,7 +50,7 @@ def fuse(graph: Graph) -> Graph:
             operands = list(
                 dict.fromkeys(s for m in members for s in m.sources if s not in members)
             )
-            op = Fused("fused", _formula(members, operands), members=members)
+            op = Fused(_formula(members, operands), members)
             replacement[root] = replace(root, op=op, sources=tuple(map(redirect, operands)))
     nodes = tuple(replacement[members[-1]] for members in groups)
     return Graph(graph.inputs, nodes, tuple(map(redirect, graph.outputs)))

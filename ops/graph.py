@@ -5,9 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from ggbench.ops.dtypes import Kind
 from ggbench.ops.errors import InputError
-from ggbench.ops.tensors import Op, Tensor, require_tensors
+from ggbench.ops.tensors import Tensor, require_tensors
+
+if TYPE_CHECKING:
+    from ggbench.ops.declaration import Op
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +41,10 @@ class Graph:
 
     @property
     def variables(self) -> tuple[Tensor, ...]:
-        """The inputs that are not numbers of an expression."""
-        return tuple(tensor for tensor in self.inputs if tensor.constant is None)
+        """The inputs that may hold any value: neither numbers of an expression, nor ids."""
+        return tuple(
+            t for t in self.inputs if t.constant is None and t.dtype.kind is not Kind.INTEGER
+        )
 
     @property
     def results(self) -> tuple[Tensor, ...]:
@@ -56,6 +63,10 @@ class Graph:
     @property
     def bytes_moved(self) -> int:
         return sum(op_of(node).bytes_moved(node) for node in self.nodes)
+
+    @property
+    def flops(self) -> int:
+        return sum(op_of(node).flops(node) for node in self.nodes)
 
 
 def op_of(node: Tensor) -> Op:

@@ -34,7 +34,7 @@ def loop_nest(node: Tensor) -> list[Loop]:
 
 
 @dataclass(frozen=True)
-class Axis:
+class CopiedAxis:
     length: int
     source_stride: int
     result_stride: int
@@ -44,16 +44,16 @@ class Axis:
 class Transposition:
     """A copy whose source and result are contiguous along different axes."""
 
-    written: Axis  # contiguous in the result
-    read: Axis  # contiguous in the source
-    others: list[Axis]
+    written: CopiedAxis  # contiguous in the result
+    read: CopiedAxis  # contiguous in the source
+    others: list[CopiedAxis]
 
 
 def transposition(node: Tensor) -> Transposition | None:
     """None if copying `node`'s one source keeps its rows contiguous."""
     axes, result_stride = [], 1
     for loop in loop_nest(node):
-        axes.append(Axis(loop.length, loop.strides[0], result_stride))
+        axes.append(CopiedAxis(loop.length, loop.strides[0], result_stride))
         result_stride *= loop.length
     written, *rest = axes
     if written.source_stride == 1:

@@ -6,55 +6,18 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from ggbench.ops.dtypes import Array, DType
 from ggbench.ops.errors import InputError
 
 if TYPE_CHECKING:
-    from ggbench.ops.bounds import Expected
-    from ggbench.ops.reference import Reference
+    from ggbench.ops.declaration import Op
 
 Shape: TypeAlias = tuple[int, int, int, int]
 Params: TypeAlias = dict[str, int | float | str | list[int]]
 
 MAX_ELEMENTS = 2**48
-
-
-@dataclass(frozen=True)
-class ValueRange:
-    low: float
-    high: float
-    signed: bool = False  # half of the values are negated
-
-
-class Op:
-    """What a computed tensor does with its sources."""
-
-    name: str
-    compute_bound: ClassVar[bool] = False  # so elements per second say more than bandwidth
-
-    @property
-    def input_range(self) -> ValueRange | None:
-        """Generated inputs that suit this op better than the usual ones."""
-        return None
-
-    @property
-    def params(self) -> Params:
-        """The settings that make this op different work from another of its name."""
-        return {}
-
-    def reference(self, node: Tensor, indexes: Array, reference: Reference) -> Expected:
-        """The right values of `node` at the flat `indexes`."""
-        raise NotImplementedError
-
-    def reads_per_result(self, node: Tensor) -> int:
-        """Of each source."""
-        return 1
-
-    def bytes_moved(self, node: Tensor) -> int:
-        """Each distinct byte read, once, and each byte written, once."""
-        return node.size_bytes + sum(t.size_bytes for t in {s.storage for s in node.sources})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,7 +43,7 @@ class Tensor:
 
     @property
     def size_bytes(self) -> int:
-        return self.elements * self.dtype.itemsize
+        return self.dtype.size_bytes(self.elements)
 
     @property
     def storage(self) -> Tensor:
@@ -126,6 +89,16 @@ def permute(x: Tensor, axes: Sequence[int]) -> Tensor:
     origins = [order.index(position) for position in range(4)]
     shape = _four(x.shape[origin] for origin in origins)
     return Tensor(x.dtype, shape, _four(x.strides[origin] for origin in origins), base=x.storage)
+
+
+def permutation(view: Tensor) -> list[int]:
+    """Axes with which `permute` makes `view` from its storage."""
+    unclaimed = dict(enumerate(zip(view.shape, view.strides, strict=True)))
+    axes = []
+    for axis in zip(view.storage.shape, contiguous_strides(view.storage.shape), strict=True):
+        axes.append(next(position for position, seen in unclaimed.items() if seen == axis))
+        del unclaimed[axes[-1]]
+    return axes
 
 
 def transpose(x: Tensor) -> Tensor:

@@ -15,3 +15,6 @@ class Tolerance:
     absolute: float = 0
     per_input: float = 0  # times the first operand's magnitude, capped at INPUT_CAP
     precision: DType | None = None  # a peer's result passes through this narrower dtype
+
+
+EITHER_ZERO = Tolerance()  # exact, but for the sign of a zero

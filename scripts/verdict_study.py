@@ -1,4 +1,4 @@
-"""How often are verdicts wrong? Repeats whole runs through the real harness.
+"""How often are verdicts wrong? Repeats whole runs.
 
     python scripts/verdict_study.py [STUDY ...]
 
@@ -18,16 +18,18 @@ from ggbench.backends import registry
 from ggbench.backends.cpu.backend import CpuBackend, CpuProgram
 from ggbench.backends.cpu.target import Target
 from ggbench.backends.cpu.tuning import Tuning
+from ggbench.backends.devices import Device
 from ggbench.backends.ggml.locate import default_library
-from ggbench.backends.protocol import Device, Program
+from ggbench.backends.protocol import Program
 from ggbench.backends.registry import Entry
-from ggbench.harness.experiment import Case, Experiment
-from ggbench.harness.ledger import Ledger
-from ggbench.harness.listener import Listener
-from ggbench.harness.runner import Runner
+from ggbench.cases.case import Case
+from ggbench.cases.request import read_request
+from ggbench.listener import Listener
+from ggbench.measuring.measurement import Measurement
 from ggbench.ops.graph import Graph
 from ggbench.ops.planner import Plan
-from ggbench.records.run import Settings
+from ggbench.ops.work import Work
+from ggbench.planning.schedule import Schedule
 from ggbench.reports.machine import machine_sentence
 
 SHAPE = 4096, 1024
@@ -58,13 +60,12 @@ class SlowedBackend(CpuBackend):
 
 def study(name: str, entries: list[Entry], trials: int, rounds: int) -> None:
     graph = Graph.of(ops.add(ops.tensor("f32", SHAPE), ops.tensor("f32", SHAPE)))
-    experiment = Experiment(
-        [Case(graph, entry, "cpu") for entry in entries], Settings(rounds=rounds)
-    )
+    cases = [Case.of(Work.of(graph), entry, device="cpu") for entry in entries]
+    request = read_request(cases, {"rounds": rounds})
     verdicts: Counter[str] = Counter()
     ratios = []
     for trial in range(1, trials + 1):
-        run = Runner(Ledger(experiment, Listener()), Listener(), None).run()
+        run = Measurement(Schedule.of(request, Listener()), Listener(), None).run()
         verdicts[str(run.comparisons[0].verdict)] += 1
         ratios.append(round(run.comparisons[0].time_ratio, 4))
         print(f"{name}: {trial} of {trials}, {dict(verdicts)}", flush=True)

@@ -11,8 +11,10 @@ import numpy as np
 from ggbench.backends import registry
 from ggbench.backends.ggml.backend import GgmlBackend
 from ggbench.backends.ggml.library import Library
-from ggbench.backends.ggml.locate import find_library
+from ggbench.backends.ggml.locate import default_library, find_library
+from ggbench.backends.ggml.lowerings import LOWERINGS, Builder
 from ggbench.backends.peers.numpy_peer import NumpyBackend, NumpyProgram
+from ggbench.ops.definitions.unary import Neg, Silu
 
 
 class FaultyProgram(NumpyProgram):
@@ -22,7 +24,8 @@ class FaultyProgram(NumpyProgram):
 
     def allocate(self):
         super().allocate()
-        correct, result = self.run, self.flat(self.plan.graph.results[0])
+        out = self.plan.graph.results[0]
+        correct, result = self.run, self.read(out, 0, out.elements)
         self.run = lambda: self.fault(correct, result)
 
 
@@ -79,6 +82,29 @@ class VulkanOnACard(GgmlBackend):
         super().__init__(str(find_library(Path(os.environ["GGBENCH_TEST_VULKAN_GGML"]))))
 
 
+class GgmlWithoutF16(GgmlBackend):
+    """As if released versions had no f16 silu, which the installed one does have."""
+
+    def __init__(self, path=None):
+        class Limited(Builder):
+            def limits(self, node, device):
+                return ["ggml has no silu of f16"] if node.dtype == "f16" else []
+
+        LOWERINGS[Silu] = Limited("silu")
+        super().__init__(path)
+
+
+class GgmlThatLearntF16(GgmlWithoutF16):
+    def __init__(self):
+        super().__init__(str(default_library()))
+
+
+class OlderGgml(GgmlBackend):
+    def __init__(self):
+        LOWERINGS[Neg] = Builder("not_yet_written")
+        super().__init__()
+
+
 class Raises(Faulty):
     def fault(self, correct, result):
         raise ZeroDivisionError("no lanes")
@@ -122,8 +148,18 @@ class Refuses(NumpyBackend):
 
 ENTRIES = [
     registry.Entry(kind.__name__.lower(), f"tests.fakes:{kind.__name__}")
-    for kind in (*Faulty.__subclasses__(), Refuses, RecklessGgml, VulkanOnACard)
-] + [registry.Entry("absent", "no_such_package:Backend", extra="absent")]
+    for kind in (
+        *Faulty.__subclasses__(),
+        Refuses,
+        RecklessGgml,
+        VulkanOnACard,
+        GgmlWithoutF16,
+        OlderGgml,
+    )
+] + [
+    registry.Entry("ggmlthatlearntf16", "tests.fakes:GgmlThatLearntF16", build="branch"),
+    registry.Entry("absent", "no_such_package:Backend", extra="absent"),
+]
 
 if __name__ == "__main__":
     from ggbench.cli.main import main

@@ -10,15 +10,22 @@ import pytest
 from hypothesis import strategies as st
 
 from ggbench import ops
+from ggbench.backends.cpu.backend import LOWERINGS as CPU_LOWERINGS
 from ggbench.backends.cpu.target import Target
 from ggbench.backends.cpu.tuning import Tuning
+from ggbench.backends.cuda.kernels import LOWERINGS as CUDA_LOWERINGS
 from ggbench.backends.host import host_device
+from ggbench.backends.registry import Entry
+from ggbench.cases.case import Case
 from ggbench.cli.main import main
-from ggbench.harness.conformance import check_cases
-from ggbench.harness.job import Job
-from ggbench.harness.trial import run_trial
-from ggbench.harness.verify import WrongResultError
+from ggbench.ops.catalog import CHECKED, trials
+from ggbench.ops.declaration import OPS
 from ggbench.ops.dtypes import DType, bits
+from ggbench.ops.graph import Graph
+from ggbench.ops.work import Work
+from ggbench.worker.job import Job
+from ggbench.worker.trial import run_trial
+from ggbench.worker.verify import WrongResultError
 
 DTYPES = ["f32", "f16", "bf16"]
 BINARY = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
@@ -33,24 +40,32 @@ def needs(package):
     return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}")
 
 
-def is_small(case):
-    return case.graph.input_bytes + case.graph.results[0].size_bytes < 8 << 20
+def ops_of(backend):
+    """Those that one of our own backends has kernels for."""
+    lowerings = {"cpu": CPU_LOWERINGS, "cuda": CUDA_LOWERINGS}[backend]
+    return [op for op in CHECKED if op not in OPS or issubclass(OPS[op], tuple(lowerings))]
+
+
+def job_of(outputs, device=None, threads=2, fuses=True, **settings):
+    entry = Entry("in a test", "", fuses=fuses)
+    case = Case.of(Work.of(Graph.of(outputs)), entry, **settings)
+    return Job(case, entry, device or host_device(), threads)
 
 
 def conform(backend, op, fuses, seed=0, device=None, small_only=False):
     """Run one op's cases of `ggbench check` in this process, and give the unsupported ones."""
     device, unsupported = device or host_device(), []
-    for case in filter(is_small if small_only else None, check_cases(seed, [op])):
-        if case.trial.values != "ordinary" and backend.special_values_differ(case.graph, device):
-            continue
-        if backend.unsupported(case.graph, device):
-            unsupported.append(case)
-            continue
-        job = Job(case.graph, fuses and case.fusion, case.trial.inplace, device, 2)
-        try:
-            run_trial(backend, job, case.trial.values, seed)
-        except WrongResultError as error:
-            pytest.fail(f"{op} {case.dtype} case {case.number} ({case.trial.about}): {error}")
+    for trial in (trial for trial in trials(seed, [op]) if trial.is_small or not small_only):
+        if backend.unsupported(trial.graph, device):
+            unsupported.append(trial)
+        elif trial.values == "ordinary" or not backend.special_values_differ(trial.graph, device):
+            job = job_of(
+                trial.outputs, device, 2, fuses, inplace=trial.inplace, fusion=trial.fusion
+            )
+            try:
+                run_trial(backend, job, trial.values, seed)
+            except WrongResultError as error:
+                pytest.fail(f"{op} {trial.dtype} case {trial.number} ({trial.about}): {error}")
     return unsupported
 
 
@@ -87,7 +102,7 @@ def run_in_process(line, more, monkeypatch, capfd):
 
 def random_values(tensor, seed=0):
     values = np.random.default_rng(seed).normal(0, 3, tensor.shape[::-1])
-    return tensor.dtype.narrow(values)
+    return tensor.dtype.encoded(values)
 
 
 def every_value(dtype):

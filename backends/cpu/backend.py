@@ -9,34 +9,36 @@ from llvmlite import binding, ir
 from ggbench.backends.cpu.code import I8, I64, POINTER, Code
 from ggbench.backends.cpu.elementwise import elementwise_kernel
 from ggbench.backends.cpu.embedding import embedding_kernel
-from ggbench.backends.cpu.kernel import Kernel, Work
+from ggbench.backends.cpu.kernel import Kernel, Units
 from ggbench.backends.cpu.pooling import pool_kernel
-from ggbench.backends.cpu.target import Library, Target
-from ggbench.backends.cpu.threads import Job, ThreadPool
+from ggbench.backends.cpu.target import MachineCode, Target
+from ggbench.backends.cpu.threads import Task, ThreadPool
 from ggbench.backends.cpu.transpose import cont_kernel
 from ggbench.backends.cpu.tuning import Tuning
+from ggbench.backends.devices import Device
 from ggbench.backends.host import HostProgram, host_device
-from ggbench.backends.protocol import Backend, Device, Program, Step, kernel_name
-from ggbench.ops.copying import Cont
+from ggbench.backends.lowering import Lowering, lowering_of
+from ggbench.backends.protocol import Backend, Program, Step, kernel_name
+from ggbench.ops.declaration import Op
+from ggbench.ops.definitions.copying import Cont
+from ggbench.ops.definitions.embedding import TimestepEmbedding
+from ggbench.ops.definitions.pooling import Pool
 from ggbench.ops.dtypes import Array
 from ggbench.ops.elementwise import Elementwise
-from ggbench.ops.embedding import TimestepEmbedding
-from ggbench.ops.fusion import Fused
 from ggbench.ops.graph import op_of
 from ggbench.ops.planner import Plan
-from ggbench.ops.pooling import Pool
-from ggbench.ops.tensors import Op
 
-_GENERATORS: dict[type[Op], Callable[[Kernel], Work]] = {
-    Elementwise: elementwise_kernel,
-    Fused: elementwise_kernel,
-    Cont: cont_kernel,
-    Pool: pool_kernel,
-    TimestepEmbedding: embedding_kernel,
+LOWERINGS: dict[type[Op], Lowering[Callable[[Kernel], Units]]] = {
+    Elementwise: Lowering(elementwise_kernel),
+    Cont: Lowering(cont_kernel),
+    Pool: Lowering(pool_kernel),
+    TimestepEmbedding: Lowering(embedding_kernel),
 }
 
 
 class CpuBackend(Backend):
+    title, lowerings = "cpu", LOWERINGS
+
     def devices(self) -> list[Device]:
         return [host_device()]
 
@@ -48,13 +50,13 @@ class CpuBackend(Backend):
         return CpuProgram(plan, Target.host(), Tuning.for_host(threads))
 
 
-def generate(plan: Plan, target: Target, tuning: Tuning) -> tuple[ir.Module, dict[str, Work]]:
+def generate(plan: Plan, target: Target, tuning: Tuning) -> tuple[ir.Module, dict[str, Units]]:
     """One kernel per node, and the work of each by its function's name."""
     module, kernels = ir.Module("kernels"), {}
     for number, node in enumerate(plan.graph.nodes):
         name = kernel_name(node, number)
         kernel = Kernel(module, name, node, plan, target, tuning)
-        kernels[name] = _GENERATORS[type(op_of(node))](kernel)
+        kernels[name] = lowering_of(LOWERINGS, node).build(kernel)
         kernel.finish()
     _generate_touch(module)
     return module, kernels
@@ -79,16 +81,18 @@ class CpuProgram(HostProgram):
         super().allocate()
         self.run = self.runner(self._library)
 
-    def runner(self, library: Library) -> Step:
-        jobs = [
-            self._job(library.address(name), self.buffer, work, op_of(node).bytes_moved(node))
+    def runner(self, library: MachineCode) -> Step:
+        tasks = [
+            self._task(library.address(name), self.buffer, work, op_of(node).bytes_moved(node))
             for node, (name, work) in zip(self.plan.graph.nodes, self.kernels.items(), strict=True)
         ]
-        return self._pool.runner(jobs)
+        return self._pool.runner(tasks)
 
     def touch(self, memory: Array) -> None:
-        pages = Work(-(-len(memory) // mmap.PAGESIZE))
-        self._pool.runner([self._job(self._library.address("touch"), memory, pages, len(memory))])()
+        pages = Units(-(-len(memory) // mmap.PAGESIZE))
+        self._pool.runner(
+            [self._task(self._library.address("touch"), memory, pages, len(memory))]
+        )()
         memory[-1] = 0  # a tensor that starts inside a page may end in one more
 
     def listings(self) -> dict[str, str]:
@@ -98,6 +102,6 @@ class CpuProgram(HostProgram):
         self._pool.close()
         super().close()
 
-    def _job(self, kernel: int, memory: Array, work: Work, size_bytes: int) -> Job:
+    def _task(self, kernel: int, memory: Array, work: Units, size_bytes: int) -> Task:
         threads = self._tuning.threads_for(size_bytes)
-        return Job.split(kernel, memory.ctypes.data, work, size_bytes, threads)
+        return Task.split(kernel, memory.ctypes.data, work, size_bytes, threads)

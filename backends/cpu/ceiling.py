@@ -13,17 +13,18 @@ from ggbench.backends.cpu.code import I1, VOID, raw
 from ggbench.backends.cpu.kernel import Kernel
 from ggbench.backends.cpu.target import Target
 from ggbench.backends.cpu.tuning import Tuning
-from ggbench.backends.protocol import Device, Program
+from ggbench.backends.devices import Device
+from ggbench.backends.protocol import Program
 from ggbench.backends.racing import fastest
 from ggbench.ops.planner import Plan
 
 
 class CpuCopyBackend(CpuBackend):
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
-        return _CopyProgram(plan, Target.host(), Tuning.for_host(threads))
+        return _CpuCopyProgram(plan, Target.host(), Tuning.for_host(threads))
 
 
-class _CopyProgram(CpuProgram):
+class _CpuCopyProgram(CpuProgram):
     def __init__(self, plan: Plan, target: Target, tuning: Tuning) -> None:
         super().__init__(plan, target, tuning)
         modules = {

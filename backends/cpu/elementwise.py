@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ggbench.backends.cpu.code import Index, Value, Variable
-from ggbench.backends.cpu.kernel import MIN_STREAMED_ROW_BYTES, Kernel, Memory, Work
+from ggbench.backends.cpu.kernel import MIN_STREAMED_ROW_BYTES, Kernel, Memory, Units
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.loops import loop_nest
@@ -13,11 +13,11 @@ _INTERLEAVED_REGISTERS = 4  # independent vectors per step, to hide latency
 _MAX_CELL_ELEMENTS = 31
 
 
-def elementwise_kernel(kernel: Kernel) -> Work:
-    return _Generator(kernel).generate()
+def elementwise_kernel(kernel: Kernel) -> Units:
+    return _RowWalker(kernel).generate()
 
 
-class _Generator:
+class _RowWalker:
     """Walks the result in order, row by row.
 
     The unit of work is a cell, normally one element. Inner loops too short to fill a vector
@@ -44,7 +44,7 @@ class _Generator:
         long_rows = self.row.length * self.cell * itemsize >= MIN_STREAMED_ROW_BYTES
         self.streams = kernel.streams and (self.rows_aligned or long_rows)
 
-    def generate(self) -> Work:
+    def generate(self) -> Units:
         code, end = self.code, self.kernel.end
         cursor = code.variable(self.kernel.begin)
         with code.forever() as leave:
@@ -60,7 +60,7 @@ class _Generator:
                     self._cells(origins, position, self.step, self.streams)
             if self.row.length % self.step:
                 self._edge(origins, cursor, stop)
-        return Work(self.node.elements // self.cell, granule=self.step)
+        return Units(self.node.elements // self.cell, granule=self.step)
 
     def _compute(self, operands: Sequence[Value], lanes: int) -> Value:
         """The result's stored values from the operands'."""

@@ -3,18 +3,18 @@
 import math
 
 from ggbench.backends.cpu.code import Index
-from ggbench.backends.cpu.kernel import Kernel, Memory, Work
+from ggbench.backends.cpu.kernel import Kernel, Memory, Units
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.approximations import cosine_and_sine
+from ggbench.ops.definitions.embedding import TimestepEmbedding
 from ggbench.ops.dtypes import DType
-from ggbench.ops.embedding import TimestepEmbedding
 from ggbench.ops.formula import operand
 
 _LINE = CACHE_LINE_BYTES // 4
 _MAX_STAGED_BYTES = 64 << 10  # it lives on a thread's stack
 
 
-def embedding_kernel(kernel: Kernel) -> Work:
+def embedding_kernel(kernel: Kernel) -> Units:
     dim, timesteps, _, _ = kernel.node.shape
     batch = _LINE // math.gcd(dim, _LINE)  # rows that fill whole lines
     aligned = dim % (2 * _LINE) == 0
@@ -23,7 +23,7 @@ def embedding_kernel(kernel: Kernel) -> Work:
             _rows(kernel, result, first, stop, stream=False)
     else:
         _rows(kernel, kernel.result, kernel.begin, kernel.end, kernel.streams and aligned)
-    return Work(timesteps, granule=batch)
+    return Units(timesteps, granule=batch)
 
 
 def _rows(kernel: Kernel, result: Memory, first: Index, stop: Index, stream: bool) -> None:
@@ -32,7 +32,7 @@ def _rows(kernel: Kernel, result: Memory, first: Index, stop: Index, stream: boo
     with code.count(first, stop) as timestep:
         row = result + timestep * op.dim
         if op.half:
-            frequencies = kernel.table(DType.F32.narrow(op.frequencies()))
+            frequencies = kernel.table(DType.F32.encoded(op.frequencies()))
             lanes = min(max(_LINE, 2 * kernel.target.lanes), 1 << op.half.bit_length() - 1)
             arithmetic = kernel.arithmetic(lanes)
             t = (kernel.sources[0] + timestep).gather([0] * lanes)

@@ -20,10 +20,10 @@ MIN_STREAMED_ROW_BYTES = 16 * CACHE_LINE_BYTES  # shorter rows, unless aligned, 
 
 
 @dataclass(frozen=True)
-class Work:
+class Units:
     """What a kernel counts in: threads get ranges of units, in multiples of `granule`."""
 
-    units: int
+    count: int
     granule: int = 1
 
 

@@ -10,9 +10,9 @@ from llvmlite import ir
 
 from ggbench.backends.cpu.arithmetic import F32
 from ggbench.backends.cpu.code import I32, Code, Index, Value
-from ggbench.backends.cpu.kernel import Kernel, Memory, Work, shuffle
+from ggbench.backends.cpu.kernel import Kernel, Memory, Units, shuffle
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
-from ggbench.ops.pooling import Pool
+from ggbench.ops.definitions.pooling import Pool
 
 _LINE = CACHE_LINE_BYTES // 4  # results
 _BATCH = 1024  # results
@@ -24,8 +24,8 @@ _MAX_SHUFFLED_STRIDE = 8
 _MAX_SHUFFLED_KERNEL = 16
 
 
-def pool_kernel(kernel: Kernel) -> Work:
-    return _Generator(kernel).generate()
+def pool_kernel(kernel: Kernel) -> Units:
+    return _WindowWalker(kernel).generate()
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class _Band:
     count: Index | int
 
 
-class _Generator:
+class _WindowWalker:
     """Windows clear of the left and right padding are done in blocks of neighbouring results.
 
     A block combines the window's rows first and then its columns, which shuffles bring
@@ -59,7 +59,7 @@ class _Generator:
         self.lanes = min(most, 1 << max(1, len(self.inner)).bit_length() - 1)
         self.prefetches = self.step == 1 and kernel.tuning.exceeds_cache(self.source.size_bytes)
 
-    def generate(self) -> Work:
+    def generate(self) -> Units:
         node, rows, strides = self.kernel.node, self.op.rows, self.source.strides
         width, height, depth, _ = node.shape
         with (
@@ -76,7 +76,7 @@ class _Generator:
             self._row(
                 band, result + start, (begin - start).at_least(0), (end - start).at_most(width)
             )
-        return Work(node.elements, granule=_LINE)
+        return Units(node.elements, granule=_LINE)
 
     def _row(self, band: _Band, result: Memory, first: Index, stop: Index) -> None:
         code, rows = self.code, self.op.rows.kernel

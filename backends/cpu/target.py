@@ -47,11 +47,11 @@ class Target:
         machine = self._machine()
         return str(machine.emit_assembly(self._optimise(module, machine)))
 
-    def compile(self, module: ir.Module) -> Library:
+    def compile(self, module: ir.Module) -> MachineCode:
         machine = self._machine()
         engine = binding.create_mcjit_compiler(self._optimise(module, machine), machine)
         engine.finalize_object()
-        return Library(engine)
+        return MachineCode(engine)
 
     def _machine(self) -> Any:
         binding.initialize_all_targets()
@@ -72,7 +72,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Library:
+class MachineCode:
     """Machine code, valid for as long as this object lives."""
 
     engine: Any

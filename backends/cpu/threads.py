@@ -1,8 +1,8 @@
 """A pool of native threads that wakes in well under a microsecond.
 
 Python starts the threads, which then stay in the generated code below. They spin briefly
-between jobs and otherwise sleep on CPython's own locks, which exist on every system and need no
-GIL. Each thread owns one share of a job, and takes chunks of the others' when its own is done.
+between tasks and otherwise sleep on CPython's own locks, which exist on every system and need no
+GIL. Each thread owns one share of a task, and takes chunks of the others' when its own is done.
 """
 
 import ctypes
@@ -16,18 +16,18 @@ import numpy as np
 from llvmlite import ir
 
 from ggbench.backends.cpu.code import I32, I64, VOID, Code, Index, Value, raw
-from ggbench.backends.cpu.kernel import Work
-from ggbench.backends.cpu.target import Library, Target
+from ggbench.backends.cpu.kernel import Units
+from ggbench.backends.cpu.target import MachineCode, Target
 from ggbench.backends.host import reserve
 
 _CHUNK_BYTES = 4 << 20  # small enough to even out slow cores, large enough to cost nothing
 _SPINS = 20_000  # some hundreds of microseconds
 _EMPTY, _POSTED, _SLEEPING = range(3)
-_STOP = 0  # in place of a job's address
+_STOP = 0  # in place of a task's address
 
 
 @dataclass(frozen=True)
-class Job:
+class Task:
     """One kernel over its units. The native code reads these fields as 64-bit words."""
 
     kernel: int  # address of void(buffer, begin, end)
@@ -38,19 +38,19 @@ class Job:
     chunk: int
 
     @classmethod
-    def split(cls, kernel: int, buffer: int, work: Work, size_bytes: int, threads: int) -> "Job":
-        granules = -(-work.units // work.granule)
+    def split(cls, kernel: int, buffer: int, work: Units, size_bytes: int, threads: int) -> "Task":
+        granules = -(-work.count // work.granule)
         share = -(-granules // threads)
         chunk = min(share, max(1, granules * _CHUNK_BYTES // size_bytes))
         used = -(-granules // share)
-        return cls(kernel, buffer, work.units, used, share * work.granule, chunk * work.granule)
+        return cls(kernel, buffer, work.count, used, share * work.granule, chunk * work.granule)
 
 
 class _Seat(IntEnum):
     """Word offsets in a thread's record. Words that different threads write lie lines apart."""
 
     START = 0  # a signal: a state, then its lock
-    JOB = 2
+    TASK = 2
     DONE = 16  # a signal
     CURSOR = 32  # the next unit of this thread's share
     WORDS = 48
@@ -73,13 +73,13 @@ class ThreadPool:
         for thread in self._threads:
             thread.start()
 
-    def runner(self, jobs: Sequence[Job]) -> Callable[[], None]:
-        """A call that runs `jobs` in order, with no Python in between."""
-        words = [self._address, len(jobs), *(word for job in jobs for word in astuple(job))]
+    def runner(self, tasks: Sequence[Task]) -> Callable[[], None]:
+        """A call that runs `tasks` in order, with no Python in between."""
+        words = [self._address, len(tasks), *(word for task in tasks for word in astuple(task))]
         schedule = ctypes.byref((ctypes.c_uint64 * len(words))(*words))
         # The call's own cost shows on small tensors: so convert no argument, and keep the GIL
         # for work too short to need a second thread.
-        brief = all(job.threads == 1 and job.chunk == job.share for job in jobs)
+        brief = all(task.threads == 1 and task.chunk == task.share for task in tasks)
         run = (ctypes.PYFUNCTYPE if brief else ctypes.CFUNCTYPE)(None)(self._library.address("run"))
         run.argtypes = None  # type: ignore[assignment]
         return functools.partial(run, schedule)
@@ -110,7 +110,7 @@ def _python_function(name: str, arguments: int = 0) -> Callable[..., int]:
 
 
 @functools.cache
-def _library() -> Library:
+def _library() -> MachineCode:
     return Target.host().compile(pool_module(Target.host()))
 
 
@@ -134,9 +134,9 @@ class _PoolCode(Code):
         seats, me = self._arguments
         with self.forever() as leave:
             self._wait(self._field(seats, me, _Seat.START))
-            job = self._load(self._field(seats, me, _Seat.JOB))
-            leave.when(job.equals(_STOP))
-            self._work(seats, job, me)
+            task = self._load(self._field(seats, me, _Seat.TASK))
+            leave.when(task.equals(_STOP))
+            self._work(seats, task, me)
             self._post(self._field(seats, me, _Seat.DONE))
         self.finish()
 
@@ -149,37 +149,37 @@ class _PoolCode(Code):
         (schedule,) = self._arguments
         seats = self._load(schedule)
         with self.count(0, self._load(schedule + 8)) as number:
-            address = schedule + 16 + number * (8 * len(fields(Job)))
-            job = self._job(address)
-            with self.when(job["chunk"] < job["share"]), self.count(0, job["threads"]) as thread:
-                self._store(self._field(seats, thread, _Seat.CURSOR), thread * job["share"])
-            with self.count(1, job["threads"]) as thread:
+            address = schedule + 16 + number * (8 * len(fields(Task)))
+            task = self._task(address)
+            with self.when(task["chunk"] < task["share"]), self.count(0, task["threads"]) as thread:
+                self._store(self._field(seats, thread, _Seat.CURSOR), thread * task["share"])
+            with self.count(1, task["threads"]) as thread:
                 self._start(seats, thread, address)
             self._work(seats, address, self.index(0))
-            with self.count(1, job["threads"]) as thread:
+            with self.count(1, task["threads"]) as thread:
                 self._wait(self._field(seats, thread, _Seat.DONE))
         self.finish()
 
-    def _start(self, seats: Index, thread: Index, job: Index) -> None:
-        self._store(self._field(seats, thread, _Seat.JOB), job)
+    def _start(self, seats: Index, thread: Index, task: Index) -> None:
+        self._store(self._field(seats, thread, _Seat.TASK), task)
         self._post(self._field(seats, thread, _Seat.START))
 
     def _work(self, seats: Index, address: Index, me: Index) -> None:
-        job = self._job(address)
+        task = self._task(address)
 
         def compute(begin: Index, owner: Index) -> None:
-            end = (begin + job["chunk"]).at_most(share_end(owner))
-            self.call_address(job["kernel"], VOID, raw(job["buffer"]), raw(begin), raw(end))
+            end = (begin + task["chunk"]).at_most(share_end(owner))
+            self.call_address(task["kernel"], VOID, raw(task["buffer"]), raw(begin), raw(end))
 
         def share_end(owner: Index) -> Index:
-            return ((owner + 1) * job["share"]).at_most(job["units"])
+            return ((owner + 1) * task["share"]).at_most(task["units"])
 
-        with self.builder.if_else(job["chunk"] < job["share"]) as (in_chunks, at_once):
+        with self.builder.if_else(task["chunk"] < task["share"]) as (in_chunks, at_once):
             with at_once:
-                compute(me * job["share"], me)
-            with in_chunks, self.count(0, job["threads"]) as turn, self.forever() as leave:
-                owner = (me + turn) % job["threads"]
-                begin = self._atomic("add", self._field(seats, owner, _Seat.CURSOR), job["chunk"])
+                compute(me * task["share"], me)
+            with in_chunks, self.count(0, task["threads"]) as turn, self.forever() as leave:
+                owner = (me + turn) % task["threads"]
+                begin = self._atomic("add", self._field(seats, owner, _Seat.CURSOR), task["chunk"])
                 leave.unless(begin < share_end(owner))
                 compute(begin, owner)
 
@@ -208,8 +208,8 @@ class _PoolCode(Code):
         elif self._target.is_arm:
             self.intrinsic("llvm.aarch64.isb", VOID, I32(15))
 
-    def _job(self, address: Index) -> dict[str, Index]:
-        return {field.name: self._load(address + 8 * i) for i, field in enumerate(fields(Job))}
+    def _task(self, address: Index) -> dict[str, Index]:
+        return {field.name: self._load(address + 8 * i) for i, field in enumerate(fields(Task))}
 
     def _field(self, seats: Index, thread: Index, word: _Seat) -> Index:
         return seats + (thread * int(_Seat.WORDS) + int(word)) * 8

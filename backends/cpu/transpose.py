@@ -4,7 +4,7 @@ import math
 
 from ggbench.backends.cpu.code import Index, Value
 from ggbench.backends.cpu.elementwise import elementwise_kernel
-from ggbench.backends.cpu.kernel import MIN_STREAMED_ROW_BYTES, Kernel, Memory, Work, shuffle
+from ggbench.backends.cpu.kernel import MIN_STREAMED_ROW_BYTES, Kernel, Memory, Units, shuffle
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.loops import Transposition, transposition
 
@@ -14,14 +14,14 @@ _WRITTEN_RUN_BYTES = 512
 _PREFETCHED_STRIPS = 2
 
 
-def cont_kernel(kernel: Kernel) -> Work:
+def cont_kernel(kernel: Kernel) -> Units:
     turn, side = transposition(kernel.node), _SQUARE_BYTES // kernel.node.dtype.itemsize
     if turn is None or min(turn.written.length, turn.read.length) < side:
         return elementwise_kernel(kernel)
-    return _Generator(kernel, turn).generate()
+    return _TileWalker(kernel, turn).generate()
 
 
-class _Generator:
+class _TileWalker:
     """A tile is turned in registers into a buffer, and leaves it as whole cache lines.
 
     Columns run along the axis that is contiguous in the result, rows along the source's.
@@ -48,7 +48,7 @@ class _Generator:
         self.pitch = self.line + self.tile_columns + 2 * self.skew
         self.buffer = kernel.scratch(self.pitch * self.tile_rows, itemsize) + self.line
 
-    def generate(self) -> Work:
+    def generate(self) -> Units:
         column_tiles = math.ceil(self.columns / self.tile_columns)
         with self.code.count(self.kernel.begin, self.kernel.end) as tile:
             row = (tile % self.row_tiles * self.tile_rows).at_most(self.rows - self.tile_rows)
@@ -63,7 +63,7 @@ class _Generator:
             with self.code.count(0, self.tile_rows) as line:
                 start = target + line * self.turn.read.result_stride
                 self._write_row(self.buffer + (line * self.pitch - column), start, column)
-        return Work(self.row_tiles * column_tiles * math.prod(a.length for a in self.turn.others))
+        return Units(self.row_tiles * column_tiles * math.prod(a.length for a in self.turn.others))
 
     def _turn_tile(self, source: Memory, first_column: Index) -> None:
         code, side, stride = self.code, self.side, self.turn.written.source_stride

@@ -5,18 +5,21 @@ from functools import partial
 import numpy as np
 
 from ggbench.backends.cuda import source
-from ggbench.backends.cuda.kernels import generate
+from ggbench.backends.cuda.kernels import LOWERINGS, generate
 from ggbench.backends.cuda.runtime import (
     CupyBasedBackend,
     CupyBasedProgram,
     architectures,
     load_cupy,
 )
-from ggbench.backends.protocol import Device, Program, in_sequence
+from ggbench.backends.devices import Device
+from ggbench.backends.protocol import Program, in_sequence
 from ggbench.ops.planner import Plan
 
 
 class CudaBackend(CupyBasedBackend):
+    title, lowerings = "cuda", LOWERINGS
+
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
         return CudaProgram(plan, device)
 

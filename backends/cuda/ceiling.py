@@ -3,17 +3,18 @@
 from functools import partial
 
 from ggbench.backends.cuda.backend import CudaBackend, CudaProgram
-from ggbench.backends.protocol import Device, Program, Step
+from ggbench.backends.devices import Device
+from ggbench.backends.protocol import Program, Step
 from ggbench.backends.racing import fastest
 from ggbench.ops.planner import Plan
 
 
 class CudaCopyBackend(CudaBackend):
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
-        return _CopyProgram(plan, device)
+        return _CudaCopyProgram(plan, device)
 
 
-class _CopyProgram(CudaProgram):
+class _CudaCopyProgram(CudaProgram):
     def tune(self) -> None:
         (node,), runtime = self.plan.graph.nodes, self.card.runtime
         addresses = self.address(node), self.address(node.sources[0])

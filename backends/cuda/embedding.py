@@ -2,8 +2,8 @@
 
 from ggbench.backends.cuda.source import KernelSource, formula_lines, indented, thread_kernel
 from ggbench.ops.approximations import cosine_and_sine
+from ggbench.ops.definitions.embedding import TimestepEmbedding
 from ggbench.ops.dtypes import DType, bits
-from ggbench.ops.embedding import TimestepEmbedding
 from ggbench.ops.formula import operand
 from ggbench.ops.tensors import Tensor
 
@@ -11,7 +11,7 @@ from ggbench.ops.tensors import Tensor
 def embedding_kernel(name: str, node: Tensor) -> KernelSource:
     op = node.op
     assert isinstance(op, TimestepEmbedding)
-    frequencies = bits(DType.F32.narrow(op.frequencies())).tolist() or [0]
+    frequencies = bits(DType.F32.encoded(op.frequencies())).tolist() or [0]
     table = f"__device__ const u32 {name}_frequencies[] = {{{', '.join(map(hex, frequencies))}}};"
     operands = ["widen_f32(in0[timestep])", f"widen_f32({name}_frequencies[j])"]
     lines, (cosine, sine) = formula_lines(cosine_and_sine(operand(0) * operand(1)), operands)

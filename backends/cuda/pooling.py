@@ -1,7 +1,7 @@
 """The kernel for pools: a thread for each result, with the window's size as constants."""
 
 from ggbench.backends.cuda.source import KernelSource, float_literal, indented, thread_kernel
-from ggbench.ops.pooling import Pool, Window
+from ggbench.ops.definitions.pooling import Pool, Window
 from ggbench.ops.tensors import Tensor
 
 _MAX_UNROLLED_TAPS = 8  # along one axis

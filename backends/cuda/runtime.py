@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ggbench.backends import nvml
-from ggbench.backends.protocol import Backend, Card, Device, Program, UnavailableError
+from ggbench.backends.devices import Device
+from ggbench.backends.protocol import Backend, Card, Program, UnavailableError
 from ggbench.backends.registry import install_command
 from ggbench.ops.dtypes import Array
 from ggbench.ops.graph import Graph
@@ -98,7 +99,8 @@ class CupyBasedBackend(Backend):
         }
 
     def unsupported(self, graph: Graph, device: Device) -> str | None:
-        return None if architectures(load_cupy(), device.ordinal)[1] else _TOO_OLD
+        _, known = architectures(load_cupy(), device.ordinal)
+        return super().unsupported(graph, device) if known else _TOO_OLD
 
     def _device(self, number: int) -> Device:
         runtime = load_cupy().cuda.runtime
@@ -175,21 +177,21 @@ class CupyBasedProgram(Program):
         super().close()
         self._on_card.close()
 
-    def address(self, tensor: Tensor, start: int = 0) -> int:
-        return int(self.memory.ptr) + self.plan.offset(tensor) + start * tensor.dtype.itemsize
+    def address(self, tensor: Tensor) -> int:
+        return int(self.memory.ptr) + self.plan.offset(tensor)
 
-    def write(self, tensor: Tensor, start: int, values: Array) -> None:
+    def write_bytes(self, tensor: Tensor, start: int, data: Array) -> None:
         kind = self._runtime.memcpyHostToDevice
-        self._runtime.memcpy(self.address(tensor, start), values.ctypes.data, values.nbytes, kind)
+        self._runtime.memcpy(self.address(tensor) + start, data.ctypes.data, len(data), kind)
 
-    def repeat(self, tensor: Tensor, start: int, count: int) -> None:
-        size_bytes, kind = count * tensor.dtype.itemsize, self._runtime.memcpyDeviceToDevice
-        self._runtime.memcpy(self.address(tensor, start), self.address(tensor), size_bytes, kind)
+    def read_bytes(self, tensor: Tensor, start: int, size: int) -> Array:
+        data, kind = np.empty(size, np.uint8), self._runtime.memcpyDeviceToHost
+        self._runtime.memcpy(data.ctypes.data, self.address(tensor) + start, size, kind)
+        return data
 
-    def read(self, tensor: Tensor, start: int, count: int) -> Array:
-        values, kind = np.empty(count, tensor.dtype.numpy), self._runtime.memcpyDeviceToHost
-        self._runtime.memcpy(values.ctypes.data, self.address(tensor, start), values.nbytes, kind)
-        return values
+    def repeat_bytes(self, tensor: Tensor, start: int, size: int) -> None:
+        address, kind = self.address(tensor), self._runtime.memcpyDeviceToDevice
+        self._runtime.memcpy(address + start, address, size, kind)
 
     def synchronize(self) -> None:
         self._runtime.deviceSynchronize()

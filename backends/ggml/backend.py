@@ -10,24 +10,29 @@ from pathlib import Path
 import numpy as np
 
 from ggbench.backends import nvml, system
-from ggbench.backends.ggml import graph as mapping
-from ggbench.backends.ggml.library import Library
+from ggbench.backends.devices import Device
+from ggbench.backends.ggml.graph import GgmlGraph
+from ggbench.backends.ggml.library import Library, MissingFunctionError
 from ggbench.backends.ggml.locate import default_library
+from ggbench.backends.ggml.lowerings import LOWERINGS
 from ggbench.backends.host import host_device
-from ggbench.backends.protocol import Backend, Card, Device, Program, UnavailableError
+from ggbench.backends.lowering import find
+from ggbench.backends.protocol import Backend, Card, Program, UnavailableError
+from ggbench.ops.definitions.pooling import Pool
 from ggbench.ops.dtypes import Array
 from ggbench.ops.graph import Graph, op_of
 from ggbench.ops.planner import Plan
-from ggbench.ops.pooling import Pool
 from ggbench.ops.tensors import Tensor
-from ggbench.ops.tolerance import Tolerance
 
 _CPU, _GPU, _INTEGRATED = 0, 1, 2  # ggml's device types; the others are accelerators
 _ROWLESS_WARNING_ELEMENTS = 1 << 16
 
 
 class GgmlBackend(Backend):
+    title, lowerings = "ggml", LOWERINGS
+
     def __init__(self, path: str | None = None) -> None:
+        self._named = path is not None
         self._library = library = Library(Path(path) if path else default_library())
         handles = [library.backend_dev_get(n) for n in range(library.backend_dev_count())]
         # An accelerator such as BLAS may come first, but runs none of our ops.
@@ -53,24 +58,18 @@ class GgmlBackend(Backend):
         return [self._library.path, *(f for f in self._files if not f.samefile(self._library.path))]
 
     def unsupported(self, graph: Graph, device: Device) -> str | None:
-        limits = (mapping.known_limit(node, device) for node in graph.nodes)
-        if reason := next(filter(None, limits), None):
+        if reason := super().unsupported(graph, device):
             return reason
-        with closing(mapping.GgmlGraph(self._library, graph)) as built:
-            for node in graph.nodes:
-                name, made = op_of(node).name, built.tensors[node]
-                if not self._library.backend_dev_supports_op(self._handle(device), made):
-                    return f"ggml has no {name} for these operands on {device.id}"
-                if (count := self._library.nelements(made)) != node.elements:
-                    return f"this ggml's {name} gives {count:,} results, not {node.elements:,}"
-        return None
+        limits = (limit for node in graph.nodes for limit in _limits(node, device))
+        if not self._named and (reason := next(limits, None)):
+            return reason
+        try:
+            return self._ask_the_build(graph, device)
+        except MissingFunctionError as error:
+            return str(error)
 
-    def special_values_differ(self, graph: Graph, device: Device) -> str | None:
-        if device.is_cuda:
-            return "ggml's CUDA kernels are built with fast maths, which flushes subnormals"
-        if device.is_card:
-            return f"ggml's shaders on {device.id} need not keep subnormals, infinities or NaN"
-        return next(filter(None, map(mapping.special_values_differ, graph.nodes)), None)
+    def limits_to_try(self, node: Tensor, device: Device) -> list[str]:
+        return _limits(node, device) if self._named else []
 
     def advice(self, graph: Graph, device: Device, threads: int) -> str | None:
         large = [node for node in graph.nodes if node.elements >= _ROWLESS_WARNING_ELEMENTS]
@@ -87,11 +86,18 @@ class GgmlBackend(Backend):
             return "ggml runs a graph of only sub on a single core, whatever --threads says."
         return None
 
-    def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
-        return mapping.tolerance(node, not device.is_card)
-
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
         return GgmlProgram(self._library, self._handle(device), device, plan, threads)
+
+    def _ask_the_build(self, graph: Graph, device: Device) -> str | None:
+        with closing(GgmlGraph(self._library, graph)) as built:
+            for node in graph.nodes:
+                name, made = op_of(node).name, built.tensors[node]
+                if not self._library.backend_dev_supports_op(self._handle(device), made):
+                    return f"ggml has no {name} for these operands on {device.id}"
+                if (count := self._library.nelements(made)) != node.elements:
+                    return f"this ggml's {name} gives {count:,} results, not {node.elements:,}"
+        return None
 
     def _handle(self, device: Device) -> int:
         return next(handle for known, handle in self._devices.items() if known.id == device.id)
@@ -119,6 +125,11 @@ class GgmlBackend(Backend):
             integrated=integrated,
             own_free_bytes=lambda: free_bytes,
         )
+
+
+def _limits(node: Tensor, device: Device) -> list[str]:
+    builder = find(LOWERINGS, node)
+    return list(builder.limits(node, device)) if builder else []
 
 
 def _cuda_device(ordinal: int, name: str, own_free_bytes: Callable[[], int]) -> Device:
@@ -190,13 +201,13 @@ class GgmlProgram(Program):
         ):
             set_threads(self._backend, threads)
         self.card = GgmlCard(library, handle, device) if device.is_card else None
-        self._graph: mapping.GgmlGraph | None = None
+        self._graph: GgmlGraph | None = None
 
     def allocate(self) -> None:
         library = self._library
         # Out of place ggml keeps every input. In place its allocator may take any of them.
         overwritable = self._plan.graph.inputs if self._plan.overwritten else ()
-        self._graph = graph = mapping.GgmlGraph(library, self._plan.graph, overwritable)
+        self._graph = graph = GgmlGraph(library, self._plan.graph, overwritable)
         self._allocator = library.gallocr_new(
             library.backend_get_default_buffer_type(self._backend)
         )
@@ -208,17 +219,17 @@ class GgmlProgram(Program):
         # This returns once the work is done. A failed run leaves poison for the verifier.
         self.run = partial(library.backend_graph_compute, self._backend, graph.handle)
 
-    def write(self, tensor: Tensor, start: int, values: Array) -> None:
-        self._transfer(self._library.backend_tensor_set, tensor, start, values)
+    def write_bytes(self, tensor: Tensor, start: int, data: Array) -> None:
+        self._library.backend_tensor_set(self._made(tensor), data.ctypes.data, start, len(data))
 
-    def read(self, tensor: Tensor, start: int, count: int) -> Array:
-        values = np.empty(count, tensor.dtype.numpy)
-        self._transfer(self._library.backend_tensor_get, tensor, start, values)
-        return values
+    def read_bytes(self, tensor: Tensor, start: int, size: int) -> Array:
+        data = np.empty(size, np.uint8)
+        self._library.backend_tensor_get(self._made(tensor), data.ctypes.data, start, size)
+        return data
 
-    def fill(self, tensor: Tensor, block: Array) -> None:
-        for start in range(0, tensor.elements, len(block)):
-            self.write(tensor, start, block[: tensor.elements - start])
+    def fill_bytes(self, tensor: Tensor, pattern: Array) -> None:
+        for start in range(0, tensor.size_bytes, len(pattern)):
+            self.write_bytes(tensor, start, pattern[: tensor.size_bytes - start])
 
     def release(self) -> None:
         if self._graph:
@@ -232,9 +243,6 @@ class GgmlProgram(Program):
             self.card.close()
         self._library.backend_free(self._backend)
 
-    def _transfer(
-        self, function: Callable[..., object], tensor: Tensor, start: int, values: Array
-    ) -> None:
+    def _made(self, tensor: Tensor) -> int:
         assert self._graph
-        offset = start * tensor.dtype.itemsize
-        function(self._graph.tensors[tensor], values.ctypes.data, offset, values.nbytes)
+        return self._graph.tensors[tensor]

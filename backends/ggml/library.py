@@ -6,8 +6,8 @@ Structs are avoided where a function will do, because their layouts change betwe
 import ctypes
 import os
 import re
-from collections.abc import Callable
-from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from collections.abc import Callable, Sequence
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from ggbench.backends.ggml.locate import libraries_below
 from ggbench.backends.protocol import UnavailableError
 from ggbench.ops.dtypes import DType
 
-TYPE_CODES = {DType.F32: 0, DType.F16: 1, DType.BF16: 30}
+TYPE_CODES = {DType.F32: 0, DType.F16: 1, DType.BF16: 30, DType.I32: 26}
 
 
 class InitParams(ctypes.Structure):
@@ -42,44 +42,57 @@ class _DeviceProperties(ctypes.Structure):
 
 
 _P = c_void_p
-# The result, then the parameters. A function not listed takes and returns only pointers.
-_SIGNATURES: dict[str, tuple[Any, ...]] = {
+# The result, then the parameters. The ops' builders declare theirs in `lowerings`.
+SIGNATURES: dict[str, tuple[Any, ...]] = {
     "init": (_P, InitParams),
+    "free": (None, _P),
     "version": (c_char_p,),
     "commit": (c_char_p,),
     "type_name": (c_char_p, c_int),
     "tensor_overhead": (c_size_t,),
     "graph_overhead_custom": (c_size_t, c_size_t, c_bool),
     "new_graph_custom": (_P, _P, c_size_t, c_bool),
+    "build_forward_expand": (None, _P, _P),
     "new_tensor_4d": (_P, _P, c_int, *[c_int64] * 4),
-    "nelements": (c_int64, _P),
     "permute": (_P, _P, _P, *[c_int] * 4),
-    "pool_1d": (_P, _P, _P, *[c_int] * 4),
-    "pool_2d": (_P, _P, _P, *[c_int] * 5, c_float, c_float),
-    "timestep_embedding": (_P, _P, _P, c_int, c_int),
+    "nelements": (c_int64, _P),
+    "get_data": (_P, _P),
+    "set_input": (None, _P),
+    "set_output": (None, _P),
+    "gallocr_new": (_P, _P),
+    "gallocr_free": (None, _P),
     "gallocr_alloc_graph": (c_bool, _P, _P),
     "gallocr_get_buffer_size": (c_size_t, _P, c_int),
     "backend_load_all_from_path": (None, c_char_p),
+    "backend_reg_get_proc_address": (_P, _P, c_char_p),
     "backend_buft_alloc_buffer": (_P, _P, c_size_t),
     "backend_buffer_clear": (None, _P, ctypes.c_uint8),
+    "backend_buffer_free": (None, _P),
     "backend_dev_count": (c_size_t,),
     "backend_dev_get": (_P, c_size_t),
     "backend_dev_name": (c_char_p, _P),
     "backend_dev_description": (c_char_p, _P),
     "backend_dev_type": (c_int, _P),
+    "backend_dev_memory": (None, _P, _P, _P),
+    "backend_dev_get_props": (None, _P, _P),
+    "backend_dev_backend_reg": (_P, _P),
+    "backend_dev_buffer_type": (_P, _P),
+    "backend_dev_init": (_P, _P, c_char_p),
     "backend_dev_supports_op": (c_bool, _P, _P),
+    "backend_get_default_buffer_type": (_P, _P),
     "backend_graph_compute": (c_int, _P, _P),
     "backend_tensor_set": (None, _P, _P, c_size_t, c_size_t),
     "backend_tensor_get": (None, _P, _P, c_size_t, c_size_t),
+    "backend_free": (None, _P),
 }
 
 
-def _pointer(value: Any) -> Any:
-    return _P(value) if isinstance(value, int) else value
+class MissingFunctionError(UnavailableError, AttributeError):
+    """The build is older than the function."""
 
 
 class Library:
-    """`library.add(context, a, b)` calls `ggml_add`."""
+    """`library.free(context)` calls `ggml_free`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -99,22 +112,26 @@ class Library:
             raise UnavailableError(f"{path} numbers its types differently. Use a newer ggml.")
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name not in SIGNATURES:
+            raise AttributeError(f"ggml_{name} has no declared signature")
+        setattr(self, name, function := self._function(name, *SIGNATURES[name]))
+        return function
+
+    def builder(
+        self, name: str, operands: int, argument_types: Sequence[Any] = ()
+    ) -> Callable[..., int]:
+        """A function that adds an op to a context."""
+        return self._function(name, _P, _P, *[_P] * operands, *argument_types)
+
+    def _function(self, name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
         symbol = f"ggml_{name}"
-        found = (
-            getattr(h, symbol) for h in self.__dict__.get("_handles", []) if hasattr(h, symbol)
-        )
-        if (function := next(found, None)) is None:
-            raise AttributeError(f"it has no function {symbol}")
-        function.restype, *parameters = _SIGNATURES.get(name, (_P,))
-        if name in _SIGNATURES:
-            function.argtypes = parameters
-        call = (
-            function
-            if name in _SIGNATURES
-            else lambda *pointers: function(*map(_pointer, pointers))
-        )
-        setattr(self, name, call)
-        return call
+        for handle in self._handles:
+            if hasattr(handle, symbol):
+                function: Callable[..., Any] = ctypes.CFUNCTYPE(result, *parameters)(
+                    (symbol, handle)
+                )
+                return function
+        raise MissingFunctionError(f"this ggml has no function {symbol}")
 
     def optional(self, device: int, name: str, *signature: Any) -> Callable[..., Any] | None:
         """A function that only some of ggml's backends have."""

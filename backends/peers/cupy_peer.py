@@ -9,16 +9,17 @@ from ggbench.backends.cuda.runtime import (
     architectures,
     load_cupy,
 )
+from ggbench.backends.devices import Device
 from ggbench.backends.peers import ufuncs
 from ggbench.backends.peers.layout import ArrayProgram, Layout
-from ggbench.backends.protocol import Device, Program, in_sequence
+from ggbench.backends.protocol import Program
 from ggbench.ops.graph import Graph
 from ggbench.ops.planner import Plan
-from ggbench.ops.tensors import Tensor
-from ggbench.ops.tolerance import Tolerance
 
 
-class CupyBackend(CupyBasedBackend):
+class CupyBackend(CupyBasedBackend, ufuncs.UfuncBackend):
+    title = "CuPy"
+
     def unsupported(self, graph: Graph, device: Device) -> str | None:
         own, known = architectures(load_cupy(), device.ordinal)
         if known and own // 10 > known // 10 and os.environ.get("CUPY_COMPILE_WITH_PTX") != "1":
@@ -26,16 +27,10 @@ class CupyBackend(CupyBasedBackend):
                 "the card is newer than this CUDA's compiler, so CuPy's own kernels would not "
                 "load. Upgrade NVRTC, or set CUPY_COMPILE_WITH_PTX=1."
             )
-        return super().unsupported(graph, device) or ufuncs.unsupported("CuPy", graph)
+        return super().unsupported(graph, device)
 
     def special_values_differ(self, graph: Graph, device: Device) -> str | None:
         return "CuPy compiles its kernels to flush subnormals to zero"
-
-    def scratch_bytes(self, graph: Graph, device: Device) -> int:
-        return ufuncs.scratch_bytes(graph)
-
-    def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
-        return ufuncs.tolerance(node)
 
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
         return CupyProgram(plan, device)
@@ -60,8 +55,8 @@ class CupyProgram(CupyBasedProgram, ArrayProgram):
             made = cupy.ndarray(layout.shape, dtype.numpy, pointer, layout.byte_strides)
             return arrays.setdefault((offset, dtype, layout.shape, layout.strides), made)
 
-        steps = (ufuncs.ufunc_step(cupy, array, node) for node in self.plan.graph.nodes)
-        self.run = self.custom(array) if self.custom else in_sequence(list(steps))
+        graph = self.plan.graph
+        self.run = self.custom(array) if self.custom else ufuncs.stock_run(cupy, array, graph)
 
     def release(self) -> None:
         super().release()

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ggbench.backends.protocol import Program, Step
-from ggbench.ops.dtypes import DType
 from ggbench.ops.loops import loop_nest
 from ggbench.ops.tensors import Tensor
 
@@ -17,7 +16,6 @@ class Layout:
     tensor: Tensor
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    stored_as: DType | None = None  # if not in the tensor's own dtype
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Layout":

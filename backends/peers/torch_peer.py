@@ -6,19 +6,22 @@ import numpy as np
 import torch
 
 from ggbench.backends import nvml
+from ggbench.backends.devices import Device
 from ggbench.backends.host import HostProgram, host_device
-from ggbench.backends.peers import torch_ops
+from ggbench.backends.lowering import lowering_of
 from ggbench.backends.peers.layout import ArrayProgram, Layout
-from ggbench.backends.protocol import POISONS, Backend, Card, Device, Program, in_sequence
+from ggbench.backends.peers.torch_lowerings import LOWERINGS
+from ggbench.backends.protocol import POISONS, Backend, Card, Program, in_sequence
 from ggbench.backends.racing import fastest
 from ggbench.ops.dtypes import Array, DType, bits
 from ggbench.ops.graph import Graph
 from ggbench.ops.planner import Plan
 from ggbench.ops.tensors import Tensor
-from ggbench.ops.tolerance import Tolerance
 
 
 class TorchBackend(Backend):
+    title, lowerings = "torch", LOWERINGS
+
     def devices(self) -> list[Device]:
         cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
         return [host_device(), *map(_card_device, range(cards))]
@@ -26,20 +29,17 @@ class TorchBackend(Backend):
     def versions(self) -> dict[str, str]:
         return {"torch": str(torch.__version__)}
 
-    def unsupported(self, graph: Graph, device: Device) -> str | None:
-        return next(filter(None, map(torch_ops.unsupported, graph.nodes)), None)
-
     def bytes_moved(self, graph: Graph) -> int:
-        return graph.bytes_moved - sum(n.size_bytes // 2 for n in torch_ops.narrow_results(graph))
-
-    def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
-        return torch_ops.tolerance(node)
-
-    def scratch_bytes(self, graph: Graph, device: Device) -> int:
-        return sum(torch_ops.scratch_bytes(node, device.is_card) for node in graph.nodes)
+        return graph.bytes_moved - sum(node.size_bytes // 2 for node in _narrow_results(graph))
 
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
         return TorchCardProgram(plan, device) if device.is_card else TorchProgram(plan, threads)
+
+
+def _narrow_results(graph: Graph) -> dict[Tensor, DType]:
+    read = {source.storage for node in graph.nodes for source in node.sources}
+    final = {n: lowering_of(LOWERINGS, n).final_dtype(n) for n in graph.nodes if n not in read}
+    return {node: dtype for node, dtype in final.items() if dtype is not node.dtype}
 
 
 def _card_device(number: int) -> Device:
@@ -62,19 +62,18 @@ class _TorchSteps(ArrayProgram):
 
     def bind(self, buffer: torch.Tensor) -> None:
         def array(layout: Layout) -> torch.Tensor:
-            memory = buffer[self.plan.offset(layout.tensor) :][: layout.tensor.size_bytes]
-            dtype = getattr(torch, (layout.stored_as or layout.tensor.dtype).long_name)
-            return memory.view(dtype).as_strided(layout.shape, layout.strides)
+            dtype = self._narrow.get(layout.tensor, layout.tensor.dtype)
+            memory = self.span(layout.tensor, 0, layout.tensor.size_bytes)
+            return memory.view(getattr(torch, dtype.long_name)).as_strided(
+                layout.shape, layout.strides
+            )
 
         graph, self._buffer = self.plan.graph, buffer
+        self._narrow = {} if self.custom else _narrow_results(graph)
         if self.custom:
-            self._narrow, self._forms = {}, [[self.custom(array)]]
+            self._forms = [[self.custom(array)]]
         else:
-            self._narrow = torch_ops.narrow_results(graph)
-            self._forms = [
-                torch_ops.torch_forms(array, node, self._narrow.get(node, node.dtype))
-                for node in graph.nodes
-            ]
+            self._forms = [lowering_of(LOWERINGS, node).build(array, node) for node in graph.nodes]
         self.run = in_sequence([forms[0] for forms in self._forms])
 
     def tune(self) -> None:
@@ -86,19 +85,20 @@ class _TorchSteps(ArrayProgram):
     def release(self) -> None:
         self._buffer, self._forms, self.run = torch.empty(0), [], lambda: None
 
-    def read(self, tensor: Tensor, start: int, count: int) -> Array:
-        dtype = self._narrow.get(tensor, tensor.dtype)
-        stored: Array = self.memory(tensor, start, count, dtype).cpu().numpy().view(dtype.numpy)
-        if dtype is tensor.dtype:
-            return stored
+    def read_bytes(self, tensor: Tensor, start: int, size: int) -> Array:
+        if tensor not in self._narrow:
+            data: Array = self.span(tensor, start, size).cpu().numpy()
+            return data
+        half = self.span(tensor, start // 2, size // 2).cpu().numpy()
+        stored: Array = half.view(self._narrow[tensor].numpy)
         widened = stored.astype(np.float32)
         for poison in POISONS:  # it stays poison
             bits(widened)[bits(stored) == poison] = poison << 16 | poison
-        return widened
+        return widened.view(np.uint8)
 
-    def memory(self, tensor: Tensor, start: int, count: int, dtype: DType) -> torch.Tensor:
-        first = self.plan.offset(tensor) + start * dtype.itemsize
-        return self._buffer[first : first + count * dtype.itemsize]
+    def span(self, tensor: Tensor, start: int, size: int) -> torch.Tensor:
+        first = self.plan.offset(tensor) + start
+        return self._buffer[first : first + size]
 
 
 class TorchProgram(_TorchSteps, HostProgram):
@@ -166,13 +166,11 @@ class TorchCardProgram(_TorchSteps):
         super().release()
         torch.cuda.empty_cache()
 
-    def write(self, tensor: Tensor, start: int, values: Array) -> None:
-        destination = self.memory(tensor, start, len(values), tensor.dtype)
-        destination.copy_(torch.from_numpy(values.view(np.uint8)))
+    def write_bytes(self, tensor: Tensor, start: int, data: Array) -> None:
+        self.span(tensor, start, len(data)).copy_(torch.from_numpy(data))
 
-    def repeat(self, tensor: Tensor, start: int, count: int) -> None:
-        source, destination = (self.memory(tensor, at, count, tensor.dtype) for at in (0, start))
-        destination.copy_(source)
+    def repeat_bytes(self, tensor: Tensor, start: int, size: int) -> None:
+        self.span(tensor, start, size).copy_(self.span(tensor, 0, size))
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()

@@ -4,66 +4,61 @@ import operator
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
+from ggbench.backends.devices import Device
+from ggbench.backends.lowering import Lowering, lowering_of
 from ggbench.backends.peers.layout import Layout, broadcast_layouts
-from ggbench.backends.protocol import Step, in_sequence
+from ggbench.backends.protocol import Backend, Step, in_sequence
+from ggbench.ops.declaration import Op
+from ggbench.ops.definitions import binary, unary
+from ggbench.ops.definitions.copying import Cont
+from ggbench.ops.definitions.embedding import TimestepEmbedding
 from ggbench.ops.elementwise import Elementwise
-from ggbench.ops.embedding import TimestepEmbedding
 from ggbench.ops.formula import Term, evaluate
-from ggbench.ops.graph import Graph, op_of
-from ggbench.ops.pooling import Pool
+from ggbench.ops.graph import Graph
 from ggbench.ops.tensors import Tensor
-from ggbench.ops.tolerance import Tolerance
+from ggbench.ops.tolerance import EITHER_ZERO, Tolerance
 
-_UFUNCS = {
-    "add": "add",
-    "sub": "subtract",
-    "mul": "multiply",
-    "div": "divide",
-    "neg": "negative",
-    "abs": "absolute",
-    "sqr": "square",
-    "sqrt": "sqrt",
-    "exp": "exp",
-    "log": "log",
-    "tanh": "tanh",
-}
-_COMPOSED = ("sigmoid", "silu", "gelu")  # no ufunc: users write the formula out
+Arrays: TypeAlias = Callable[[Layout], Any]
+Build: TypeAlias = Callable[[ModuleType, Arrays, Tensor], Step]  # from NumPy or CuPy itself
 
 
-def unsupported(library: str, graph: Graph) -> str | None:
-    pools = any(isinstance(node.op, Pool) for node in graph.nodes)
-    return f"{library} has no pooling operator" if pools else None
+def _broadcast(array: Arrays, node: Tensor) -> list[Any]:
+    """The result, then the operands."""
+    result, operands = broadcast_layouts(node)
+    return [array(layout) for layout in (result, *operands)]
 
 
-def scratch_bytes(graph: Graph) -> int:
-    per_element = dict.fromkeys(_COMPOSED, 3 * 4) | {TimestepEmbedding.name: 2}
-    return max(node.elements * per_element.get(op_of(node).name, 0) for node in graph.nodes)
+def _ufunc(name: str) -> Lowering[Build]:
+    def build(xp: ModuleType, array: Arrays, node: Tensor) -> Step:
+        out, *operands = _broadcast(array, node)
+        call = partial(getattr(xp, name), *operands, out)
+        if any(source.dtype is not node.dtype for source in node.sources):
+            return partial(call, dtype=xp.float32, casting="unsafe")
+        return call
+
+    return Lowering(build)
 
 
-def tolerance(node: Tensor) -> Tolerance | None:
-    name = op_of(node).name
-    if name in _COMPOSED:
-        return Tolerance(ulps=8, absolute=1e-36, per_input=2**-23 * (name == "gelu"))
-    return Tolerance() if name == "relu" else None  # the sign of a zero is not checked
+def _copy(xp: ModuleType, array: Arrays, node: Tensor) -> Step:
+    return partial(xp.copyto, *_broadcast(array, node))
 
 
-def ufunc_step(xp: ModuleType, array: Callable[[Layout], Any], node: Tensor) -> Step:
-    if isinstance(node.op, TimestepEmbedding):
-        return _embedding(xp, node.op, array(Layout.of(node)), array(Layout.of(node.sources[0])))
-    result, layouts = broadcast_layouts(node)
-    out, operands, name = array(result), [array(layout) for layout in layouts], op_of(node).name
-    if not isinstance(node.op, Elementwise):
-        return partial(xp.copyto, out, *operands)
-    if name in _COMPOSED:
-        return partial(_compose, xp, node.op.formula, out, *operands)
-    if name == "relu":
-        return partial(xp.maximum, *operands, xp.zeros((), out.dtype), out=out)
-    call = partial(getattr(xp, _UFUNCS[name]), *operands, out)
-    if any(source.dtype is not node.dtype for source in node.sources):
-        return partial(call, dtype=xp.float32, casting="unsafe")
-    return call
+def _relu(xp: ModuleType, array: Arrays, node: Tensor) -> Step:
+    out, x = _broadcast(array, node)
+    return partial(xp.maximum, x, xp.zeros((), out.dtype), out=out)
+
+
+def _written_out(per_input: float = 0) -> Lowering[Build]:
+    """With no ufunc for it, users write the formula out, in f32."""
+
+    def build(xp: ModuleType, array: Arrays, node: Tensor) -> Step:
+        assert isinstance(node.op, Elementwise)
+        return partial(_compose, xp, node.op.formula, *_broadcast(array, node))
+
+    bound = Tolerance(ulps=8, absolute=1e-36, per_input=per_input)
+    return Lowering(build, bound, scratch_per_element=3 * 4)
 
 
 def _compose(xp: ModuleType, formula: Term, out: Any, x: Any) -> None:
@@ -81,8 +76,10 @@ def _compose(xp: ModuleType, formula: Term, out: Any, x: Any) -> None:
     out[...] = evaluate([formula], [lambda: widened], apply)[0]()
 
 
-def _embedding(xp: ModuleType, op: TimestepEmbedding, out: Any, t: Any) -> Step:
-    cosines, sines = out[0, 0, :, : op.half], out[0, 0, :, op.half : 2 * op.half]
+def _embedding(xp: ModuleType, array: Arrays, node: Tensor) -> Step:
+    op, out, t = node.op, array(Layout.of(node))[0, 0], array(Layout.of(node.sources[0]))
+    assert isinstance(op, TimestepEmbedding)
+    cosines, sines = out[:, : op.half], out[:, op.half : 2 * op.half]
     frequencies = xp.asarray(op.frequencies().astype("float32"))
     angles = xp.empty(cosines.shape, "float32")
     steps = [
@@ -90,4 +87,39 @@ def _embedding(xp: ModuleType, op: TimestepEmbedding, out: Any, t: Any) -> Step:
         partial(xp.cos, angles, cosines),
         partial(xp.sin, angles, sines),
     ]
-    return in_sequence(steps + [partial(out[..., -1].fill, 0)] * (op.dim % 2))
+    if op.dim % 2:
+        steps.append(partial(out[:, -1].fill, 0))
+    return in_sequence(steps)
+
+
+LOWERINGS: dict[type[Op], Lowering[Build]] = {
+    binary.Add: _ufunc("add"),
+    binary.Sub: _ufunc("subtract"),
+    binary.Mul: _ufunc("multiply"),
+    binary.Div: _ufunc("divide"),
+    unary.Neg: _ufunc("negative"),
+    unary.Abs: _ufunc("absolute"),
+    unary.Sqr: _ufunc("square"),
+    unary.Sqrt: _ufunc("sqrt"),
+    unary.Exp: _ufunc("exp"),
+    unary.Log: _ufunc("log"),
+    unary.Tanh: _ufunc("tanh"),
+    unary.Relu: Lowering(_relu, EITHER_ZERO),
+    unary.Sigmoid: _written_out(),
+    unary.Silu: _written_out(),
+    unary.Gelu: _written_out(per_input=2**-23),
+    Cont: Lowering(_copy),
+    TimestepEmbedding: Lowering(_embedding, scratch_per_element=2),
+}
+
+
+class UfuncBackend(Backend):
+    lowerings = LOWERINGS
+
+    def scratch_bytes(self, graph: Graph, device: Device) -> int:
+        """One step's temporaries are gone before the next's are made."""
+        return max((self._lowering(n).scratch_bytes(n, device) for n in graph.nodes), default=0)
+
+
+def stock_run(xp: ModuleType, array: Arrays, graph: Graph) -> Step:
+    return in_sequence([lowering_of(LOWERINGS, n).build(xp, array, n) for n in graph.nodes])

@@ -1,5 +1,6 @@
-"""The `ggbench` command. Commands import what they need when they run, so help is quick."""
+"""The `ggbench` command. Only the chosen command's module is loaded, so help is quick."""
 
+import importlib
 import io
 import re
 import sys
@@ -8,28 +9,86 @@ from typing import Annotated
 import typer
 
 import ggbench
-from ggbench.cli import op_commands, run_commands, terminal
-from ggbench.cli.check import check
-from ggbench.cli.devices import devices
-from ggbench.cli.options import examples, with_option_groups
-from ggbench.ops.catalog import RECIPES
+from ggbench.cli.help import PanelCommand, PanelGroup, examples
+from ggbench.ops.declaration import OPS
 from ggbench.ops.errors import InputError
 
-app = typer.Typer(
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-    epilog=examples(
-        "add --dtype f16 --size 500M",
-        "mul --shape 4096x512 --b-shape 4096 --backend cpu,torch",
-        'expr "silu(a*b+c)" --size 100M --fusion on,off',
-        "compare old new --fail-if-slower 5%",
-    ),
+# By panel of the help. Every op has the command in `commands/op.py`.
+COMMANDS = {
+    "Ops": {
+        **{name: op.summary for name, op in OPS.items()},
+        "expr": "A chain of element-wise ops, fused or not.",
+    },
+    "Saved runs": {
+        "list": "List saved runs, oldest first.",
+        "show": "Show a saved run again, in any format.",
+        "compare": "Compare saved runs, and gate a change.",
+        "export": "Export runs as CSV, JSON or Markdown.",
+        "report": "Write one self-contained HTML page about runs.",
+    },
+    "Other commands": {
+        "suite": "A list of cases as one run.",
+        "check": "Check every op and dtype against the reference.",
+        "devices": "List the backends, their devices, and what is missing.",
+    },
+}
+_EXAMPLES = (
+    "add --dtype f16 --size 500M",
+    "mul --shape 4096x512 --b-shape 4096 --backend cpu,torch",
+    'expr "silu(a*b+c)" --size 100M --fusion on,off',
+    "compare old new --fail-if-slower 5%",
 )
 
 
-@app.callback(invoke_without_command=True)
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    arguments = sys.argv[1:]
+    chosen = next((word for word in arguments if not word.startswith("-")), None)
+    if arguments[:1] == ["expr"] and re.match(r"-(?!-\w\w|-$|[oh]$)", "".join(arguments[1:2])):
+        arguments[1] = f" {arguments[1]}"  # a unary minus, which would be taken for an option
+    try:
+        application(chosen)(arguments, prog_name="ggbench")
+    except InputError as error:
+        from ggbench.cli import terminal
+
+        terminal.tell(str(error), "error: ")
+        sys.exit(2)
+
+
+def application(chosen: str | None) -> typer.Typer:
+    app = typer.Typer(
+        cls=PanelGroup,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+        epilog=examples(*_EXAMPLES),
+    )
+    app.callback(invoke_without_command=True)(_top)
+    for panel, summaries in COMMANDS.items():
+        for name, summary in summaries.items():
+            if name == chosen:
+                _add_command(app, name, summary, panel)
+            else:  # only ever listed
+                app.command(name, help=summary, rich_help_panel=panel)(lambda: None)
+    return app
+
+
+def _add_command(app: typer.Typer, name: str, summary: str, panel: str) -> None:
+    module = importlib.import_module(f"ggbench.cli.commands.{'op' if name in OPS else name}")
+    command = module.command_for(OPS[name]) if name in OPS else module.command
+    shown = OPS[name].examples if name in OPS else module.EXAMPLES
+    app.command(
+        name,
+        cls=PanelCommand,
+        short_help=summary,
+        help=f"{summary}\n\n{command.__doc__ or ''}",
+        epilog=examples(*(f"{name} {example}".strip() for example in shown)),
+        rich_help_panel=panel,
+    )(command)
+
+
 def _top(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
@@ -38,47 +97,3 @@ def _top(
     if version or context.invoked_subcommand is None:
         print(f"ggbench {ggbench.__version__}" if version else context.get_help())
         raise typer.Exit
-
-
-for _recipe in RECIPES.values():
-    op_commands.add_op_command(app, _recipe)
-for _name, _command, _without, _examples in (
-    (
-        "expr",
-        op_commands.expr,
-        op_commands.NOT_FOR_EXPRESSIONS,
-        [
-            '"silu(a*b+c)" --size 100M --fusion on,off',
-            '"gelu(x+bias)" --shape 4096x512 --input bias=4096',
-        ],
-    ),
-    ("suite", op_commands.suite, ("b_shape", "input"), ["quick", "llm --backend cpu,ggml"]),
-    ("check", check, (), ["", "--backend torch --op pool1d,pool2d", "--ggml-lib new=build"]),
-    ("devices", devices, (), ["--json", "--ggml-lib new=build"]),
-    ("list", run_commands.list_runs, (), ["--op add --dtype f16"]),
-    ("show", run_commands.show, (), ["latest --format markdown", "--plot run.png"]),
-    ("compare", run_commands.compare, (), ["", "old new --fail-if-slower 5%"]),
-    ("export", run_commands.export, (), ["--all -o report.csv", "old new -o runs.md"]),
-    ("report", run_commands.report, (), ["old new -o report.html"]),
-):
-    _epilog = examples(*(f"{_name} {example}".strip() for example in _examples))
-    app.command(_name, epilog=_epilog)(with_option_groups(_command, _without))
-
-
-def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
-    arguments = sys.argv[1:]
-    if (
-        len(arguments) > 1
-        and arguments[0] == "expr"
-        and re.match(r"-(?!-\w\w|-$|[oh]$)", arguments[1])
-    ):
-        arguments[1] = (
-            f" {arguments[1]}"  # a unary minus, which the parser would take for an option
-        )
-    try:
-        app(arguments, prog_name="ggbench")
-    except InputError as error:
-        terminal.tell(str(error), "error: ")
-        sys.exit(2)

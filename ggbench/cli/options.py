@@ -1,189 +1,126 @@
-"""The options that commands share, in groups. None means that an option was not given."""
+"""The options that only the command line has, and how a command takes those and a request's."""
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
-from typer import Option
+import typer
 
+from ggbench.ops.options import Option
 
-def option(metavar: str, help_text: str, *names: str) -> Any:
-    return Option(*names, metavar=metavar, help=help_text)
-
-
-def flag(name: str, help_text: str) -> Any:
-    return Option(name, help=help_text)
+Command: TypeAlias = Callable[..., None]
+Text: TypeAlias = str | None
+OUTPUT, GATE = "The output", "The gate"
 
 
-Texts = list[str] | None
-Text = str | None
-Number = int | None
+def option(metavar: str, help_text: str, panel: str | None = None, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help_text, rich_help_panel=panel)
+
+
+def flag(name: str, help_text: str, panel: str | None = None) -> Any:
+    return typer.Option(name, help=help_text, rich_help_panel=panel)
+
+
+RUN_HELP = "An id or its start, a label, `latest` or a path."
+Runs = Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help=RUN_HELP)]
+Everything = Annotated[bool, flag("--all", "Every saved run.")]
+Plot = Annotated[Path | None, option("FILE", "Also draw the results, as PNG or SVG.", OUTPUT)]
 ResultsDir = Annotated[
-    Path, Option(metavar="DIR", envvar="GGBENCH_RESULTS_DIR", help="The folder of saved runs.")
+    Path,
+    typer.Option(
+        metavar="DIR",
+        envvar="GGBENCH_RESULTS_DIR",
+        help="The folder of saved runs.",
+        rich_help_panel=OUTPUT,
+    ),
 ]
-DEFAULT_RESULTS_DIR = Path("results")
-Plot = Annotated[Path | None, option("FILE", "Also draw the results, as PNG or SVG.")]
-Baseline = Annotated[Texts, option("KEY=VALUE", "What the others are compared with: dtype=f32.")]
-Backends = Annotated[Texts, option("LIST", "What runs it; see `ggbench devices`. [default: auto]")]
-Devices = Annotated[Texts, option("LIST", "Where it runs: cpu, cuda:0 or just 0.")]
-Threads = Annotated[Texts, option("LIST", "CPU threads. [default: the usable physical cores]")]
-GgmlLibs = Annotated[Texts, option("NAME=DIR", "A ggml build to use. Repeat to race several.")]
+RESULTS = Path("results")
 
 
 @dataclass(frozen=True)
-class CaseOptions:
-    """What to measure. Lists multiply out into cases."""
-
-    dtype: Annotated[
-        Texts, option("LIST", "f32, f16 or bf16; f16:f32 gives each input its own. [default: f32]")
+class OutputOptions:
+    format: Annotated[Text, option("NAME", "table, json, csv or markdown.", OUTPUT, "--format")] = (
+        None
+    )
+    json: Annotated[bool, flag("--json", "Short for --format json.", OUTPUT)] = False
+    output: Annotated[
+        Path | None,
+        option("FILE", "Write here; the extension sets the format.", OUTPUT, "--output", "-o"),
     ] = None
-    size: Annotated[
-        Texts,
-        option(
-            "LIST",
-            "Elements, with K, M and G as powers of 1,024: 500M, 5e8. 4K..1G doubles and "
-            "4K..1G:4 quadruples.",
-        ),
-    ] = None
-    shape: Annotated[
-        Texts, option("SHAPE", "Up to four axes, fastest first: 4096x512. Repeat for several.")
-    ] = None
-    b_shape: Annotated[Texts, option("SHAPE", "The shape of b, which tiles over a.")] = None
-    input: Annotated[
-        Texts, option("NAME=SHAPE:DTYPE", "One input's own shape, dtype or both: c=4096:f32.")
-    ] = None
-    inplace: Annotated[bool, flag("--inplace", "Write the result over an input.")] = False
-    fusion: Annotated[
-        Texts, option("LIST", "on for one kernel, off for one per op. [default: on]")
-    ] = None
-    backend: Backends = None
-    device: Devices = None
-    threads: Threads = None
-    ggml_lib: GgmlLibs = None
-    kernel_file: Annotated[
-        Texts, option("NAME=FILE", "Your own kernel(out, *inputs), raced on the first backend.")
-    ] = None
-
-
-@dataclass(frozen=True)
-class MethodOptions:
-    """How to measure."""
-
-    rounds: Annotated[Number, option("N", "Fresh worker processes per case. [default: 5]")] = None
-    samples: Annotated[Number, option("N", "Timings per round. [default: 10]")] = None
-    warmup: Annotated[Number, option("N", "Untimed calls per round. [default: 2]")] = None
-    seed: Annotated[Number, option("N", "Seed of the input values. [default: 0]")] = None
-    verify: Annotated[
-        Text, option("auto|full", "auto samples results above 16M elements. [default: auto]")
-    ] = None
-    fill: Annotated[Text, option("A,B", "Constant inputs instead of seeded ones: 1.5,2.5")] = None
-    head: Annotated[Number, option("N", "Show the first N results.")] = None
-    ceiling: Annotated[bool, flag("--ceiling", "Show each case as a share of a copy.")] = False
-    timeout: Annotated[
-        float | None,
-        option("SECONDS", "Stop a worker silent for this long. [default: 60, and 60 per GB moved]"),
-    ] = None
-    baseline: Baseline = None
-    label: Annotated[Text, option("TEXT", "A name for the saved run.")] = None
 
 
 @dataclass(frozen=True)
 class ActionOptions:
     """What to do besides measuring and reporting, or instead."""
 
-    no_save: Annotated[bool, flag("--no-save", "Do not save the run.")] = False
-    results_dir: ResultsDir = DEFAULT_RESULTS_DIR
+    no_save: Annotated[bool, flag("--no-save", "Do not save the run.", OUTPUT)] = False
+    results_dir: ResultsDir = RESULTS
     plot: Plot = None
-    dry_run: Annotated[bool, flag("--dry-run", "Only show the cases and their memory.")] = False
+    dry_run: Annotated[bool, flag("--dry-run", "Only show the cases and their memory.", OUTPUT)] = (
+        False
+    )
     dump_kernel: Annotated[
-        Path | None, option("DIR", "Write our IR and assembly, or CUDA source and PTX.")
+        Path | None, option("DIR", "Write our IR and assembly, or CUDA source and PTX.", OUTPUT)
     ] = None
     profile: Annotated[
-        Number, option("N", "Only run one case N times in this process, for perf or ncu.")
+        int | None,
+        option("N", "Only run one case N times in this process, for perf or ncu.", OUTPUT),
     ] = None
 
 
 @dataclass(frozen=True)
 class GateOptions:
     fail_if_slower: Annotated[
-        Text, option("PERCENT", "Exit 1 if a case is clearly slower by more than this: 5%.")
+        Text, option("PERCENT", "Exit 1 if a case is clearly slower by more than this: 5%.", GATE)
     ] = None
     fail_if_larger: Annotated[
-        Text, option("PERCENT", "Exit 1 if a case takes this much more memory.")
+        Text, option("PERCENT", "Exit 1 if a case takes this much more memory.", GATE)
     ] = None
     fail_if_inconclusive: Annotated[
-        bool, flag("--fail-if-inconclusive", "Exit 1 if a comparison cannot be decided.")
+        bool, flag("--fail-if-inconclusive", "Exit 1 if a comparison cannot be decided.", GATE)
     ] = False
 
 
-@dataclass(frozen=True)
-class CheckOptions:
-    op: Annotated[Texts, option("LIST", "Only these ops; expr is chains.")] = None
-    dtype: Annotated[Texts, option("LIST", "Only these dtypes.")] = None
-    case: Annotated[Number, option("N", "Only this case of each op and dtype.")] = None
-    seed: Annotated[int, option("N", "Seed of the shapes and values.")] = 0
-    backend: Annotated[Texts, option("LIST", "[default: cpu, and cuda where it works]")] = None
-    device: Devices = None
-    threads: Threads = None
-    ggml_lib: GgmlLibs = None
+def taking(panels: Mapping[str, Sequence[Option[Any]]]) -> Callable[[Command], Command]:
+    """Show typer the panels' options, and the fields of each dataclass parameter.
 
-
-@dataclass(frozen=True)
-class FilterOptions:
-    op: Annotated[Texts, option("LIST", "Only runs with one of these ops.")] = None
-    dtype: Annotated[Texts, option("LIST", "Only runs with one of these dtypes.")] = None
-    backend: Annotated[Texts, option("LIST", "Only runs with one of these backends.")] = None
-    label: Annotated[Text, option("TEXT", "Only runs whose label contains this.")] = None
-    machine: Annotated[Text, option("TEXT", "Only runs on a processor or card so named.")] = None
-    since: Annotated[Text, option("DATE", "Only runs from this day on: 2026-01-31.")] = None
-    limit: Annotated[Number, option("N", "Only the latest N.")] = None
-
-
-@dataclass(frozen=True)
-class OutputOptions:
-    format: Annotated[Text, option("NAME", "table, json, csv or markdown.", "--format")] = None
-    json: Annotated[bool, flag("--json", "Short for --format json.")] = False
-    output: Annotated[
-        Path | None, option("FILE", "Write here; the extension sets the format.", "--output", "-o")
-    ] = None
-
-
-def with_option_groups(
-    command: Callable[..., None],
-    without: Collection[str] = (),
-    extra: Sequence[inspect.Parameter] = (),
-) -> Callable[..., None]:
-    """Show typer the fields of each dataclass parameter as options, and hand the groups back.
-
-    The `extra` options come first, and reach the command through its `**` parameter.
+    The command gets the dataclasses back, and the options as typed through its `**given`.
     """
-    declared = [
-        p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD
-    ]
-    groups: dict[str, Any] = {p.name: p.annotation for p in declared if is_dataclass(p.annotation)}
-    flat = [*extra]
-    for own in declared:
-        members = (
-            inspect.signature(groups[own.name]).parameters.values() if own.name in groups else [own]
-        )
-        flat += [p.replace(kind=p.KEYWORD_ONLY) for p in members if p.name not in without]
 
-    @functools.wraps(command, assigned=("__name__", "__doc__"))
-    def flattened(**values: Any) -> None:
-        grouped = {
-            name: group(**{f.name: values.pop(f.name) for f in fields(group) if f.name in values})
-            for name, group in groups.items()
-        }
-        command(**grouped, **values)
+    def decorate(command: Command) -> Command:
+        own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
+        groups: dict[str, Any] = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
+        flat = [p for p in own if p.name not in groups]
+        flat += [_parameter(each, title) for title, options in panels.items() for each in options]
+        flat += [
+            p for group in groups.values() for p in inspect.signature(group).parameters.values()
+        ]
 
-    flattened.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
-    flattened.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
-    return flattened
+        @functools.wraps(command, assigned=("__name__", "__doc__"))
+        def flattened(**values: Any) -> None:
+            grouped = {
+                name: group(**{field.name: values.pop(field.name) for field in fields(group)})
+                for name, group in groups.items()
+            }
+            command(**grouped, **values)
+
+        flattened.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])  # type: ignore[attr-defined]
+        flattened.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+        return flattened
+
+    return decorate
 
 
-def examples(*commands: str) -> str:
-    # \b keeps the help formatter from rewrapping the lines.
-    return "\n".join(["\b", "Examples:", *(f"  ggbench {command}" for command in commands)])
+def _parameter(each: Option[Any], panel: str) -> inspect.Parameter:
+    """Its default is None, so that a suite can tell what was given."""
+    annotation: object = Annotated[bool | None, flag(each.flag, each.help, panel)]
+    if each.syntax.metavar:
+        text = f"{each.help} [default: {each.default}]" if each.default else each.help
+        shown = option(each.syntax.metavar, text, panel, each.flag)
+        annotation = Annotated[list[str] | None, shown] if each.repeats else Annotated[Text, shown]
+    return inspect.Parameter(
+        each.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )

@@ -1,4 +1,4 @@
-"""Shows the harness's progress on stderr: a bar on a terminal, occasional lines otherwise."""
+"""Shows a measurement's progress on stderr: a bar on a terminal, occasional lines otherwise."""
 
 import sys
 import time
@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from ggbench.cli import terminal
-from ggbench.harness.listener import Listener
+from ggbench.listener import Listener
 
 _REDRAW_EVERY_S = 0.25
 _LINE_EVERY_S = 10.0

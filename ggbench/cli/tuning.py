@@ -1,54 +1,57 @@
 """`--dump-kernel` and `--profile`: for looking inside one kernel."""
 
 import re
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 from ggbench.cli import terminal
 from ggbench.files import create_folder, write_atomically
-from ggbench.harness.experiment import require_between
-from ggbench.harness.ledger import Ledger
-from ggbench.harness.listener import Listener
-from ggbench.harness.probe import Prober
-from ggbench.harness.process import CaseError
-from ggbench.harness.session import Session
+from ggbench.listener import Listener
 from ggbench.ops.errors import InputError
+from ggbench.ops.options import whole
+from ggbench.planning.probe import Prober
+from ggbench.planning.schedule import Schedule
 from ggbench.units import plural, significant, time_unit
+from ggbench.worker.job import CaseError, Job
+from ggbench.worker.session import Session
 
 
-def dump_kernels(ledger: Ledger, folder: Path, listener: Listener) -> None:
-    placements = [tally.placement for tally in ledger.tallies[: len(ledger.experiment.cases)]]
+def dump_kernels(jobs: Sequence[Job], folder: Path, listener: Listener) -> None:
     ours = {
-        n: p for n, p in enumerate(placements) if p.entry.fuses and not p.entry.build and p.device
+        number: job
+        for number, job in enumerate(jobs)
+        if job.entry.is_ours and (job.refusal is None or job.refusal.status == "too_large")
     }
     if not ours:
         raise InputError("only cpu and cuda have kernels of ours to dump. Add one to --backend.")
     create_folder(folder, "Choose another --dump-kernel folder.")
-    with Prober(listener) as prober:
-        for number, placement in ours.items():
-            work = placement.case.description
-            stem = re.sub(r"\W", "-", f"{number}-{work.op}-{work.dtype}-{placement.entry.name}")
+    with closing(Prober(listener)) as prober:
+        for number, job in ours.items():
+            work = job.case.work
+            stem = re.sub(r"\W", "-", f"{number}-{work.op}-{work.dtype}-{job.entry.name}")
             try:
-                listings = prober.ask(placement.entry, "listings", placement.job)
+                listings = prober.ask(job.entry, Session.listings, job)
             except CaseError as error:
-                raise InputError(f"cannot generate {stem}: {error.reason}") from error
+                raise InputError(f"cannot generate {stem}: {error}") from error
             for extension, text in listings.items():
                 write_atomically(folder / f"{stem}.{extension}", text.encode())
                 terminal.tell(f"Wrote {folder / stem}.{extension}")
 
 
-def profile(ledger: Ledger, calls: int) -> None:
-    require_between("--profile", calls, 1, 10**9)
-    if len(ledger.tallies) > 1:
-        raise InputError(f"--profile runs one case, not {len(ledger.tallies)}. Shorten the lists.")
-    placement, session = ledger.tallies[0].placement, Session()
-    if placement.refusal:
-        raise InputError(f"{placement.entry.title}: {placement.refusal.reason}")
+def profile(schedule: Schedule, calls: int) -> None:
+    whole(1, 10**9)("--profile", str(calls))
+    (job, *others), session = schedule.jobs, Session()
+    if others:
+        raise InputError(f"--profile runs one case, not {len(schedule.jobs)}. Shorten the lists.")
+    if job.refusal:
+        raise InputError(f"{job.entry.title}: {job.refusal}")
     try:
-        session.load(placement.entry)
-        session.set_up(placement.job, ledger.experiment.settings)
-        mean_s = session.run_bare(calls)
-    except Exception as error:
-        raise InputError(f"the case failed: {session.explain(error)}") from error
+        session.call(Session.load, job.entry)
+        session.call(Session.set_up, job, schedule.request.method)
+        mean_s = session.call(Session.run_bare, calls)
+    except CaseError as error:
+        raise InputError(f"the case failed: {error}") from error
     unit, scale = time_unit(mean_s)
     terminal.tell(
         f"Ran {plural(calls, 'call')}, {significant(mean_s * scale)} {unit} each on average. "

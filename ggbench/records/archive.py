@@ -1,17 +1,29 @@
 """Finds saved runs by id, label or path."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from ggbench.backends.system import expand_home
+from ggbench.files import expand_home
 from ggbench.ops.errors import InputError, quoted
+from ggbench.ops.options import Given, Option, one
+from ggbench.ops.spelling import parse_percent
+from ggbench.records.compare import Matching, match_runs
 from ggbench.records.reading import read_run
 from ggbench.records.run import Run
+from ggbench.records.settings import read_baseline
 from ggbench.units import plural
 
 LATEST = "latest"
+DRIFT = Option(
+    "drift",
+    one("PERCENT", parse_percent),
+    "How much a machine's speed may differ between runs.",
+    "10%",
+    repeats=False,
+)
+_RUN_KEYS = "run", "label", "id"
 _MAX_CANDIDATES = 10
 
 
@@ -43,6 +55,26 @@ class Archive:
                 f"{count}. Measure first, as with `ggbench add`, or pass --results-dir."
             )
         return self.runs[-count:]
+
+    def chosen(self, names: Sequence[str], everything: bool) -> list[Run]:
+        """By default the latest."""
+        if names and everything:
+            raise InputError("--all already takes every run. Name runs or pass --all, not both.")
+        if everything:
+            return self.runs or self.latest(1)
+        return list({run.id: run for run in map(self.find, names or [LATEST])}.values())
+
+    def match(self, runs: Sequence[str | Run], given: Given) -> Matching:
+        """By default the two latest. `given` has the baseline and the drift."""
+        baseline = read_baseline(given, also=_RUN_KEYS)
+        found = [self.find(run) if isinstance(run, str) else run for run in runs] or self.latest(2)
+        for name in [baseline.pop(key) for key in _RUN_KEYS if key in baseline]:
+            labelled = [run for run in found if run.label == name]
+            first = labelled[0] if len(labelled) == 1 else self.find(name)
+            found = [first, *(run for run in found if run.id != first.id)]
+        if len(found) == 1 and len(found[0].cases) < 2:
+            raise InputError("that run has one case, so it needs another. Name a second run.")
+        return match_runs(found, baseline, DRIFT.value(given) or 0)
 
     def find(self, name: str) -> Run:
         """By path, `latest`, id, label or the start of an id, in that order."""

@@ -7,16 +7,13 @@ from ggbench.ops.errors import InputError
 from ggbench.records import stats
 from ggbench.records.pairing import (
     Pair,
-    Traits,
     compare_in_run,
     comparison,
     differences,
     pair_up,
-    traits_of,
 )
 from ggbench.records.run import CaseRecord, Comparison, Run
-
-DEFAULT_DRIFT = 0.10
+from ggbench.records.settings import Spelled, no_such_baseline
 
 
 @dataclass(frozen=True)
@@ -57,21 +54,21 @@ class Matching:
         return [(a, b) for a, b in self.pairs if self.cases[a].status != self.cases[b].status]
 
 
-def match_runs(runs: Sequence[Run], baseline: Traits, drift: float) -> Matching:
+def match_runs(runs: Sequence[Run], baseline: Spelled, drift: float) -> Matching:
     """The baselines are the cases with the `baseline` values, or else those of the first run."""
     cases = [case for run in runs for case in run.cases]
     origins = [number for number, run in enumerate(runs) for _ in run.cases]
     if baseline:
-        chosen = [i for i, case in enumerate(cases) if baseline.items() <= traits_of(case).items()]
+        chosen = [i for i, case in enumerate(cases) if baseline.items() <= case.spelled.items()]
         if not chosen:
-            raise no_such_baseline(baseline, [traits_of(case) for case in cases])
+            raise no_such_baseline(baseline, cases)
     else:
         chosen = [index for index, origin in enumerate(origins) if origin == 0]
     if len(runs) == 1 and not baseline:
         pairs = [(c.baseline, c.case) for c in runs[0].comparisons]
         pairs += [
             (a, b)
-            for a, b in pair_up([case.work for case in cases], list(map(traits_of, cases)), {})
+            for a, b in pair_up([case.work for case in cases], [case.spelled for case in cases], {})
             if cases[a].status != cases[b].status
         ]
     else:
@@ -91,35 +88,31 @@ def match_runs(runs: Sequence[Run], baseline: Traits, drift: float) -> Matching:
     return Matching(list(runs), cases, origins, pairs, [c for c in compared if c], one_sided, drift)
 
 
-def no_such_baseline(baseline: Traits, cases: Sequence[Traits]) -> InputError:
-    wanted = " and ".join(f"{key}={value}" for key, value in baseline.items())
-    present = {f"{key}={case[key]}" for case in cases for key in baseline if case.get(key)}
-    return InputError(f"no case has {wanted}. There are: {', '.join(sorted(present)) or 'none'}.")
-
-
 def _match(cases: Sequence[CaseRecord], baselines: list[int], others: list[int]) -> list[Pair]:
     """Equal settings first. What remains on both sides is paired by the fewest differences."""
-    traits = {index: traits_of(cases[index]) for index in (*baselines, *others)}
+    settings = {index: cases[index].spelled for index in (*baselines, *others)}
     by_work: dict[str, list[int]] = {}
     for index in baselines:
         by_work.setdefault(cases[index].work, []).append(index)
     twins: dict[int, int] = {}
     for case in others:
         equal = [
-            i for i in by_work.get(cases[case].work, []) if not differences(traits[i], traits[case])
+            i
+            for i in by_work.get(cases[case].work, [])
+            if not differences(settings[i], settings[case])
         ]
         if equal:  # repeats match in order
             twins[case] = next((i for i in equal if i not in twins.values()), equal[0])
     pairs = []
     for case in others:
         spare = [i for i in by_work.get(cases[case].work, []) if i not in twins.values()]
-        distances = {i: _distance(traits[i], traits[case]) for i in spare}
+        distances = {i: _distance(settings[i], settings[case]) for i in spare}
         if case in twins or spare:
             pairs.append((twins.get(case, min(spare, key=distances.__getitem__, default=0)), case))
     return pairs
 
 
-def _distance(a: Traits, b: Traits) -> tuple[int, bool, int]:
+def _distance(a: Spelled, b: Spelled) -> tuple[int, bool, int]:
     """Another backend brings its own build, device and threads, which only break ties."""
     differing = differences(a, b)
     other_backend = "backend" in differing

@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ggbench.ops.errors import InputError
+from ggbench.ops.spelling import parse_percent
 from ggbench.records.pairing import Pair, peak_bytes
 from ggbench.records.run import CaseRecord, Comparison
 
@@ -32,6 +33,14 @@ class Gate:
     slower: float | None = None  # fractions: 0.05 is 5%
     larger: float | None = None
     inconclusive: bool = False
+
+    @classmethod
+    def parse(cls, slower: str | None, larger: str | None, inconclusive: bool) -> "Gate":
+        return cls(
+            None if slower is None else parse_percent("--fail-if-slower", slower),
+            None if larger is None else parse_percent("--fail-if-larger", larger),
+            inconclusive,
+        )
 
     def __bool__(self) -> bool:
         return self.slower is not None or self.larger is not None or self.inconclusive

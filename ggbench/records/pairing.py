@@ -1,44 +1,15 @@
 """Which cases of one run are compared with which, and the comparison of two."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from ggbench.records import stats
 from ggbench.records.run import CaseRecord, Comparison
+from ggbench.records.settings import Spelled
 
 Pair = tuple[int, int]  # baseline, case
-Traits = Mapping[str, str]  # a case's settings as the user spells them
 
 
-def traits(
-    dtype: str,
-    backend: str,
-    build: str | None,
-    device: str | None,
-    threads: int | None,
-    inplace: bool,
-    fusion: bool | None,
-) -> Traits:
-    """What may differ between cases that do the same work, less what is open or does not apply."""
-    switches = {True: "on", False: "off", None: None}
-    spelled = {
-        "dtype": dtype,
-        "backend": backend,
-        "build": build or "",
-        "device": device,
-        "threads": str(threads) if threads else None,
-        "inplace": switches[inplace],
-        "fusion": switches[fusion],
-    }
-    return {key: value for key, value in spelled.items() if value is not None}
-
-
-def traits_of(case: CaseRecord) -> Traits:
-    return traits(
-        case.dtype, case.backend, case.build, case.device, case.threads, case.inplace, case.fusion
-    )
-
-
-def pair_up(works: Sequence[str], cases: Sequence[Traits], preferred: Traits) -> list[Pair]:
+def pair_up(works: Sequence[str], cases: Sequence[Spelled], preferred: Spelled) -> list[Pair]:
     """Pair each case, for each setting, with the first that differs from it in that one at most.
 
     So a repeated case is paired with its first instance. Cases with the `preferred` values count
@@ -56,7 +27,7 @@ def pair_up(works: Sequence[str], cases: Sequence[Traits], preferred: Traits) ->
     return list(pairs)
 
 
-def differences(a: Traits, b: Traits) -> set[str]:
+def differences(a: Spelled, b: Spelled) -> set[str]:
     return {key for key in a.keys() & b.keys() if a[key] != b[key]}
 
 

@@ -8,6 +8,8 @@ from typing import Annotated, Literal, TypeAlias
 from msgspec import Meta, Struct
 
 from ggbench.ops.tensors import Params
+from ggbench.ops.work import work_key
+from ggbench.records.settings import Settings
 
 # The format's history. A change that old readers would misread raises this number and adds an
 # upgrade step to `reading.read_run`; a new optional field does neither.
@@ -24,7 +26,7 @@ Bound: TypeAlias = Annotated[float, Meta(gt=0, le=1e300)]
 Rounds: TypeAlias = list[Annotated[list[Positive], Meta(min_length=1)]]
 
 
-class Settings(Struct, kw_only=True, frozen=True):
+class Method(Struct, kw_only=True, frozen=True):
     """How every case of a run is measured."""
 
     rounds: int = 5
@@ -73,19 +75,12 @@ class CardRound(Struct, kw_only=True):
     l2_flushed: bool
 
 
-class CaseRecord(Struct, kw_only=True):
+class CaseRecord(Settings, Struct, kw_only=True):
     op: str
-    dtype: str
     shape: Annotated[list[Length], Meta(min_length=4, max_length=4)]
     elements: Length
     params: Params
-    backend: str
-    device: str | None
     device_name: str | None = None
-    threads: Length | None
-    inplace: bool
-    fusion: bool | None = None  # None where there is nothing to choose
-    build: str | None = None
     library_path: str | None = None
     loaded_files: list[str] = []
     form: str | None = None  # which copy a ceiling is
@@ -100,6 +95,7 @@ class CaseRecord(Struct, kw_only=True):
     kernel_samples_s: Rounds = []  # from events on a card
     kernel_median_s: Positive | None = None
     bytes_moved: Count
+    flops: Annotated[int, Meta(ge=0)] | None = None
     bandwidth_gbs: Positive | None = None
     elements_per_s: Positive | None = None  # of the result, for ops bound by arithmetic
     ceiling_gbs: Positive | None = None
@@ -140,14 +136,9 @@ class Run(Struct, kw_only=True):
     created: Annotated[datetime, Meta(tz=True)]
     complete: bool
     command: str | None
-    settings: Settings
+    settings: Method
     environment: Environment
     cases: list[CaseRecord]
     comparisons: list[Comparison]
     ceilings: list[CaseRecord] = []  # the copies behind the cases' `ceiling_gbs`
     warnings: list[str] = []
-
-
-def work_key(op: str, shape: list[int], params: Params) -> str:
-    """Equal for cases that do the same work."""
-    return repr((op, shape, sorted(params.items())))

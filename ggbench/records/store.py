@@ -6,8 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from ggbench.backends.system import expand_home
-from ggbench.files import create_folder, write_atomically
+from ggbench.files import create_folder, expand_home, write_atomically
 from ggbench.records.run import Run
 
 

@@ -2,11 +2,14 @@
 
 import shlex
 from collections.abc import Callable, Sequence
+from functools import partial
 
-from ggbench.ops.catalog import RECIPES
+from ggbench.ops.declaration import OPS
 from ggbench.ops.tensors import format_shape
+from ggbench.ops.work import spell_param
 from ggbench.records.run import CaseRecord
-from ggbench.reports.names import op_name, param_text, shape_name
+from ggbench.records.settings import AXES
+from ggbench.reports.names import op_name, shape_name
 
 _MAX_COMMANDS = 3
 
@@ -15,7 +18,7 @@ def joint_commands(cases: Sequence[CaseRecord], default_threads: int) -> list[st
     """One for each op with its parameters. A graph from Python has none."""
     groups: dict[str, list[CaseRecord]] = {}
     for case in cases:
-        if case.op in RECIPES or case.op == "expr":
+        if case.op in OPS or case.op == "expr":
             groups.setdefault(op_name(case), []).append(case)
     return [
         shlex.join(_words(group, default_threads))
@@ -28,20 +31,17 @@ def _words(cases: Sequence[CaseRecord], default_threads: int) -> list[str]:
         return list(dict.fromkeys(str(value(case)) for case in cases if value(case) is not None))
 
     first = cases[0]
-    words = ["ggbench", first.op, *[str(first.params.get("expr"))] * (first.op == "expr")]
-    lists = {
-        "--dtype": distinct(lambda case: case.dtype),
-        "--backend": distinct(lambda case: case.backend),
-        "--device": distinct(lambda case: case.device),
-        "--threads": distinct(lambda case: None if case.backend == "numpy" else case.threads),
-        "--fusion": distinct(lambda c: None if c.fusion is None else "on" if c.fusion else "off"),
-    }
-    defaults = {"--device": ["cpu"], "--threads": [str(default_threads)], "--fusion": ["on"]}
-    if len(lists["--backend"]) > 1:
-        del lists["--device"]  # each backend goes to its own
-    for option, values in lists.items():
-        if values and values != defaults.get(option):
-            words += [option, ",".join(values)]
+    words = ["ggbench", first.op, *([str(first.params.get("expr"))] if first.op == "expr" else [])]
+    lists = {name: distinct(partial(_spelled, name)) for name in AXES if name != "build"}
+    if len(lists["backend"]) > 1:
+        del lists["device"]  # each backend goes to its own
+    usual = {"device": "cpu", "threads": str(default_threads)}
+    for name, values in lists.items():
+        option = AXES[name].option
+        if not option.syntax.metavar:  # a command cannot list both of a flag's values
+            words += [option.flag] if values == ["on"] else []
+        elif values and values != [usual.get(name, option.default)]:
+            words += [option.flag, ",".join(values)]
     if all(case.shape[0] == case.elements for case in cases):
         words += [
             "--size",
@@ -54,13 +54,21 @@ def _words(cases: Sequence[CaseRecord], default_threads: int) -> list[str]:
     unpermuted = {"permute": [0, 1, 2, 3]} if first.op == "cont" else {}
     for key, value in {**unpermuted, **first.params}.items():
         if first.op != "expr":
-            words += [f"--{key.replace('_', '-')}", param_text(key, value)]
+            words += [f"--{key.replace('_', '-')}", spell_param(first.op, key, value)]
         elif key != "expr":
-            words += ["--input", f"{key.removesuffix('_shape')}={param_text(key, value)}"]
+            words += [
+                "--input",
+                f"{key.removesuffix('_shape')}={spell_param(first.op, key, value)}",
+            ]
     named = {case.library_path: case for case in cases if case.library_path}
     for number, (path, case) in enumerate(named.items(), 1):
         if case.build or len(named) > 1:
             unique = [other.build for other in named.values()].count(case.build) == 1
             name = case.build if case.build and unique else f"{case.build or 'default'}{number}"
             words += ["--ggml-lib" if case.backend == "ggml" else "--kernel-file", f"{name}={path}"]
-    return words + ["--inplace"] * all(case.inplace for case in cases)
+    return words
+
+
+def _spelled(name: str, case: CaseRecord) -> str | None:
+    unchosen = name == "threads" and case.backend == "numpy"  # it has one, whatever was asked
+    return None if unchosen else case.spelled.get(name)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ggbench.backends.protocol import Device
+from ggbench.backends.devices import Device
 from ggbench.records.run import Environment
 from ggbench.reports import machine
 from ggbench.reports.formats import Cell, Sheet
@@ -14,7 +14,7 @@ _DEVICE_COLUMNS = ("name", "total_bytes", "free_bytes")
 
 @dataclass(frozen=True)
 class BackendRow:
-    backend: str
+    backend: str  # with the build's name, for a named one
     reason: str | None  # why it is unavailable
     versions: dict[str, str]
     devices: list[Device]

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
+from ggbench.ops.spelling import format_count
 from ggbench.ops.tensors import format_shape
+from ggbench.ops.work import spell_param
 from ggbench.records.run import CaseRecord, Run
-from ggbench.units import format_count, plural
+from ggbench.records.settings import AXES
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,29 +33,24 @@ def op_name(case: CaseRecord) -> str:
     """The op with its parameters: `mul (b-shape 4096)`."""
     rest = dict(case.params)
     op = str(rest.pop("expr")) if "expr" in rest else case.op
-    params = [f"{key.replace('_', '-')} {param_text(key, value)}" for key, value in rest.items()]
+    params = [
+        f"{key.replace('_', '-')} {spell_param(case.op, key, value)}" for key, value in rest.items()
+    ]
     return f"{op} ({', '.join(params)})" if params else op
 
 
-def param_text(key: str, value: object) -> str:
-    """As it is typed on the command line."""
-    if not isinstance(value, list):
-        return str(value)
-    if key.endswith("shape"):
-        return format_shape(value)
-    return ("," if key.endswith("permute") else "x").join(map(str, value))
+def _phrase(name: str, row: Row) -> str:
+    value = getattr(row.case, name)
+    return "" if value is None else AXES[name].phrase(value)
 
 
+# A build is part of its backend's name.
 TRAITS: dict[str, Callable[[Row], str]] = {
     "op": lambda row: op_name(row.case),
     "shape": lambda row: shape_name(row.case),
     "run": lambda row: row.run_name,
-    "dtype": lambda row: row.case.dtype,
+    **{name: partial(_phrase, name) for name in AXES if name != "build"},
     "backend": lambda row: backend_name(row.case),
-    "device": lambda row: row.case.device or "",
-    "threads": lambda row: plural(row.case.threads, "thread") if row.case.threads else "",
-    "inplace": lambda row: "in place" if row.case.inplace else "out of place",
-    "fusion": lambda row: {True: "fused", False: "unfused", None: ""}[row.case.fusion],
 }
 
 
@@ -63,7 +61,7 @@ def varying(rows: Sequence[Row]) -> list[str]:
         by_backend.setdefault(backend_name(row.case), []).append(row)
 
     def varies(trait: str) -> bool:
-        groups = by_backend.values() if trait in ("device", "threads", "fusion") else [rows]
+        groups = by_backend.values() if trait in AXES and AXES[trait].follows_backend else [rows]
         return any(len({TRAITS[trait](row) for row in group}) > 1 for group in groups)
 
     return [trait for trait in TRAITS if varies(trait)]

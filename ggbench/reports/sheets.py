@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from itertools import zip_longest
 
+from ggbench.ops.work import spell_param
 from ggbench.records.run import Comparison
-from ggbench.reports import names
+from ggbench.records.settings import AXES
 from ggbench.reports.formats import Cell, Sheet
 from ggbench.reports.names import Row
 
@@ -24,13 +25,16 @@ _SAMPLE_COLUMNS = ["round", "sample", "time_s", "kernel_s"]
 _COMPARISON_COLUMNS = [
     *("baseline", "time_ratio", "interval_low", "interval_high", "verdict", "memory_ratio"),
 ]
+# Columns are only ever added at the end, so that none changes its place.
+_LATER_SETTINGS = [name for name in AXES if name not in _IDENTITY_COLUMNS]
+_LATER_COLUMNS = ["flops", *_LATER_SETTINGS]
 
 
 def case_sheet(rows: Sequence[Row], comparisons: Sequence[Comparison]) -> Sheet:
     """One row per case. A case with several baselines shows the first; JSON has them all."""
     first = {comparison.case: comparison for comparison in reversed(comparisons)}
     return Sheet(
-        _RUN_COLUMNS + _IDENTITY_COLUMNS + _FIGURE_COLUMNS + _COMPARISON_COLUMNS,
+        _RUN_COLUMNS + _IDENTITY_COLUMNS + _FIGURE_COLUMNS + _COMPARISON_COLUMNS + _LATER_COLUMNS,
         [_cells(row, n) | _comparison_cells(first.get(n)) for n, row in enumerate(rows)],
     )
 
@@ -40,7 +44,9 @@ def sample_sheet(rows: Sequence[Row]) -> Sheet:
     samples = []
     for number, row in enumerate(rows):
         cells, case = _cells(row, number), row.case
-        identity = {name: cells[name] for name in _RUN_COLUMNS + _IDENTITY_COLUMNS}
+        identity = {
+            name: cells[name] for name in _RUN_COLUMNS + _IDENTITY_COLUMNS + _LATER_SETTINGS
+        }
         for round_number, times in enumerate(case.samples_s):
             on_card = dict(enumerate(case.kernel_samples_s)).get(round_number, [])
             for sample, (time_s, kernel_s) in enumerate(zip_longest(times, on_card[: len(times)])):
@@ -48,7 +54,7 @@ def sample_sheet(rows: Sequence[Row]) -> Sheet:
                     _SAMPLE_COLUMNS, (round_number, sample, time_s, kernel_s), strict=True
                 )
                 samples.append(identity | dict(figures))
-    return Sheet(_RUN_COLUMNS + _IDENTITY_COLUMNS + _SAMPLE_COLUMNS, samples)
+    return Sheet(_RUN_COLUMNS + _IDENTITY_COLUMNS + _SAMPLE_COLUMNS + _LATER_SETTINGS, samples)
 
 
 def _cells(row: Row, number: int) -> dict[str, Cell]:
@@ -62,15 +68,15 @@ def _cells(row: Row, number: int) -> dict[str, Cell]:
         "processor": run.environment.processor,
         "case": number,
         "shape": "x".join(map(str, case.shape)),
-        "params": " ".join(f"{k}={names.param_text(k, v)}" for k, v in case.params.items()),
+        "params": " ".join(f"{k}={spell_param(case.op, k, v)}" for k, v in case.params.items()),
         "rounds": len(case.samples_s),
         "samples": len(samples),
         "min_s": min(samples, default=None),
         "max_s": max(samples, default=None),
         "head": " ".join(map(str, case.head or [])),
     }
-    stored = (name for name in _IDENTITY_COLUMNS + _FIGURE_COLUMNS if name not in derived)
-    return derived | {name: getattr(case, name) for name in stored}
+    stored = _IDENTITY_COLUMNS + _FIGURE_COLUMNS + _LATER_COLUMNS
+    return derived | {name: getattr(case, name) for name in stored if name not in derived}
 
 
 def _comparison_cells(comparison: Comparison | None) -> dict[str, Cell]:

@@ -1,15 +1,17 @@
 """The table of cases, and the notes under it."""
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 
-from ggbench.records.pairing import traits_of
 from ggbench.records.run import CaseRecord
+from ggbench.records.settings import AXES
 from ggbench.reports import names
 from ggbench.reports.layout import MISSING, Block, Column, Heading, Statements, Table
 from ggbench.reports.names import Row
 from ggbench.units import format_mib, plural, significant, time_unit
 
 Field = tuple[Column, Callable[[Row], str]]
+_OTHER_SETTINGS = [name for name in AXES if name not in ("dtype", "backend", "build")]
 
 
 def case_tables(rows: Sequence[Row]) -> list[Block]:
@@ -39,12 +41,10 @@ def _title(rows: Sequence[Row]) -> str:
         shape = names.shape_name(case)
         parts[0] += f" of {plural(case.elements, 'element')}"
         parts[0] += "" if shape == str(case.elements) else f" ({shape})"
-    if all(row.case.inplace for row in rows):
-        parts.append("in place")
-    if _distinct(rows, lambda case: case.fusion) == [False]:
-        parts.append("unfused")
-    if len(threads := _distinct(rows, lambda case: case.threads)) == 1:
-        parts.append(plural(int(str(threads[0])), "thread"))
+    for name in (name for name in _OTHER_SETTINGS if name != "device"):
+        values, option = _distinct(rows, attrgetter(name)), AXES[name].option
+        if len(values) == 1 and values != option.values({}):
+            parts.append(AXES[name].phrase(values[0]))
     parts.append(" and ".join(map(str, _distinct(rows, lambda case: case.device_name))))
     return ", ".join(filter(None, parts))
 
@@ -62,21 +62,14 @@ def _identity(rows: Sequence[Row]) -> list[Field]:
         (any(row.run_name for row in rows), (Column("run"), names.TRAITS["run"])),
         (True, (Column("dtype"), names.TRAITS["dtype"])),
         (True, (Column("backend"), names.TRAITS["backend"])),
-        ("device" in names.varying(rows), (Column("device"), names.TRAITS["device"])),
-        (
-            differs(lambda case: case.threads),
-            (Column("threads", numeric=True), lambda row: str(row.case.threads or MISSING)),
-        ),
-        (
-            differs(lambda case: case.inplace),
-            (Column("inplace"), lambda row: "yes" if row.case.inplace else "no"),
-        ),
-        (
-            differs(lambda case: case.fusion),
-            (Column("fusion"), lambda row: traits_of(row.case).get("fusion", MISSING)),
-        ),
+        *((differs(attrgetter(name)), _setting(name, rows)) for name in _OTHER_SETTINGS),
     ]
     return [field for shown, field in candidates if shown]
+
+
+def _setting(name: str, rows: Sequence[Row]) -> Field:
+    numeric = any(type(getattr(row.case, name)) is int for row in rows)
+    return Column(name, numeric=numeric), lambda row: row.case.spelled.get(name, MISSING)
 
 
 def _figures(rows: Sequence[Row]) -> list[Field]:

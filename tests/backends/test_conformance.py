@@ -4,10 +4,9 @@ import pytest
 
 from ggbench.backends import registry
 from ggbench.backends.cpu.backend import CpuBackend, CpuProgram
-from ggbench.ops.catalog import TRIALS
-from tests.helpers import BASELINE_TARGET, TINY_CACHES, conform, needs
-
-pytestmark = pytest.mark.parametrize("op", TRIALS)
+from ggbench.ops.catalog import CHECKED, trials
+from ggbench.ops.definitions.pooling import Pool
+from tests.helpers import BASELINE_TARGET, TINY_CACHES, conform, needs, ops_of
 
 
 class OtherPaths(CpuBackend):
@@ -17,21 +16,37 @@ class OtherPaths(CpuBackend):
         return CpuProgram(plan, BASELINE_TARGET, TINY_CACHES)
 
 
+def expected_unsupported(name, op):
+    """By number and dtype, from the rule that the docs give."""
+
+    def is_unsupported(trial):
+        first = trial.graph.nodes[0].op
+        if name == "torch" and isinstance(first, Pool):
+            return any(2 * w.padding > w.kernel for w in (first.columns, first.rows))
+        return op == "get-rows" or (name != "cuda" and isinstance(first, Pool))
+
+    return [(t.number, t.dtype) for t in trials(0, [op]) if t.is_small and is_unsupported(t)]
+
+
+@pytest.mark.parametrize("op", ops_of("cpu"))
 def test_our_cpu_kernels(op):
     assert conform(CpuBackend(), op, fuses=True) == []
 
 
+@pytest.mark.parametrize("op", ops_of("cpu"))
 def test_our_cpu_kernels_on_their_other_paths(op):
     assert conform(OtherPaths(), op, fuses=True, seed=1, small_only=True) == []
 
 
+@pytest.mark.parametrize("op", CHECKED)
 @pytest.mark.parametrize("name", ["numpy", pytest.param("torch", marks=needs("torch"))])
 def test_peers(op, name):
     skipped = conform(registry.BACKENDS[name].load(), op, fuses=False, small_only=True)
-    assert not skipped or op.startswith("pool")
+    assert [(t.number, t.dtype) for t in skipped] == expected_unsupported(name, op)
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("op", CHECKED)
 @pytest.mark.parametrize("name", ["cuda", "cupy", "torch"])
 def test_on_a_card(op, name, card):
     entry = registry.BACKENDS[name]
@@ -40,4 +55,4 @@ def test_on_a_card(op, name, card):
     if not cards:
         pytest.skip(f"this {name} is built without CUDA")
     skipped = conform(backend, op, entry.fuses, device=cards[0], small_only=name != "cuda")
-    assert not skipped or (name != "cuda" and op.startswith("pool"))
+    assert [(t.number, t.dtype) for t in skipped if t.is_small] == expected_unsupported(name, op)

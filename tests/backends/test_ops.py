@@ -9,7 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from ggbench import compute, ops
-from ggbench.ops.dtypes import DType
+from ggbench.ops.dtypes import FLOATS, DType
 from ggbench.ops.graph import Graph
 from ggbench.ops.reference import Reference
 from tests.helpers import assert_same_bits, every_value, operands
@@ -45,7 +45,7 @@ def f32_values():
 
 
 @pytest.mark.parametrize("name", UNARY)
-@pytest.mark.parametrize("dtype", list(DType))
+@pytest.mark.parametrize("dtype", FLOATS)
 @np.errstate(all="ignore")
 def test_unary_ops_keep_their_stated_bounds_on_every_value(backend, name, dtype):
     x = f32_values() if dtype is DType.F32 else every_value(dtype)
@@ -57,7 +57,7 @@ def test_unary_ops_keep_their_stated_bounds_on_every_value(backend, name, dtype)
     bound += 1e-36 * (name in ("sigmoid", "silu", "gelu"))
     if name == "gelu":
         bound += np.where(x < 0, 2**-24 * np.minimum(np.abs(x.astype(float)), 10), 0)
-    low, high = (dtype.narrow(true + sign * bound).astype(float) for sign in (-1, 1))
+    low, high = (dtype.encoded(true + sign * bound).astype(float) for sign in (-1, 1))
     right = ((low <= found) & (found <= high)) | (np.isnan(found) & np.isnan(true))
     assert right.all(), (x[~right][:4], found[~right][:4], true[~right][:4])
 
@@ -172,7 +172,7 @@ X = ops.tensor("f32", (4,))
         (lambda: ops.pool_2d(X, "max", 2, 2), "would be empty: on axis 1"),
         (lambda: ops.timestep_embedding(X, 0, 10000), "dim must be"),
         (lambda: ops.timestep_embedding(X, 8, 0), "period must be positive"),
-        (lambda: ops.timestep_embedding(ops.tensor("f16", (4,)), 8), "one axis of f32"),
+        (lambda: ops.timestep_embedding(ops.tensor("f16", (4,)), 8), "takes f32 as t"),
     ],
 )
 def test_bad_parameters_are_refused_with_the_cause(build, cause):

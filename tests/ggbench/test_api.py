@@ -1,3 +1,4 @@
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -5,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ggbench import compute, measure, ops
+from ggbench import compare, compute, load, measure, ops
+from tests.runs import case, save
 
 A, B = ops.tensor("f16", (4, 2)), ops.tensor("f16", (4,))
 
@@ -58,3 +60,74 @@ def test_measure_needs_no_main_guard():
     )
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("ok\n", "")
+
+
+def add(dtype):
+    return ops.add(ops.tensor(dtype, (1024,)), ops.tensor(dtype, (1024,)))
+
+
+def test_measure_does_what_the_command_line_does(cli):
+    Path("mine.py").write_text("def kernel(out, a, b): out[...] = a + b")
+    run = measure(
+        graphs=[add("f32"), add("f16")],
+        backend="cpu",
+        device=["cpu"],
+        threads=[1, 2],
+        kernel_file={"mine": Path("mine.py")},
+        fill=[1.5, 2.5],
+        baseline={"dtype": "half"},
+        ceiling=True,
+        head=1,
+        rounds=1,
+        samples=1,
+    )
+    line = "add --size 1K --dtype f32,f16 --backend cpu --device cpu --threads 1,2 --dry-run --json"
+    planned = cli(f"{line} --kernel-file mine=mine.py").json["cases"]
+    fields = ("op", "dtype", "shape", "params", "build", "threads")
+    assert [[getattr(c, f) for f in fields] for c in run.cases] == [
+        [c[f] for f in fields] for c in planned
+    ]
+    assert all(case.head == [4] and case.ceiling_share for case in run.cases)
+    assert (4, 0) in [(c.baseline, c.case) for c in run.comparisons]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "cause"),
+    [
+        ({"threads": 0}, ValueError, "from 1 to"),
+        ({"threads": 1.5}, ValueError, "whole numbers"),
+        ({"backend": []}, ValueError, "empty list"),
+        ({"rounds": [1, 2]}, ValueError, "one value"),
+        ({"graphs": [add("f16")]}, ValueError, "one graph's outputs"),
+        ({"baseline": {"dtype": "f16"}}, ValueError, "no case has dtype=f16"),
+        ({"dtype": "f16"}, TypeError, "'dtype'"),
+    ],
+)
+def test_measure_refuses_bad_arguments(arguments, error, cause):
+    with pytest.raises(error, match=cause):
+        measure(add("f32"), **arguments)
+
+
+def test_saved_runs_load_compare_and_print_as_their_tables(cli):
+    old = save(case(0.2), label="old")
+    save(case(0.1, dtype="f16"))
+    assert (load("old").id, load(Path("results", f"{old.id}.json")).label) == (old.id, "old")
+    assert cli("show").out.startswith(f"{load()}\n")
+    assert "| f16 | cpu |" in load()._repr_markdown_()
+    compared = compare(load("old"), "latest", drift="0%")
+    assert (compared.comparisons[0].time_ratio, len(compared.cases)) == (pytest.approx(0.5), 2)
+    assert f"{compare()}\n" == cli("compare").out
+    assert compare(baseline={"dtype": "f16"}).comparisons[0].baseline == 1
+    assert pickle.loads(pickle.dumps(load())) == load()
+
+
+def test_rows_are_the_csvs_with_plain_values(cli):
+    save(case(0.1), label="=1")
+    (row,) = load().rows()
+    assert ",".join(row) == cli("export").out.splitlines()[0]
+    assert (row["median_s"], row["label"], row["inplace"], row["vram_peak_bytes"]) == (
+        0.1,
+        "=1",
+        False,
+        None,
+    )

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ggbench import ops
-from ggbench.harness.inputs import input_blocks
 from ggbench.ops.errors import InputError
 from ggbench.ops.expression import Expression
 from ggbench.ops.graph import Graph
 from ggbench.ops.reference import Reference
+from ggbench.worker.inputs import input_blocks
 
 
 def build(text, **inputs):

@@ -8,13 +8,12 @@ from hypothesis import strategies as st
 from ggbench import ops
 from ggbench.backends.host import host_device
 from ggbench.backends.registry import BACKENDS
-from ggbench.harness.inputs import input_blocks
-from ggbench.harness.job import make_plan
 from ggbench.ops.expression import Expression, random_text
 from ggbench.ops.fusion import fuse
 from ggbench.ops.graph import Graph
 from ggbench.ops.reference import Reference
-from tests.helpers import DTYPES, assert_same_bits, random_values
+from ggbench.worker.inputs import input_blocks
+from tests.helpers import DTYPES, assert_same_bits, job_of, random_values
 
 A, B = (ops.tensor("f16", (12, 6)) for _ in range(2))
 
@@ -46,7 +45,7 @@ def test_outputs_views_small_values_and_other_ops_end_a_group():
 
 
 def run(graph, inputs, fusion):
-    plan = make_plan(graph, fusion, inplace=False)
+    plan = job_of(graph.outputs, fusion=fusion).plan
     program = BACKENDS["cpu"].load().prepare(plan, host_device(), 1)
     program.allocate()
     for tensor, values in inputs.items():

@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 
 from ggbench import ops
-from ggbench.ops.describe import describe, permutation
 from ggbench.ops.graph import Graph
 from ggbench.ops.loops import Loop, loop_nest
 from ggbench.ops.reference import Reference
+from ggbench.ops.tensors import permutation
+from ggbench.ops.work import Work
 from tests.helpers import assert_same_bits, binary_problems
 
 
@@ -90,6 +91,6 @@ def test_a_long_chain_can_be_sent_to_a_worker():
 def test_descriptions_tell_different_work_apart():
     a, b = ops.tensor("f16", (4, 4)), ops.tensor("f32", (4, 4))
     graphs = [ops.add(a, b), ops.add(a, a), ops.add(a, ops.transpose(b)), ops.add(ops.add(a, b), b)]
-    descriptions = [describe(Graph.of(out)) for out in graphs]
+    descriptions = [Work.of(Graph.of(out)) for out in graphs]
     assert len({repr((d.op, d.params)) for d in descriptions}) == 4
     assert (descriptions[0].op, descriptions[0].dtype) == ("add", "f16:f32")

@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 from ggbench.cli import measuring
-from ggbench.cli.expand import read_experiment
-from ggbench.ops.catalog import RECIPES
+from ggbench.ops.declaration import OPS
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -29,9 +28,7 @@ def test_the_performance_page_and_the_readme_match_the_reference_runs():
 
 def measuring_commands():
     lines = re.findall(r"^(?:\$ )?ggbench (.*?)(?: +#.*)?$", TEXT, re.M)
-    lines += [
-        f"{name} {example}" for name, recipe in RECIPES.items() for example in recipe.examples
-    ]
+    lines += [f"{name} {example}" for name, op in OPS.items() for example in op.examples]
     lines += script("benchmarks")["RUNS"].values()
     lines += [
         line.partition("ggbench ")[2]
@@ -42,13 +39,13 @@ def measuring_commands():
     return [
         line
         for line in lines
-        if line.partition(" ")[0] in (*RECIPES, "expr", "suite") and not own_files.search(line)
+        if line.partition(" ")[0] in (*OPS, "expr", "suite") and not own_files.search(line)
     ]
 
 
 def test_every_documented_measuring_command_is_accepted(cli, monkeypatch):
     monkeypatch.chdir(ROOT)
-    monkeypatch.setattr(measuring, "measure_and_report", lambda c, m, *_: read_experiment(c, m, ""))
+    monkeypatch.setattr(measuring, "measure_and_report", lambda *_: None)
     lines = measuring_commands()
     assert len(lines) > 80
     assert {line: result.err for line in lines if (result := cli(line)).code} == {}

@@ -5,25 +5,18 @@ from pathlib import Path
 
 import numpy as np
 
-from ggbench.backends.cpu.backend import generate
-from ggbench.backends.cpu.threads import Job
-from ggbench.backends.host import HostProgram, host_device
-from ggbench.backends.protocol import Backend
+from ggbench.backends.cpu.backend import CpuBackend, generate
+from ggbench.backends.cpu.threads import Task
+from ggbench.backends.host import HostProgram
 from ggbench.ops.graph import op_of
 
 TOOLS = ASSEMBLER, LINKER, QEMU = "aarch64-linux-gnu-as", "aarch64-linux-gnu-ld", "qemu-aarch64"
 START = Path(__file__).with_name("arm_start.s").read_text()
 
 
-class ArmBackend(Backend):
+class ArmBackend(CpuBackend):
     def __init__(self, target, tuning, emulated_cpu):
         self.target, self.tuning, self.emulated_cpu = target, tuning, emulated_cpu
-
-    def devices(self):
-        return [host_device()]
-
-    def versions(self):
-        return {}
 
     def prepare(self, plan, device, threads):
         module, kernels = generate(plan, self.target, self.tuning)
@@ -44,11 +37,11 @@ class ArmBackend(Backend):
         The last comes first, so that a write past a chunk's end is not mended by the next.
         """
         size_bytes = op_of(node).bytes_moved(node)
-        job = Job.split(0, 0, work, size_bytes, self.tuning.threads_for(size_bytes))
+        task = Task.split(0, 0, work, size_bytes, self.tuning.threads_for(size_bytes))
         return [
-            (begin, min(begin + job.chunk, share + job.share, job.units))
-            for share in range(0, job.units, job.share)
-            for begin in range(share, min(share + job.share, job.units), job.chunk)
+            (begin, min(begin + task.chunk, share + task.share, task.units))
+            for share in range(0, task.units, task.share)
+            for begin in range(share, min(share + task.share, task.units), task.chunk)
         ][::-1]
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from ggbench.backends.cuda import source
-from ggbench.backends.cuda.kernels import generate
+from ggbench.backends.cuda.kernels import LOWERINGS, generate
 from ggbench.backends.host import HostProgram, host_device
 from ggbench.backends.protocol import Backend
 
@@ -49,6 +49,8 @@ class HostModule:
 class SanitizedBackend(Backend):
     """Runs the given graphs under the address and alignment sanitizers, from one build."""
 
+    title, lowerings = "cuda", LOWERINGS
+
     def __init__(self, graphs):
         kernels = {k.text: k for graph in graphs for k in generate(graph)}.values()
         self._names = {kernel.text: f"k{n}_{kernel.name}" for n, kernel in enumerate(kernels)}
@@ -78,7 +80,7 @@ class SanitizedProgram(HostProgram):
         for node, kernel in zip(self.plan.graph.nodes, self._kernels, strict=True):
             files = [Path(f"at_{self.plan.offset(tensor)}") for tensor in (node, *node.sources)]
             for tensor, file in zip((node, *node.sources), files, strict=True):
-                file.write_bytes(self.flat(tensor).tobytes())
+                file.write_bytes(self.memory(tensor).tobytes())
             launch = [
                 kernel.name,
                 kernel.blocks,

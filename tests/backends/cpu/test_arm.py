@@ -7,8 +7,7 @@ import pytest
 
 from ggbench.backends.cpu.target import Target
 from ggbench.backends.cpu.tuning import Tuning
-from ggbench.ops.catalog import TRIALS
-from tests.helpers import TINY_CACHES, conform
+from tests.helpers import TINY_CACHES, conform, ops_of
 from tests.standin.arm import TOOLS, ArmBackend
 
 pytestmark = pytest.mark.skipif(
@@ -24,7 +23,7 @@ RECENT = ArmBackend(
 OLDEST = ArmBackend(Target(TRIPLE, "generic", "+neon"), TINY_CACHES, "cortex-a53")
 
 
-@pytest.mark.parametrize("op", TRIALS)
+@pytest.mark.parametrize("op", ops_of("cpu"))
 def test_conformance_when_streamed_and_split_between_threads(op):
     assert conform(OLDEST, op, fuses=True, seed=1, small_only=True) == []
 

@@ -61,7 +61,7 @@ def test_all_65536_values_against_awkward_operands(dtype, target):
     for name, b_dtype in itertools.product(BINARY, [dtype, "f32"]):
         a, b = ops.tensor(dtype, (65536, len(AWKWARD))), ops.tensor(b_dtype, (1, len(AWKWARD)))
         x = np.tile(every_value(dtype), (len(AWKWARD), 1))
-        y = b.dtype.narrow(np.array(AWKWARD)[:, None])
+        y = b.dtype.encoded(np.array(AWKWARD)[:, None])
         result = run(getattr(ops, name)(a, b), {a: x, b: y}, RUNNABLE[target])
         assert_same_bits(result, plain_binary(name, x, y))
 

@@ -193,7 +193,7 @@ def test_an_integrated_card_may_use_the_page_cache_and_is_metered_by_the_host(ca
 
 
 def test_an_integrated_card_and_the_host_are_one_budget(cards, cli, monkeypatch):
-    monkeypatch.setattr(limits, "host_memory", lambda: limits.Memory(8 << 30, 2500 * MIB, None))
+    monkeypatch.setattr(limits, "host_memory", lambda: limits.HostMemory(8 << 30, 2500 * MIB, None))
     line = "add --size 200M --device 0 --dry-run --json"
     assert cli(line).json["cases"][0]["status"] == "planned"
     cards.set(0, integrated=1)

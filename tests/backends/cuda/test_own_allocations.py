@@ -14,11 +14,9 @@ import pytest
 from ggbench import ops
 from ggbench.backends.cuda.backend import CudaBackend, CudaProgram
 from ggbench.backends.cuda.runtime import CupyBasedProgram
-from ggbench.harness.job import Job
-from ggbench.harness.trial import run_trial
-from ggbench.ops.catalog import TRIALS
 from ggbench.ops.graph import Graph
-from tests.helpers import conform
+from ggbench.worker.trial import run_trial
+from tests.helpers import conform, job_of, ops_of
 from tests.standin.cards import cards  # noqa: F401
 
 
@@ -33,8 +31,8 @@ class OwnMemory(CupyBasedProgram):
                 self.memory[donor.storage] if donor else self.card.allocate(tensor.size_bytes)
             )
 
-    def address(self, tensor, start=0):
-        return self.memory[tensor.storage].ptr + start * tensor.dtype.itemsize
+    def address(self, tensor):
+        return self.memory[tensor.storage].ptr
 
 
 class OwnAllocationsProgram(CudaProgram, OwnMemory):
@@ -47,7 +45,7 @@ class OwnAllocationsBackend(CudaBackend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("op", TRIALS)
+@pytest.mark.parametrize("op", ops_of("cuda"))
 def test_on_a_card(op, card):
     assert conform(OwnAllocationsBackend(), op, fuses=True, device=card, small_only=True) == []
 
@@ -58,9 +56,9 @@ def print_allocations():
     graph = Graph.of(ops.neg(ops.cont(ops.transpose(ops.add(a, b)))))
     backend, sizes = OwnAllocationsBackend(), {}
     for name, inplace in (("out of place", False), ("in place", True)):
-        job = Job(graph, False, inplace, backend.devices()[0], 1)
+        job = job_of(graph.outputs, backend.devices()[0], fuses=False, inplace=inplace)
         run_trial(backend, job, "ordinary", 0)
-        program = backend.prepare(job.plan(), job.device, 1)
+        program = backend.prepare(job.plan, job.device, 1)
         program.allocate()
         blocks = {program.address(tensor): block for tensor, block in program.memory.items()}
         sizes[name] = sorted(block.size for block in blocks.values())

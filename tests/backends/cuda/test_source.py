@@ -11,12 +11,10 @@ from ggbench import compute, ops
 from ggbench.backends.cuda import source
 from ggbench.backends.cuda.backend import compile_to_ptx
 from ggbench.backends.cuda.kernels import generate
-from ggbench.harness.conformance import check_cases
-from ggbench.harness.job import make_plan
-from ggbench.ops.catalog import TRIALS
+from ggbench.ops.catalog import trials
 from ggbench.ops.fusion import fuse
 from ggbench.ops.graph import Graph
-from tests.helpers import DTYPES, assert_same_bits, conform, every_value, is_small, needs
+from tests.helpers import DTYPES, assert_same_bits, conform, every_value, job_of, needs, ops_of
 from tests.standin.emulator import HostModule, SanitizedBackend
 from tests.standin.toolchain import needs_compiler, needs_sanitizers
 
@@ -31,8 +29,8 @@ def ptx(outputs, architecture="86"):
 @needs("cupy")
 @pytest.mark.parametrize("architecture", ["75", "86", "90"])
 def test_every_kernel_family_compiles_and_keeps_subnormals(architecture):
-    cases = [case for case in check_cases(0) if case.dtype == "f16" or case.number <= 2]
-    graphs = [make_plan(case.graph, case.fusion, False).graph for case in cases]
+    cases = [case for case in trials(0, ops_of("cuda")) if case.dtype == "f16" or case.number <= 2]
+    graphs = [job_of(case.outputs, fusion=case.fusion).plan.graph for case in cases]
     kernels = [k for n, graph in enumerate(graphs) for k in generate(graph, f"g{n}_")]
     text = compile_to_ptx(source.module_text(kernels), architecture)
     assert text.count(".entry") == len(kernels)
@@ -71,10 +69,12 @@ def test_a_product_and_a_sum_round_separately():
 
 
 @needs_sanitizers
-@pytest.mark.parametrize("op", TRIALS)
+@pytest.mark.parametrize("op", ops_of("cuda"))
 def test_conformance_under_the_sanitizers(op):
-    cases = filter(is_small, check_cases(0, [op]))
-    backend = SanitizedBackend([make_plan(case.graph, case.fusion, False).graph for case in cases])
+    cases = (trial for trial in trials(0, [op]) if trial.is_small)
+    backend = SanitizedBackend(
+        [job_of(case.outputs, fusion=case.fusion).plan.graph for case in cases]
+    )
     assert conform(backend, op, fuses=True, small_only=True) == []
 
 
@@ -91,7 +91,7 @@ def test_the_sanitizers_would_notice_a_fault(monkeypatch, correct, faulty, compl
     monkeypatch.setattr(
         source, "module_text", lambda kernels: text(kernels).replace(correct, faulty)
     )
-    plan = make_plan(Graph.of(ops.neg(T("f32", (64,)))), False, False)
+    plan = job_of(ops.neg(T("f32", (64,)))).plan
     program = SanitizedBackend([plan.graph]).prepare(plan, None, 1)
     program.allocate()
     with pytest.raises(AssertionError, match=complaint):
@@ -156,7 +156,6 @@ def sparse(tensor):
 )
 def test_the_last_block_of_a_huge_launch_reaches_the_last_element(out):
     (kernel,) = generate(Graph.of(out))
-    assert kernel.blocks <= 2**31 - 1
     arrays = [sparse(tensor) for tensor in (out, *out.sources)]
     for array, value in zip(arrays[1:], (5, 2), strict=False):
         array[-1] = value

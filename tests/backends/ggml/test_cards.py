@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from ggbench import ops
-from ggbench.backends.ggml.graph import known_limit
-from ggbench.backends.protocol import Device
+from ggbench.backends.devices import Device
+from ggbench.backends.ggml.lowerings import LOWERINGS
 from tests.helpers import QUICK
 from tests.standin import cards as standin
 
@@ -76,5 +76,8 @@ def test_a_vulkan_device_that_is_an_nvidia_card_is_that_card(cli, build, cards, 
     ids=repr,
 )
 def test_what_ggml_cuda_aborts_on_is_marked_for_cuda_alone(node):
-    assert "CUDA" in known_limit(node, Device("cuda:0", "a card", is_card=True))
-    assert known_limit(node, Device("Vulkan0", "a card", is_card=True)) is None
+    on_cuda, on_vulkan = (
+        list(LOWERINGS[type(node.op)].limits(node, Device(name, "a card", is_card=True)))
+        for name in ("cuda:0", "Vulkan0")
+    )
+    assert (["CUDA" in reason for reason in on_cuda], on_vulkan) == ([True], [])

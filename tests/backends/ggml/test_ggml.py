@@ -1,15 +1,21 @@
 """Against the real libggml of the `ggml` extra."""
 
+import ctypes
+import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
+from ggbench.backends.ggml.library import SIGNATURES, InitParams
 from ggbench.backends.ggml.locate import default_library, find_library
-from ggbench.harness import heat
+from ggbench.backends.ggml.lowerings import LOWERINGS
+from ggbench.measuring.round import Round
 from tests.helpers import QUICK, needs
 
 pytestmark = needs("ggml")
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's library files")
 
 
 def copy_of_the_build(folder):
@@ -24,6 +30,7 @@ def test_ggml_agrees_with_the_reference_on_every_op(cli):
     assert result.code == 0
 
 
+@on_linux
 def test_two_builds_race_each_with_its_own_files(cli, monkeypatch):
     old, new = copy_of_the_build("old"), copy_of_the_build("new")
     monkeypatch.setenv("LD_LIBRARY_PATH", str(old))
@@ -61,8 +68,9 @@ def test_an_abort_is_a_failed_row_with_ggmls_own_message(cli):
     assert "unsupported types" in cases[0]["reason"]
 
 
+@on_linux
 def test_bad_folders_are_refused_before_measuring(cli, monkeypatch):
-    monkeypatch.setattr(heat.Heat, "run", lambda _: pytest.fail("something was measured"))
+    monkeypatch.setattr(Round, "run", lambda _: pytest.fail("something was measured"))
     Path("empty").mkdir()
     Path("broken").mkdir()
     Path("broken/libggml.so").write_text("not a library")
@@ -77,6 +85,7 @@ def test_bad_folders_are_refused_before_measuring(cli, monkeypatch):
         assert (result.code, cause in result.message) == (2, True)
 
 
+@on_linux
 def test_a_folder_with_different_builds_is_ambiguous():
     copy_of_the_build("tree/one")
     other = copy_of_the_build("tree/two")
@@ -85,3 +94,55 @@ def test_a_folder_with_different_builds_is_ambiguous():
         file.write(b"changed")
     with pytest.raises(ValueError, match="several builds"):
         find_library(Path("tree"))
+
+
+@pytest.mark.parametrize("fault", ["crashed", "was wrong"])
+def test_a_named_build_is_tried_and_keeps_the_limits_that_it_has(cli, fault):
+    line = {"crashed": "silu --size 1K", "was wrong": "pool1d --size 1K"}[fault]
+    library = default_library()
+    result = cli(f"{line} --dtype f32,bf16 --ggml-lib stock={library} --dry-run --json")
+    usual, limited = result.json["cases"]
+    assert (usual["status"], limited["status"], result.err) == ("planned", "unsupported", "")
+    assert (
+        f"bf16{' as f16' * (fault != 'crashed')}; in a small trial this build {fault}"
+        in limited["reason"]
+    )
+
+
+def test_a_named_build_that_has_learnt_something_is_measured_and_checked(cli):
+    both = "--backend ggmlwithoutf16,ggmlthatlearntf16 --dtype f16"
+    cases = cli(f"silu --size 1K {both} {QUICK} --json").json["cases"]
+    assert [case["status"] for case in cases] == ["unsupported", "ok"]
+    cases = cli(f"check --op silu --case 1 {both} --json").json["cases"]
+    assert [case["status"] for case in cases] == ["unsupported", "passed"]
+
+
+def test_a_function_that_the_build_lacks_means_unsupported(cli):
+    result = cli(f"neg --size 1K --backend olderggml,numpy {QUICK} --json")
+    older = result.json["cases"][0]
+    assert (result.code, older["status"]) == (0, "unsupported")
+    assert older["reason"] == "this ggml has no function ggml_not_yet_written"
+
+
+def test_every_signature_is_the_one_in_ggmls_headers():
+    headers = (default_library().parents[2] / "include").glob("ggml*.h")
+    text = re.sub(r"//.*|/\*.*?\*/", "", "".join(header.read_text() for header in headers))
+    plain = {"void": None, "bool": ctypes.c_bool, "float": ctypes.c_float, "int": ctypes.c_int}
+    plain |= {"size_t": ctypes.c_size_t, "int64_t": ctypes.c_int64, "uint8_t": ctypes.c_uint8}
+
+    def c_type(declaration):
+        words = re.sub("const|struct", "", declaration).replace("*", " * ").split()
+        if "*" in words or re.fullmatch(r"ggml_\w+_t", words[0]):
+            return ctypes.c_char_p if words[0] == "char" else ctypes.c_void_p
+        return (plain | {"enum": ctypes.c_int, "ggml_init_params": InitParams})[words[0]]
+
+    declared = SIGNATURES | {
+        builder.build: (ctypes.c_void_p,) * (2 + len(op.operands)) + tuple(builder.argument_types)
+        for op, builder in LOWERINGS.items()
+    }
+    for name, signature in declared.items():
+        result, parameters = re.search(
+            rf"GGML_API ([^;(]*?)\bggml_{name}\s*\(([^)]*)\)", text
+        ).groups()
+        found = [result, *([] if parameters == "void" else parameters.split(","))]
+        assert (name, tuple(map(c_type, found))) == (name, signature)

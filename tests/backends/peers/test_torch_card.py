@@ -1,17 +1,18 @@
 """torch's card program, with torch.cuda replaced so that its tensors stay in host memory."""
 
+import time
 from types import SimpleNamespace
 
 import pytest
 
 from ggbench import ops
 from ggbench.backends.registry import BACKENDS
-from ggbench.harness.job import Job
-from ggbench.harness.session import Session
-from ggbench.ops.graph import Graph
-from ggbench.records.run import Settings
+from ggbench.records.run import Method
+from ggbench.worker.session import Session
+from tests.helpers import job_of
 
 torch = pytest.importorskip("torch")
+QUEUED_S = 0.03
 
 
 @pytest.fixture
@@ -34,7 +35,9 @@ def fake_cuda(monkeypatch):
         "get_device_properties": lambda number: card,
         "mem_get_info": lambda *_: (card.total_memory - sum(taken), card.total_memory),
         "set_device": lambda number: None,
-        "synchronize": list,
+        "synchronize": lambda: time.sleep(
+            QUEUED_S
+        ),  # a launch returns at once; the work ends later
         "empty_cache": list,
         "Event": event,
     }
@@ -50,10 +53,11 @@ def test_it_is_filled_timed_metered_and_verified_like_ours(fake_cuda):
     session.load(BACKENDS["torch"])
     _, card = session.describe()[0]
     assert (card.id, card.pci_bus_id) == ("cuda:0", "0000:A1:00.0")
-    graph = Graph.of(ops.div(ops.tensor("bf16", (1024, 256)), ops.tensor("bf16", (1024, 256))))
-    session.set_up(Job(graph, False, True, card, 1), Settings(samples=1))
+    out = ops.div(ops.tensor("bf16", (1024, 256)), ops.tensor("bf16", (1024, 256)))
+    session.set_up(job_of(out, card, inplace=True), Method(samples=1))
     session.warm_up()
     session.sample(others_waiting=False)
     result = session.finish()
     assert (result.verified, result.kernel_samples_s) == ("full", [0.002])
     assert (result.card.vram_peak_bytes, result.card.l2_flushed) == (1 << 20, True)
+    assert result.samples_s[0] >= QUEUED_S

@@ -5,7 +5,7 @@ def test_the_matrix_counts_each_op_and_dtype(cli):
     result = cli("check --op neg,pool1d --dtype f16 --backend numpy")
     assert result.code == 0
     assert "op f16 largest error neg 4/0/0 0 pool1d 0/21/0 -" in result.text
-    assert "21 unsupported: NumPy has no pooling operator" in result.text
+    assert "21 unsupported: NumPy has no pool1d" in result.text
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import csv
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -8,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import ggbench
+from ggbench import process
 from ggbench.cli import progress
-from ggbench.harness import process
 from tests.helpers import QUICK, strict_json
 
 
@@ -219,3 +220,23 @@ def test_a_pool_with_a_wide_window_is_verified_by_sampling(cli):
         f"pool2d --shape 1024x1024 --kernel 15 --stride 1 --padding 7 --backend cpu {QUICK} --json"
     )
     assert cli(line).json["cases"][0]["verified"] == "sampled"
+
+
+def test_help_is_in_panels(cli):
+    def titles(line):
+        return [text[:-1] for text in cli(line).out.splitlines() if re.fullmatch(r"\w.*:", text)]
+
+    assert titles("--help") == ["Options", "Ops", "Saved runs", "Other commands"]
+    assert titles("add --help")[:5] == [
+        "The work",
+        "Where it runs",
+        "The method",
+        "The output",
+        "The gate",
+    ]
+    assert "Did you mean 'add'" in cli("addd").err
+
+
+def test_a_parameter_may_be_a_real_number(cli):
+    line = "timestep-embedding --size 8 --max-period 1e-5,2.5,1K --backend cpu --dry-run --json"
+    assert [case["params"]["max_period"] for case in cli(line).json["cases"]] == [1e-5, 2.5, 1024]

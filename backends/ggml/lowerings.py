@@ -1,0 +1,185 @@
+"""Our ops in ggml's builders, with what ggml cannot do and how exact it is."""
+
+from collections.abc import Iterator, Sequence
+from ctypes import c_float, c_int
+from typing import Any, ClassVar
+
+from ggbench.backends.devices import Device
+from ggbench.backends.ggml.library import Library
+from ggbench.backends.lowering import Lowering
+from ggbench.ops.declaration import Op
+from ggbench.ops.definitions import binary, unary
+from ggbench.ops.definitions.copying import Cont
+from ggbench.ops.definitions.embedding import TimestepEmbedding
+from ggbench.ops.definitions.pooling import Pool, Pool1d, Pool2d
+from ggbench.ops.dtypes import DType
+from ggbench.ops.tensors import Tensor
+from ggbench.ops.tolerance import EITHER_ZERO, Tolerance
+
+_FAST_MATHS = Tolerance(ulps=32, absolute=2**-21)  # as its card kernels are built
+_POOL_MODES = {"max": 0, "avg": 1}
+
+
+class Builder(Lowering[str]):
+    """Calls `ggml_BUILD(context, *operands, *arguments)`."""
+
+    argument_types: ClassVar[Sequence[Any]] = ()
+
+    def arguments(self, op: Any) -> Sequence[object]:
+        return ()
+
+    def call(self, library: Library, context: int, node: Tensor, operands: list[int]) -> int:
+        function = library.builder(self.build, len(operands), self.argument_types)
+        return int(function(context, *operands, *self.arguments(node.op)))
+
+    def limits(self, node: Tensor, device: Device) -> Iterator[str]:
+        """What released versions accept, and then abort on or misread."""
+        return iter(())
+
+    def special_values_differ(self, node: Tensor, device: Device) -> str | None:
+        if device.is_cuda:
+            return "ggml's CUDA kernels are built with fast maths, which flushes subnormals"
+        if device.is_card:
+            return f"ggml's shaders on {device.id} need not keep subnormals, infinities or NaN"
+        return self.specials
+
+
+class _BinaryBuilder(Builder):
+    """Only ggml's second operand tiles, so a smaller first one is repeated."""
+
+    def call(self, library: Library, context: int, node: Tensor, operands: list[int]) -> int:
+        if node.sources[0].shape != node.shape:
+            operands = [library.builder("repeat", 2)(context, *operands), operands[1]]
+        return super().call(library, context, node, operands)
+
+    def refusal(self, node: Tensor, device: Device) -> str | None:
+        whole, _ = self._whole_and_tile(node)
+        if {whole.dtype, node.sources[0].dtype} != {node.dtype}:
+            return "ggml's result takes the dtype of its first operand"
+        return None
+
+    def limits(self, node: Tensor, device: Device) -> Iterator[str]:
+        whole, tile = self._whole_and_tile(node)
+        if device.is_cuda and (whole.dtype, tile.dtype) == (DType.F32, DType.F16):
+            yield "ggml's CUDA does not combine f32 with f16"
+        if not device.is_card and tile.dtype not in (whole.dtype, DType.F32):
+            yield f"ggml's CPU does not combine {whole.dtype} with {tile.dtype}"
+        if not device.is_card and whole.strides[0] != 1:
+            yield "ggml's CPU needs the first operand's rows contiguous"
+
+    @staticmethod
+    def _whole_and_tile(node: Tensor) -> tuple[Tensor, ...]:
+        return node.sources if node.sources[0].shape == node.shape else node.sources[::-1]
+
+
+class _CommutingBuilder(_BinaryBuilder):
+    def call(self, library: Library, context: int, node: Tensor, operands: list[int]) -> int:
+        swapped = node.sources[0].shape != node.shape
+        return Builder.call(self, library, context, node, operands[::-1] if swapped else operands)
+
+
+class _DivisionBuilder(_BinaryBuilder):
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
+        return _FAST_MATHS if device.is_card else None
+
+
+class _UnaryBuilder(Builder):
+    def limits(self, node: Tensor, device: Device) -> Iterator[str]:
+        (x,) = node.sources
+        if device.is_cuda and x.dtype is DType.BF16:
+            yield "ggml's CUDA has no unary ops of bf16"
+        if device.is_cuda and not x.is_contiguous:
+            yield "ggml's CUDA has no unary ops of a view"
+        # sqr, sqrt and log are ops of their own in ggml, whose builders take any view.
+        elif x.strides[0] != 1 and not (device.is_card and self.build in ("sqr", "sqrt", "log")):
+            yield "ggml's unary ops need contiguous rows"
+
+
+class _InexactBuilder(_UnaryBuilder):
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
+        return _FAST_MATHS if device.is_card else None
+
+
+class _ActivationBuilder(_InexactBuilder):
+    def limits(self, node: Tensor, device: Device) -> Iterator[str]:
+        yield from super().limits(node, device)
+        if not device.is_card and node.dtype is DType.BF16:
+            yield f"ggml's CPU has no {self.build} of bf16"
+
+
+class _GeluBuilder(_ActivationBuilder):
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance:
+        # On the CPU it comes from a table indexed by f16 and holding f16.
+        return Tolerance(ulps=4, absolute=2**-23, per_input=2**-19 if device.is_card else 2**-9)
+
+
+class _PoolBuilder(Builder):
+    def limits(self, node: Tensor, device: Device) -> Iterator[str]:
+        (x,) = node.sources
+        if x.dtype is DType.BF16:
+            yield "ggml's pools read bf16 as f16"
+        if not x.is_contiguous:
+            yield "ggml's pools misread permuted inputs"
+
+    def special_values_differ(self, node: Tensor, device: Device) -> str | None:
+        if isinstance(node.op, Pool) and node.op.mode == "max" and not device.is_card:
+            return "ggml's max keeps a NaN only when it comes last"
+        return super().special_values_differ(node, device)
+
+
+class _Pool1dBuilder(_PoolBuilder):
+    argument_types = (c_int,) * 4
+
+    def arguments(self, op: Pool1d) -> Sequence[object]:
+        return _POOL_MODES[op.mode], op.kernel, op.stride, op.padding
+
+
+class _Pool2dBuilder(_PoolBuilder):
+    argument_types = (c_int,) * 5 + (c_float,) * 2
+
+    def arguments(self, op: Pool2d) -> Sequence[object]:
+        return _POOL_MODES[op.mode], *op.kernel, *op.stride, *op.padding
+
+    def limits(self, node: Tensor, device: Device) -> Iterator[str]:
+        yield from super().limits(node, device)
+        if device.is_cuda and node.sources[0].dtype is DType.F16:
+            yield "ggml's CUDA pools take only f32"
+
+
+class _EmbeddingBuilder(Builder):
+    argument_types = c_int, c_int
+
+    def arguments(self, op: TimestepEmbedding) -> Sequence[object]:
+        return op.dim, op.max_period
+
+    def refusal(self, node: Tensor, device: Device) -> str | None:
+        assert isinstance(node.op, TimestepEmbedding)
+        fits = isinstance(node.op.max_period, int) and node.op.max_period < 2**31
+        return None if fits else "ggml's period is a 32-bit integer"
+
+    def limits(self, node: Tensor, device: Device) -> Iterator[str]:
+        if device.is_cuda and node.shape[1] > 65535:
+            yield "ggml's CUDA takes at most 65,535 timesteps"
+
+
+LOWERINGS: dict[type[Op], Builder] = {
+    binary.Add: _CommutingBuilder("add"),
+    binary.Sub: _BinaryBuilder("sub"),
+    binary.Mul: _CommutingBuilder("mul"),
+    binary.Div: _DivisionBuilder("div"),
+    unary.Neg: _UnaryBuilder("neg", EITHER_ZERO),
+    unary.Abs: _UnaryBuilder("abs", EITHER_ZERO),
+    unary.Sqr: _UnaryBuilder("sqr"),
+    unary.Sqrt: _InexactBuilder("sqrt"),
+    unary.Exp: _InexactBuilder("exp"),
+    unary.Log: _InexactBuilder("log"),
+    unary.Tanh: _InexactBuilder("tanh"),
+    unary.Relu: _UnaryBuilder("relu", EITHER_ZERO, "ggml's relu turns NaN into 0"),
+    unary.Sigmoid: _InexactBuilder("sigmoid"),
+    unary.Silu: _ActivationBuilder("silu"),
+    unary.Gelu: _GeluBuilder("gelu", specials="ggml's gelu of -inf is 0"),
+    Cont: Builder("cont"),
+    Pool1d: _Pool1dBuilder("pool_1d"),
+    Pool2d: _Pool2dBuilder("pool_2d"),
+    TimestepEmbedding: _EmbeddingBuilder("timestep_embedding"),
+}

@@ -1,0 +1,46 @@
+"""How a backend opts in to an op. An op with no entry in its table is unsupported there."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from ggbench.backends.devices import Device
+from ggbench.ops.declaration import Op
+from ggbench.ops.tensors import Tensor
+from ggbench.ops.tolerance import Tolerance
+
+Build = TypeVar("Build")
+Found = TypeVar("Found")
+
+
+@dataclass(frozen=True)
+class Lowering(Generic[Build]):
+    """All that one backend knows of one op. A subclass says what depends on the operands."""
+
+    build: Build  # in whatever form the backend's program takes it
+    bound: Tolerance | None = None  # where it rounds differently from the op's definition
+    specials: str | None = None  # how it differs from the definition on special values
+    scratch_per_element: int = 0  # bytes of temporaries for each of the result's
+
+    def refusal(self, node: Tensor, device: Device) -> str | None:
+        return None
+
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
+        return self.bound
+
+    def special_values_differ(self, node: Tensor, device: Device) -> str | None:
+        return self.specials
+
+    def scratch_bytes(self, node: Tensor, device: Device) -> int:
+        return self.scratch_per_element * node.elements
+
+
+def find(table: Mapping[type[Op], Found], node: Tensor) -> Found | None:
+    """The entry for the node's op, or else for its family."""
+    return next((table[kind] for kind in type(node.op).__mro__ if kind in table), None)
+
+
+def lowering_of(table: Mapping[type[Op], Found], node: Tensor) -> Found:
+    found = find(table, node)
+    assert found is not None, f"{node} is unsupported, and was not refused"
+    return found

@@ -1,0 +1,150 @@
+"""Our ops in torch's stock operators, each into a preallocated output where torch offers that."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+import torch
+
+from ggbench.backends.devices import Device
+from ggbench.backends.lowering import Lowering
+from ggbench.backends.peers.layout import Layout, broadcast_layouts
+from ggbench.backends.protocol import Step, in_sequence
+from ggbench.ops.declaration import Op
+from ggbench.ops.definitions import binary, unary
+from ggbench.ops.definitions.copying import Cont
+from ggbench.ops.definitions.embedding import TimestepEmbedding
+from ggbench.ops.definitions.pooling import Pool
+from ggbench.ops.dtypes import DType
+from ggbench.ops.tensors import Tensor
+from ggbench.ops.tolerance import EITHER_ZERO, Tolerance
+
+_aten = torch.ops.aten
+# Gives the stock ways to compute a node. The fastest of them is kept.
+Forms: TypeAlias = Callable[[Callable[[Layout], torch.Tensor], Tensor], list[Step]]
+
+
+class TorchLowering(Lowering[Forms]):
+    def final_dtype(self, node: Tensor) -> DType:
+        """In which torch leaves a result that nothing reads, not slowed by a conversion."""
+        return node.dtype
+
+
+class _TorchElementwise(TorchLowering):
+    def scratch_bytes(self, node: Tensor, device: Device) -> int:
+        if device.is_card or all(source.dtype is node.dtype for source in node.sources):
+            return 0
+        # With mixed dtypes, torch's CPU kernels work on f32 copies of the narrow tensors.
+        return sum(4 * t.elements for t in (node, *node.sources) if t.dtype.itemsize == 2)
+
+
+class _TorchPool(TorchLowering):
+    def refusal(self, node: Tensor, device: Device) -> str | None:
+        assert isinstance(node.op, Pool)
+        if any(window.padding > window.kernel // 2 for window in (node.op.columns, node.op.rows)):
+            return "torch's padding is at most half the kernel"
+        return None
+
+    def final_dtype(self, node: Tensor) -> DType:
+        return node.sources[0].dtype
+
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance:
+        # One ulp admits -inf where ggml's max stops at -FLT_MAX.
+        return Tolerance(ulps=1, precision=self.final_dtype(node))
+
+    def scratch_bytes(self, node: Tensor, device: Device) -> int:
+        assert isinstance(node.op, Pool)
+        indices = 8 * node.elements if node.op.mode == "max" else 0
+        return indices + sum(x.size_bytes for x in node.sources if not x.is_contiguous)
+
+
+def _operator(function: Callable[..., object], bound: Tolerance | None = None) -> TorchLowering:
+    def forms(array: Callable[[Layout], torch.Tensor], node: Tensor) -> list[Step]:
+        result, operands = broadcast_layouts(node)
+        return [partial(function, *map(array, operands), out=array(result))]
+
+    return _TorchElementwise(forms, bound)
+
+
+def _copy(array: Callable[[Layout], torch.Tensor], node: Tensor) -> list[Step]:
+    result, (source,) = broadcast_layouts(node)
+    out, x = array(result), array(source)
+    forms: list[Step] = [partial(out.copy_, x)]
+    if out.dim() == 2:  # that form is a blocked one on one thread, and this a parallel one
+        forms.append(partial(out[None].copy_, x[None]))
+    return forms
+
+
+def _pool(array: Callable[[Layout], torch.Tensor], node: Tensor) -> list[Step]:
+    assert isinstance(node.op, Pool)
+    return _pool_forms(node.op, array(Layout.of(node)), array(Layout.of(node.sources[0])))
+
+
+def _pool_forms(op: Pool, out: torch.Tensor, x: torch.Tensor) -> list[Step]:
+    if out.dtype != x.dtype:
+        narrow = torch.empty_like(out, dtype=x.dtype)
+        convert = partial(out.copy_, narrow)
+        return [in_sequence([form, convert]) for form in _pool_forms(op, narrow, x)]
+    if op.is_1d and x.is_contiguous():  # rows as channels, which is what torch's threads share
+        x, out = (tensor.view(1, -1, 1, tensor.shape[-1]) for tensor in (x, out))
+    elif not x.is_contiguous():  # lest torch take the strides for channels-last
+        packed = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+        return [
+            in_sequence([partial(packed.copy_, x), form]) for form in _pool_forms(op, out, packed)
+        ]
+    window = [
+        [getattr(op.rows, k), getattr(op.columns, k)] for k in ("kernel", "stride", "padding")
+    ]
+    if op.mode == "avg":
+        return [partial(_aten.avg_pool2d.out, x, *window, False, not op.is_1d, out=out)]
+    indices = torch.empty(out.shape, dtype=torch.int64, device=out.device)
+    forms: list[Step] = [
+        partial(_aten.max_pool2d_with_indices.out, x, *window, out=out, indices=indices)
+    ]
+    if op.is_1d:  # this one keeps no indices, but has no `out`
+        along_rows = partial(torch.max_pool1d, x[:, :, 0], *(pair[1] for pair in window))
+        forms.append(lambda: out[:, :, 0].copy_(along_rows()))
+    return forms
+
+
+def _embedding(array: Callable[[Layout], torch.Tensor], node: Tensor) -> list[Step]:
+    op, out, t = node.op, array(Layout.of(node))[0, 0], array(Layout.of(node.sources[0]))
+    assert isinstance(op, TimestepEmbedding)
+    cosines, sines = out[:, : op.half], out[:, op.half : 2 * op.half]
+    frequencies = torch.from_numpy(op.frequencies().astype("float32")).to(out.device)
+    angles = torch.empty(cosines.shape, device=out.device)
+    multiply = partial(torch.mul, t.reshape(-1, 1), frequencies, out=angles)
+    padding: list[Step] = [out[:, -1].zero_] if op.dim % 2 else []
+    strided: list[Step] = [
+        multiply,
+        partial(torch.cos, angles, out=cosines),
+        partial(torch.sin, angles, out=sines),
+    ]
+    packed: list[Step] = [multiply, angles.cos_, partial(cosines.copy_, angles)]
+    packed += [multiply, angles.sin_, partial(sines.copy_, angles)]
+    return [in_sequence(steps + padding) for steps in (strided, packed)]
+
+
+LOWERINGS: dict[type[Op], TorchLowering] = {
+    binary.Add: _operator(torch.add),
+    binary.Sub: _operator(torch.sub),
+    binary.Mul: _operator(torch.mul),
+    binary.Div: _operator(torch.div),
+    unary.Neg: _operator(torch.neg),
+    unary.Abs: _operator(torch.abs),
+    unary.Sqr: _operator(torch.square),
+    unary.Sqrt: _operator(torch.sqrt, Tolerance(ulps=1)),
+    unary.Exp: _operator(torch.exp),
+    unary.Log: _operator(torch.log),
+    unary.Tanh: _operator(torch.tanh),
+    unary.Relu: _operator(partial(torch.clamp_min, min=0), EITHER_ZERO),
+    unary.Sigmoid: _operator(torch.sigmoid),
+    unary.Silu: _operator(_aten.silu.out),
+    unary.Gelu: _operator(
+        partial(torch.nn.functional.gelu, approximate="tanh"),
+        Tolerance(ulps=4, absolute=1e-36, per_input=2**-22),
+    ),
+    Cont: TorchLowering(_copy),
+    Pool: _TorchPool(_pool),
+    TimestepEmbedding: TorchLowering(_embedding, scratch_per_element=2),
+}

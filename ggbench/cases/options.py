@@ -1,0 +1,111 @@
+"""Every option of a request. Commands, suites and `measure` all take these."""
+
+import math
+import unicodedata
+from typing import Any
+
+from ggbench.ops.declaration import Op
+from ggbench.ops.errors import InputError, quoted, unknown
+from ggbench.ops.options import FLAG, SHAPE, SIZES, Option, Syntax, listed, named, one, whole
+from ggbench.ops.spelling import parse_real
+from ggbench.records.settings import AXES, BASELINE
+
+MAX_NAME_LENGTH = 200
+
+
+def parse_name(kind: str, name: str) -> str:
+    if not name.strip() or len(name) > MAX_NAME_LENGTH:
+        raise InputError(f"{kind} takes 1 to {MAX_NAME_LENGTH} characters. Choose another.")
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
+        raise InputError(f"{kind} {quoted(name)} is not one line of text. Choose another.")
+    return name
+
+
+def _parse_verify(flag: str, text: str) -> str:
+    if (word := text.strip().lower()) not in ("auto", "full"):
+        raise unknown("way to verify", text, ["auto", "full"])
+    return word
+
+
+def _parse_fill(flag: str, text: str) -> float:
+    if not math.isfinite(value := parse_real(flag, text)):
+        raise InputError(f"{flag} takes finite numbers, as in {flag} 1.5,2.5")
+    return value
+
+
+def _parse_seconds(flag: str, text: str) -> float:
+    if not 0 < (seconds := parse_real(flag, text)) <= 1e6:
+        raise InputError(f"{flag} is in seconds, above 0 and at most 1,000,000. Try 600.")
+    return seconds
+
+
+def _single(
+    name: str, syntax: Syntax[Any], help_text: str, default: str | None = None
+) -> Option[Any]:
+    return Option(name, syntax, help_text, default, repeats=False)
+
+
+def count(
+    name: str, low: int, high: int, help_text: str, default: str | None = None
+) -> Option[int]:
+    return _single(name, one("N", whole(low, high)), help_text, default)
+
+
+SIZE = Option(
+    "size",
+    SIZES,
+    "Elements, with K, M and G as powers of 1,024: 500M, 5e8. 4K..1G doubles and 4K..1G:4 "
+    "quadruples.",
+)
+SHAPES = Option("shape", SHAPE, "Up to four axes, fastest first: 4096x512. Repeat for several.")
+EXPRESSION = _single("expr", one("EXPRESSION", lambda _, text: text), "Such as silu(a*b+c).")
+INPUT = Option(
+    "input",
+    named("NAME=SHAPE:DTYPE", "c=4096:f32"),
+    "One input's own shape, dtype or both: c=4096:f32.",
+)
+GGML_LIB = Option(
+    "ggml_lib", named("NAME=DIR", "old=build"), "A ggml build to use. Repeat to race several."
+)
+KERNEL_FILE = Option(
+    "kernel_file",
+    named("NAME=FILE", "mine=kernel.py"),
+    "Your own kernel(out, *inputs), raced on the first backend.",
+)
+SEED = count("seed", 0, 2**63 - 1, "Seed of the input values.", "0")
+FILL = _single("fill", listed(_parse_fill), "Constant inputs instead of seeded ones: 1.5,2.5")
+LABEL = _single("label", one("TEXT", parse_name), "A name for the saved run.")
+# By their fields in the record.
+METHOD = {
+    "rounds": count("rounds", 1, 1000, "Fresh worker processes per case.", "5"),
+    "samples": count("samples", 1, 10_000, "Timings per round.", "10"),
+    "warmup": count("warmup", 0, 10_000, "Untimed calls per round.", "2"),
+    "seed": SEED,
+    "verify": _single(
+        "verify",
+        one("auto|full", _parse_verify),
+        "auto samples results above 16M elements.",
+        "auto",
+    ),
+    "head": count("head", 0, 1000, "Show the first N results."),
+    "ceiling": _single("ceiling", FLAG, "Show each case as a share of a copy."),
+    "timeout_s": _single(
+        "timeout",
+        one("SECONDS", _parse_seconds),
+        "Stop a worker silent for this long. [default: 60, and 60 per GB moved]",
+    ),
+}
+RUN_OPTIONS: list[Option[Any]] = [*METHOD.values(), FILL, BASELINE, LABEL]
+
+
+def axis_options(about: str, op: type[Op] | None) -> list[Option[Any]]:
+    return [axis.option for axis in AXES.values() if axis.about == about and axis.offered(op)]
+
+
+def work_options(op: type[Op] | None) -> list[Option[Any]]:
+    """Of an op, or of an expression."""
+    return [SIZE, SHAPES, *(op.options() if op else [INPUT]), *axis_options("work", op)]
+
+
+def place_options(op: type[Op] | None) -> list[Option[Any]]:
+    return [*axis_options("place", op), GGML_LIB, KERNEL_FILE]

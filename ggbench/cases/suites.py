@@ -1,0 +1,123 @@
+"""Suite files: a request's options as TOML, with one `[[case]]` table for each command."""
+
+import tomllib
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ggbench.cases.case import Case
+from ggbench.cases.expand import expand
+from ggbench.cases.options import EXPRESSION, RUN_OPTIONS, SHAPES, place_options, work_options
+from ggbench.cases.request import Request, read_request, require_measurable
+from ggbench.cases.works import read_works, require_case_count
+from ggbench.listener import Listener
+from ggbench.ops.declaration import OPS, Op
+from ggbench.ops.errors import InputError, unknown
+from ggbench.ops.options import Given, Option
+
+BUILT_IN = {
+    path.stem: path for path in sorted((Path(__file__).parents[1] / "suites").glob("*.toml"))
+}
+_MAX_FILE_BYTES = 1 << 20
+
+
+def read_suite(name: str, given: Given, listener: Listener, command: str | None = None) -> Request:
+    """A case's keys override the top of the file, and what is `given` overrides both."""
+    document, cases = _load(BUILT_IN.get(name) or Path(name)), []
+    tables = document.pop("case", None) or document.pop("cases", None)
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise InputError(f'{name} lists no cases. Add a [[case]] table with op = "add".')
+    with _at(name):
+        any_op = [option for op in (None, *OPS.values()) for option in _case_options(op)]
+        top = _keys(document, [*any_op, *RUN_OPTIONS])
+    given = {key: value for key, value in given.items() if value is not None}
+    for number, table in enumerate(tables, 1):
+        with _at(f"{name}, case {number}", [*top, *table]):
+            op = _op(table)
+            own = _keys(table, [*_case_options(op), *([] if op else [EXPRESSION])])
+            own, usable = _merged(_usable(op, top), own), _usable(op, given)
+            if any(shape[1:] != (1, 1, 1) for shape in SHAPES.values(own)):
+                usable.pop("size", None)  # a plain count cannot stand for several axes
+            for key in sorted(given.keys() & {"size", "dtype"} - usable.keys()):
+                who = f"Case {number} ({op.name if op else 'expr'})"
+                listener.note(f"{who} cannot take --{key}, and keeps its own.")
+            cases += _cases(op, _merged(own, usable))
+            require_case_count(len(cases))
+    with _at(name, top.keys() - given.keys()):
+        return read_request(cases, top | given, command)
+
+
+def _cases(op: type[Op] | None, options: Given) -> list[Case]:
+    cases = expand(read_works(op, options), options)
+    for case in cases:  # here, so that an error names the entry
+        require_measurable(case)
+    return cases
+
+
+def _load(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size <= _MAX_FILE_BYTES:
+            return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(
+            f"cannot read the suite {path}: {error.strerror}. Built in are: {', '.join(BUILT_IN)}."
+        ) from error
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8, as TOML requires. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f'{path} is not valid TOML: {error}. Text needs quotes: size = "500M".'
+        ) from None
+    raise InputError(f"{path} is over 1 MiB, too large for a suite. Name another file.")
+
+
+def _op(table: dict[str, Any]) -> type[Op] | None:
+    """Takes the key out of the table. None is an expression."""
+    name = str(table.pop("op", "expr" if "expr" in table else "")).strip().lower()
+    if not name:
+        raise InputError("key 'op' is missing. Add one, such as op = \"add\".")
+    if name != "expr" and name not in OPS:
+        raise InputError(f"key 'op': {unknown('op', name, [*OPS, 'expr'])}")
+    for key in table.keys() & {option.name for option in RUN_OPTIONS}:
+        raise InputError(f"key {key!r} holds for the whole run. Move it to the top.")
+    return OPS.get(name)
+
+
+def _case_options(op: type[Op] | None) -> list[Option[Any]]:
+    return [*work_options(op), *place_options(op)]
+
+
+def _keys(table: Given, allowed: Iterable[Option[Any]]) -> dict[str, object]:
+    """By the options' names, which a key may spell with hyphens."""
+    names, options = {option.name: option.flag[2:] for option in allowed}, {}
+    for key, value in table.items():
+        if (name := key.replace("-", "_")) not in names:
+            raise unknown("key", key, names.values())
+        if name in options:
+            raise InputError(f"key {key!r} is given twice. Keep one.")
+        options[name] = value
+    return options
+
+
+def _usable(op: type[Op] | None, common: Given) -> dict[str, object]:
+    """Less what this op has no use for: a suite's dtypes leave an f32-only op as it is."""
+    names = {option.name for option in _case_options(op)}
+    if op and len(op.operands[0].dtypes) == 1:
+        names.remove("dtype")
+    return {name: value for name, value in common.items() if name in names}
+
+
+def _merged(under: Given, over: Given) -> dict[str, object]:
+    replaced = {"size", "shape"} if over.keys() & {"size", "shape"} else set()
+    return {key: value for key, value in under.items() if key not in replaced} | dict(over)
+
+
+@contextmanager
+def _at(place: str, keys: Collection[str] = ()) -> Iterator[None]:
+    """Says where in the file an error lies, with its key if that is among `keys`."""
+    try:
+        yield
+    except InputError as error:
+        blamed = (f"key {key!r}: " for key in keys if key.replace("-", "_") == error.option)
+        raise InputError(f"{place}: {next(blamed, '')}{error}") from None

@@ -1,0 +1,54 @@
+from dataclasses import replace
+
+import typer
+
+from ggbench.cases.options import GGML_LIB, SEED, axis_options, count
+from ggbench.cli.options import OutputOptions, taking
+from ggbench.ops.catalog import CHECKED, trials
+from ggbench.ops.dtypes import DType
+from ggbench.ops.errors import InputError, unknown
+from ggbench.ops.options import WORDS, Option, listed
+
+EXAMPLES = "", "--backend torch --op pool1d,pool2d", "--ggml-lib new=build"
+_OP = Option("op", WORDS, "Only these ops; expr is chains.")
+_DTYPE = Option("dtype", listed(lambda _, name: DType.parse(name)), "Only these dtypes.")
+_CASE = count("case", 1, 10**6, "Only this case of each op and dtype.")
+_BACKEND, *_PLACE = axis_options("place", None)
+
+
+@taking(
+    {
+        "The cases": [_OP, _DTYPE, _CASE, replace(SEED, help="Seed of the shapes and values.")],
+        "Where they run": [
+            replace(_BACKEND, help="[default: cpu, and cuda where it works]"),
+            *_PLACE,
+            GGML_LIB,
+        ],
+    }
+)
+def command(output: OutputOptions, **given: object) -> None:
+    """Exits 1 if a result is wrong, or a backend crashes on a case that it claims."""
+    from ggbench.cli.output import Destination
+    from ggbench.cli.progress import ProgressListener
+    from ggbench.measuring.conformance import check, targets
+    from ggbench.reports.checks import CheckReport
+
+    seed, names, number = (
+        SEED.value(given) or 0,
+        dict.fromkeys(_OP.values(given)),
+        _CASE.value(given),
+    )
+    for name in names.keys() - CHECKED:
+        raise unknown("op", name, CHECKED)
+    found = trials(seed, names or CHECKED, _DTYPE.values(given) or tuple(DType))
+    if not (chosen := [trial for trial in found if number in (None, trial.number)]):
+        raise InputError("no case matches these filters. Leave out --case or --dtype.")
+    destination, listener = Destination.choose(output), ProgressListener()
+    jobs = list(targets(given, listener))
+    with listener.showing():
+        outcomes = check(chosen, seed, jobs, listener)
+    destination.send(CheckReport(seed, outcomes))
+    if any(outcome.command for outcome in outcomes):
+        raise typer.Exit(1)
+    if all(outcome.status == "unsupported" for outcome in outcomes):
+        raise InputError("every case is unsupported, so nothing was checked. Widen the filters.")

@@ -1,0 +1,51 @@
+from dataclasses import astuple
+
+import typer
+
+from ggbench.cli import terminal
+from ggbench.cli.options import (
+    RESULTS,
+    GateOptions,
+    OutputOptions,
+    Plot,
+    ResultsDir,
+    Runs,
+    taking,
+)
+from ggbench.cli.output import Destination
+from ggbench.ops.errors import InputError
+from ggbench.records.archive import DRIFT, LATEST, Archive
+from ggbench.records.gate import Finding, Gate
+from ggbench.records.settings import BASELINE
+from ggbench.reports.comparison import ComparisonReport
+
+EXAMPLES = "", "old new --fail-if-slower 5%"
+
+
+@taking({"Options": [BASELINE, DRIFT]})
+def command(
+    output: OutputOptions,
+    gate_options: GateOptions,
+    runs: Runs = None,
+    plot: Plot = None,
+    results_dir: ResultsDir = RESULTS,
+    **given: object,
+) -> None:
+    """The first run is the baseline. With none named, the two latest are compared. One run alone
+    is compared within itself."""
+    destination, gate = Destination.choose(output, plot=plot), Gate.parse(*astuple(gate_options))
+    matching, result = Archive(results_dir, terminal.warn).match(runs or [], given), None
+    if gate:
+        first, *others = matching.runs
+        if not others and not first.complete:
+            raise InputError(
+                "that run was interrupted, so the gate cannot judge it. Measure again."
+            )
+        if LATEST in (runs or []) and first in others:
+            raise InputError("`latest` is the baseline itself. Was the new run measured and saved?")
+        known = [Finding("missing", index) for index in matching.unreached]
+        known += [Finding("broken", index) for index in matching.newly_broken]
+        result = gate.judge(matching.cases, matching.pairs, matching.comparisons, known)
+    destination.send(ComparisonReport(matching, result))
+    if result and not result.passed:
+        raise typer.Exit(1)

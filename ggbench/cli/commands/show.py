@@ -1,0 +1,29 @@
+from typing import Annotated
+
+import typer
+
+from ggbench.cli import terminal
+from ggbench.cli.options import (
+    RESULTS,
+    RUN_HELP,
+    OutputOptions,
+    Plot,
+    ResultsDir,
+    taking,
+)
+from ggbench.cli.output import Destination
+from ggbench.records.archive import LATEST, Archive
+from ggbench.reports.report import RunReport
+
+EXAMPLES = "latest --format markdown", "--plot run.png"
+
+
+@taking({})
+def command(
+    output: OutputOptions,
+    run: Annotated[str, typer.Argument(metavar="[RUN]", help=RUN_HELP)] = LATEST,
+    plot: Plot = None,
+    results_dir: ResultsDir = RESULTS,
+) -> None:
+    destination = Destination.choose(output, plot=plot)
+    destination.send(RunReport(Archive(results_dir, terminal.warn).find(run), with_footer=True))

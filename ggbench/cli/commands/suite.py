@@ -1,0 +1,29 @@
+from typing import Annotated
+
+import typer
+
+from ggbench.cases.options import INPUT
+from ggbench.cli.commands.op import panels
+from ggbench.cli.options import ActionOptions, GateOptions, OutputOptions, taking
+
+EXAMPLES = "quick", "llm --backend cpu,ggml"
+
+
+@taking({title: [o for o in options if o is not INPUT] for title, options in panels(None).items()})
+def command(
+    name: Annotated[
+        str, typer.Argument(metavar="NAME_OR_FILE", help="quick, dtypes, llm or a TOML file.")
+    ],
+    output: OutputOptions,
+    actions: ActionOptions,
+    gate: GateOptions,
+    **given: object,
+) -> None:
+    """Options override the file's."""
+    from ggbench.cases.suites import read_suite
+    from ggbench.cli.measuring import command_line, measure_and_report
+    from ggbench.cli.progress import ProgressListener
+
+    measure_and_report(
+        read_suite(name, given, ProgressListener(), command_line()), output, actions, gate
+    )

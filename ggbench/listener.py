@@ -1,0 +1,15 @@
+"""How the caller is told what is happening. The defaults ignore everything."""
+
+
+class Listener:
+    def note(self, text: str) -> None:
+        """A choice made on the user's behalf."""
+
+    def warning(self, text: str) -> None:
+        """Something that may distort the figures. It is kept in the record too."""
+
+    def output(self, text: str) -> None:
+        """What a worker printed."""
+
+    def progress(self, share_done: float, activity: str) -> None:
+        """Called between steps, never while a sample is timed."""

@@ -1,0 +1,1 @@
+"""The parent's side of a measurement: rounds, turns and the record."""

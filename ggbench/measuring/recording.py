@@ -1,0 +1,147 @@
+"""The results of a run so far, and its record."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from itertools import chain
+
+from msgspec.structs import asdict, replace
+
+from ggbench.backends import system
+from ggbench.measuring.environment import capture_environment
+from ggbench.ops.graph import op_of
+from ggbench.planning.schedule import Schedule
+from ggbench.records import stats
+from ggbench.records.pairing import compare_in_run
+from ggbench.records.run import SCHEMA, CaseRecord, Run
+from ggbench.records.store import new_id
+from ggbench.worker.job import CaseError, Job, Result
+
+
+class Recording:
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule, self._id = schedule, new_id()
+        self._created, self._environment = datetime.now(UTC), capture_environment()
+        self.results: list[dict[int, Result]] = [{} for _ in schedule.jobs]  # by round
+        self.errors = {index: job.refusal for index, job in enumerate(schedule.jobs) if job.refusal}
+        self.warnings: list[str] = []
+
+    def add(self, round_number: int, results: Mapping[int, Result | CaseError]) -> None:
+        for index, result in results.items():
+            if isinstance(result, CaseError):
+                self.errors[index] = result
+            else:
+                self.results[index][round_number] = result
+
+    def planned(self) -> Run:
+        """Every case with its memory, before any has run."""
+        return self._run(range(len(self._schedule.asked)), complete=False)
+
+    def so_far(self, complete: bool = False) -> Run:
+        """The cases that have a verified round or a final status."""
+        return self._run([*filter(self._is_known, range(len(self._schedule.asked)))], complete)
+
+    def _is_known(self, index: int) -> bool:
+        return bool(self.results[index]) or index in self.errors
+
+    def _case(self, index: int) -> CaseRecord:
+        """A case that was wrong or failed in any round shows no time."""
+        job, results = self._schedule.jobs[index], self.results[index]
+        if error := self.errors.get(index):
+            return replace(_planned(job), status=error.status, reason=error.reason)
+        return _measured(job, results) if results else _planned(job)
+
+    def _run(self, included: Sequence[int], complete: bool) -> Run:
+        request, copy_of = self._schedule.request, self._schedule.copy_of
+        copies = {i: self._case(i) for i in dict.fromkeys(copy_of.values()) if self._is_known(i)}
+        cases = [_with_ceiling(self._case(i), copies.get(copy_of.get(i, -1))) for i in included]
+        position = {index: number for number, index in enumerate(included)}
+        apart = {group.members for group in self._schedule.groups if not group.take_turns}
+        comparisons = [
+            compare_in_run(cases, (position[a], position[b]), paired=(a, b) not in apart)
+            for a, b in request.pairs
+            if a in position and b in position
+        ]
+        return Run(
+            schema=SCHEMA,
+            id=self._id,
+            label=request.label,
+            created=self._created,
+            complete=complete,
+            command=request.command,
+            settings=request.method,
+            environment=self._environment,
+            cases=cases,
+            comparisons=[comparison for comparison in comparisons if comparison],
+            ceilings=list(copies.values()),
+            warnings=list(self.warnings),
+        )
+
+
+def _planned(job: Job) -> CaseRecord:
+    work, device, cache_bytes = job.case.work, job.device, None
+    if device:
+        cache_bytes = device.cache_bytes if device.is_card else system.last_level_bytes(job.threads)
+    return CaseRecord(
+        **asdict(job.settings),
+        op=work.op,
+        shape=work.shape,
+        elements=work.elements,
+        params=work.params,
+        device_name=device.name if device else None,
+        library_path=next(iter(job.files), None),
+        loaded_files=job.files,
+        versions=job.versions,
+        nominal_bandwidth_gbs=device.nominal_bandwidth_gbs if device else None,
+        status="planned",
+        bytes_moved=job.bytes_moved or job.plan.graph.bytes_moved,
+        flops=job.graph.flops,
+        cache_bytes=cache_bytes,
+        fits_in_cache=job.plan.size_bytes <= cache_bytes if cache_bytes else None,
+        input_bytes=job.graph.input_bytes,
+        planned_bytes=job.plan.size_bytes,
+    )
+
+
+def _measured(job: Job, results: Mapping[int, Result]) -> CaseRecord:
+    planned, rounds = _planned(job), list(results.values())
+    samples = [sample for one in rounds for sample in one.samples_s]
+    median_s = statistics.median(samples)
+    kernel_samples = [one.kernel_samples_s for one in rounds if one.kernel_samples_s]
+    result = job.graph.results[0]
+    cards = [one.card for one in rounds if one.card]
+    return replace(
+        planned,
+        status="ok",
+        kernel_samples_s=kernel_samples,
+        kernel_median_s=statistics.median(chain(*kernel_samples)) if kernel_samples else None,
+        vram_peak_bytes=max((card.vram_peak_bytes for card in cards), default=0) or None,
+        vram_source=cards[0].vram_source if cards else None,
+        context_bytes=cards[0].context_bytes if cards else None,
+        card_rounds=cards,
+        samples_s=[one.samples_s for one in rounds],
+        heats=list(results),
+        calls_per_sample=[one.calls_per_sample for one in rounds],
+        median_s=median_s,
+        spread=stats.spread(samples),
+        bandwidth_gbs=planned.bytes_moved / median_s / 1e9,
+        host_peak_bytes=max(one.host_peak_bytes for one in rounds),
+        host_peak_source=rounds[0].host_peak_source,
+        verified=rounds[0].verified,
+        head=rounds[0].head,
+        form=" or ".join(sorted({one.form for one in rounds if one.form})) or None,
+        elements_per_s=result.elements / median_s if op_of(result).compute_bound else None,
+    )
+
+
+def _with_ceiling(case: CaseRecord, copy: CaseRecord | None) -> CaseRecord:
+    """From the rounds that the two had together. A share above 1 stands as it is."""
+    if copy is None or not (shared := set(case.heats) & set(copy.heats)):
+        return case
+
+    def bandwidth_gbs(record: CaseRecord) -> float:
+        rounds = (s for n, s in zip(record.heats, record.samples_s, strict=True) if n in shared)
+        return record.bytes_moved / statistics.median(chain(*rounds)) / 1e9
+
+    ceiling_gbs = bandwidth_gbs(copy)
+    return replace(case, ceiling_gbs=ceiling_gbs, ceiling_share=bandwidth_gbs(case) / ceiling_gbs)

@@ -1,0 +1,83 @@
+"""Conditions that distort figures, each in a sentence with what to do about it."""
+
+from collections.abc import Iterator, Sequence
+
+import psutil
+
+from ggbench.backends import limits
+from ggbench.backends.devices import Device
+from ggbench.planning.fit import exclusive_clash
+from ggbench.planning.schedule import Group
+from ggbench.units import MIB, format_mib, plural
+from ggbench.worker.job import Job, Result
+
+_VRAM_ROUNDING_BYTES = 32 * MIB  # allocators round up, torch's to 20 MiB
+
+
+def before_measuring(every: Sequence[Job], groups: Sequence[Group]) -> Iterator[str]:
+    jobs = [every[index] for group in groups for index in group.members]
+    yield from (_card_in_use(job.on) for job in jobs if job.on.busy)
+    yield from (job.advice for job in jobs if job.advice)
+    threads = max(job.settings.threads or 1 for job in jobs)
+    if threads > limits.usable_cpus():
+        yield (
+            f"{threads} threads exceed the {plural(limits.usable_cpus(), 'CPU')} that this "
+            "process may use, so they will wait for each other. Lower --threads."
+        )
+    busy = sum(psutil.cpu_percent(interval=0.1, percpu=True)) / 100  # the load average lags
+    if busy >= 0.5 and busy + threads > (psutil.cpu_count() or 1):
+        yield (
+            f"other programs keep {busy:.1f} CPUs busy, which will slow the cases. "
+            "Stop them for figures that you can quote."
+        )
+    for group in (group for group in groups if not group.take_turns):
+        if card := exclusive_clash([every[index] for index in group.members]):
+            yield (
+                f"{card} is in exclusive mode, so its cases run one after the other, which hides "
+                "small differences. `nvidia-smi -c DEFAULT` lets them take turns."
+            )
+        else:
+            yield (
+                "some cases do not fit in memory beside their baseline and run one after the "
+                "other, which hides small differences. A smaller size lets them take turns."
+            )
+
+
+def _card_in_use(device: Device) -> str:
+    return (
+        f"another process is using {device.id}, which distorts time and VRAM. "
+        "Stop it, or choose another card with --device."
+    )
+
+
+def after_round(job: Job, result: Result, together: Sequence[Job]) -> Iterator[str]:
+    if not result.settled:
+        yield (
+            f"{job.entry.title}'s threads keep spinning between its turns, which slows the "
+            "other cases. Unset OMP_WAIT_POLICY, or measure that backend alone."
+        )
+    if not result.finite:
+        yield (
+            "no generated inputs keep this graph's results finite, and infinity or NaN verifies "
+            "little. Try a wider dtype, or choose inputs with --fill."
+        )
+    card, device = result.card, job.on
+    if card is None:
+        return
+    if card.throttling:
+        yield (
+            f"{device.id} was throttled ({', '.join(card.throttling)}), so times may be too long. "
+            "Let it cool, or raise its power limit."
+        )
+    ours = sum(1 for other in together if other.on.is_same(device))
+    if card.processes is not None and card.processes > ours:
+        yield _card_in_use(device)
+    planned = job.plan.size_bytes
+    slack = max(0.01 * planned, _VRAM_ROUNDING_BYTES)
+    expected = planned - slack <= card.vram_peak_bytes <= planned + job.scratch_bytes + slack
+    if card.vram_peak_bytes and not expected:
+        yield (
+            f"{job.entry.title} took {format_mib(card.vram_peak_bytes)} MiB of VRAM where "
+            f"the plan has {format_mib(planned)}. It keeps temporaries, or another process "
+            "changed the card's memory meanwhile; repeat on an idle card to tell which."
+        )

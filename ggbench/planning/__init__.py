@@ -1,0 +1,1 @@
+"""Where each case runs, whether it fits, and which cases take turns."""

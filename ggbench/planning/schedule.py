@@ -1,0 +1,89 @@
+"""The jobs of a run, and which of them are alive together."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+from ggbench.backends import limits, registry
+from ggbench.cases.case import Case
+from ggbench.cases.request import Request
+from ggbench.listener import Listener
+from ggbench.ops import cont, tensor
+from ggbench.ops.graph import Graph
+from ggbench.ops.work import Work
+from ggbench.planning.fit import Budget
+from ggbench.planning.placement import place
+from ggbench.planning.probe import Prober
+from ggbench.records.pairing import Pair
+from ggbench.worker.job import Job
+
+
+@dataclass(frozen=True)
+class Group:
+    """Jobs that are measured in the same rounds."""
+
+    members: tuple[int, ...]
+    take_turns: bool = True  # else they cannot be alive together, and run one after the other
+
+
+@dataclass(frozen=True)
+class Schedule:
+    request: Request
+    jobs: list[Job]  # one for each case, and then the copies of --ceiling
+    copy_of: dict[int, int]
+    groups: list[Group]
+
+    @classmethod
+    def of(cls, request: Request, listener: Listener) -> "Schedule":
+        with closing(Prober(listener)) as prober:
+            jobs = place(request.cases, prober)
+        budget = Budget(limits.host_memory())  # once the prober's workers are gone
+        jobs = [budget.admit(job) for job in jobs]
+        copies = _copies(jobs) if request.method.ceiling else {}
+        distinct = list(dict.fromkeys(copies.values()))
+        copy_of = {index: len(jobs) + distinct.index(copy) for index, copy in copies.items()}
+        with closing(Prober(listener)) as prober:
+            jobs += [budget.admit(job) for job in place(distinct, prober)]
+        works = {index: case.work.key for index, case in enumerate(request.cases)}
+        works |= {copy: works[index] for index, copy in copy_of.items()}
+        groups = form_groups(
+            {index: work for index, work in works.items() if jobs[index].refusal is None},
+            [*request.pairs, *copy_of.items()],
+            lambda members: budget.fits([jobs[index] for index in members]),
+        )
+        return cls(request, jobs, copy_of, groups)
+
+    @property
+    def asked(self) -> list[Job]:
+        return self.jobs[: len(self.request.cases)]
+
+
+def form_groups(
+    works: Mapping[int, str], pairs: Sequence[Pair], fits: Callable[[Sequence[int]], bool]
+) -> list[Group]:
+    """Keep jobs that do the same work together; failing that, each with its baseline."""
+    groups = []
+    for work in dict.fromkeys(works.values()):
+        members = tuple(index for index in works if works[index] == work)
+        if fits(members):
+            groups.append(Group(members))
+            continue
+        within = [pair for pair in pairs if set(pair) <= set(members)]
+        groups += [Group(pair, take_turns=fits(pair)) for pair in within]
+        groups += [Group((index,)) for index in members if not any(index in p for p in within)]
+    return groups
+
+
+def _copies(jobs: Sequence[Job]) -> dict[int, Case]:
+    """For each runnable job, a copy with its device, threads and working set. Some share one."""
+    distinct: dict[object, Case] = {}
+    copies = {}
+    for index, job in enumerate(jobs):
+        if job.refusal is None and (job.on.id == "cpu" or job.on.is_cuda):
+            elements = max(1, job.plan.size_bytes // 8)  # of f32, read and written
+            work = Work.of(Graph.of(cont(tensor("f32", [elements]))))
+            entry = registry.CUDA_COPY if job.on.is_cuda else registry.CPU_COPY
+            copy = Case.of(work, entry, device=job.on.id, threads=job.settings.threads)
+            key = job.case.work.key, job.on.id, job.threads, elements
+            copies[index] = distinct.setdefault(key, copy)
+    return copies

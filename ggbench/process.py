@@ -1,0 +1,144 @@
+"""The parent's handle on a worker process."""
+
+import contextlib
+import os
+import pickle
+import queue
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from operator import methodcaller
+from pathlib import Path
+from typing import Any, Concatenate
+
+import psutil
+
+from ggbench.backends.registry import Entry
+from ggbench.worker.job import CaseError
+from ggbench.worker.session import Answer, Arguments, Session
+
+START_TIMEOUT_S = 180.0  # a first import of torch or CuPy from a slow disk
+_DEAD = object()
+
+
+class Worker:
+    """Runs a `Session` in a fresh interpreter.
+
+    It is a plain subprocess, not one of multiprocessing's, so the caller's script is never
+    imported again and needs no `__main__` guard.
+    """
+
+    def __init__(self, entry: Entry, on_output: Callable[[str], None]) -> None:
+        """It starts loading `entry` at once. The first call says how that went."""
+        self._on_output = on_output
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        environment = os.environ | {
+            **dict(entry.environment),
+            "PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path),
+            "OPENBLAS_NUM_THREADS": "1",  # nothing uses BLAS, whose threads spin after import
+        }
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "ggbench.worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._output,
+            env=environment,
+        )
+        self._reader = threading.Thread(target=self._read_replies, daemon=True)
+        self._reader.start()
+        self.timeout_s, self._loading = START_TIMEOUT_S, True
+        self._send(partial(Session.load, entry=entry))
+
+    def wait_until_loaded(self) -> None:
+        if self._loading:
+            self._loading = False
+            self._receive(START_TIMEOUT_S)
+
+    def call(
+        self,
+        method: Callable[Concatenate[Session, Arguments], Answer],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Answer:
+        """As `Session.call`, in the worker. Its death or silence is a CaseError too."""
+        self.wait_until_loaded()
+        self._send(methodcaller(method.__name__, *arguments, **keywords))
+        answer: Answer = self._receive(self.timeout_s)
+        return answer
+
+    def close(self, quietly: bool = False) -> None:
+        """Returns once the process is gone and its memory is free."""
+        if self._output.closed:
+            return
+        if self._process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                for child in psutil.Process(self._process.pid).children(recursive=True):
+                    child.kill()
+        self._process.kill()
+        self._process.wait()
+        self._reader.join(timeout=1)
+        with contextlib.suppress(OSError):
+            assert self._process.stdin
+            self._process.stdin.close()
+        if not quietly and (printed := self._printed()):
+            self._on_output(printed)
+        self._output.close()
+
+    def _send(self, call: Callable[[Session], object]) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError):  # `_receive` reports a dead worker
+            pickle.dump(call, self._process.stdin)
+            self._process.stdin.flush()
+
+    def _receive(self, timeout_s: float) -> Any:
+        if (reply := self._next_reply(timeout_s)) is _DEAD:
+            raise CaseError("failed", self._cause_of_death())
+        if isinstance(reply, CaseError):
+            raise reply
+        return reply
+
+    def _next_reply(self, timeout_s: float) -> Any:
+        deadline = time.monotonic() + timeout_s
+        while time.monotonic() < deadline:
+            try:
+                return self._replies.get(timeout=min(1, timeout_s))
+            except queue.Empty:
+                if self._process.poll() is not None:  # its own children keep the pipe open
+                    return _DEAD
+        advice = "" if timeout_s == START_TIMEOUT_S else " If it was only slow, raise --timeout."
+        raise CaseError("failed", f"the worker gave no answer for {timeout_s:.0f} s.{advice}")
+
+    def _read_replies(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout, contextlib.suppress(Exception):  # the end, or not a reply
+            while True:
+                self._replies.put(pickle.load(self._process.stdout))
+        self._replies.put(_DEAD)
+
+    def _printed(self) -> str:
+        self._output.seek(0)
+        return self._output.read().decode(errors="replace").strip()
+
+    def _cause_of_death(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=10)
+        code = self._process.returncode or 0
+        if code == -9:
+            cause = "the worker was killed (SIGKILL), perhaps for lack of memory"
+        elif code < 0:
+            cause = f"the worker crashed ({signal.strsignal(-code)})"
+        else:
+            cause = f"the worker exited with status {code}"
+        # A failed assertion says why in one line, which a backtrace may follow.
+        lines = self._printed().splitlines()
+        last_words = [line for line in lines if re.search("ASSERT|:\\d+: ", line)][-1:] or lines[
+            -1:
+        ]
+        return ": ".join([cause, *(line[-400:] for line in last_words)])

@@ -1,0 +1,1 @@
+"""What runs in a worker process: inputs, the clock, memory meters and verification."""

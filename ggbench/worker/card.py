@@ -1,0 +1,56 @@
+"""Watches a card during one round: its memory while we set up, its condition while we time."""
+
+from ggbench.backends.devices import Device
+from ggbench.backends.nvml import Condition, Meter, Sensor, outside_meter
+from ggbench.backends.protocol import Program
+from ggbench.records.run import CardRound
+
+
+class CardWatch:
+    """Make it before the program, so that it sees the card without our context."""
+
+    def __init__(self, device: Device) -> None:
+        self._sensor = Sensor(device.pci_bus_id)
+        self._outside = outside_meter(device, self._sensor)
+        self._free_without_context = self._outside.free_bytes() if self._outside else None
+        self._conditions: list[Condition] = []
+
+    def take_baseline(self, program: Program) -> None:
+        """Libraries load kernels on first use, so rehearse once and give the memory back."""
+        assert program.card
+        self._meter = self._outside or Meter(program.card.source, program.card.free_bytes)
+        program.allocate()
+        program.run()
+        program.card.flush_cache()
+        program.synchronize()
+        program.release()
+        self._baseline = self._least_free = self._free_bytes()
+
+    def read_memory(self) -> None:
+        """Only while no other worker sets up: the reading covers the whole card."""
+        self._least_free = min(self._least_free, self._free_bytes())
+
+    def read_condition(self) -> None:
+        self._conditions.append(self._sensor.condition())
+
+    def report(self, l2_flushed: bool) -> CardRound:
+        def known(name: str) -> list[int]:
+            return [value for c in self._conditions if (value := getattr(c, name)) is not None]
+
+        before = self._free_without_context
+        return CardRound(
+            vram_peak_bytes=self._baseline - self._least_free,
+            vram_source=self._meter.source,
+            context_bytes=None if before is None else max(0, before - self._baseline),
+            sm_clock_mhz=min(known("sm_clock_mhz"), default=None),
+            memory_clock_mhz=min(known("memory_clock_mhz"), default=None),
+            temperature_c=max(known("temperature_c"), default=None),
+            throttling=sorted({reason for c in self._conditions for reason in c.throttling}),
+            processes=max(known("processes"), default=None),
+            l2_flushed=l2_flushed,
+        )
+
+    def _free_bytes(self) -> int:
+        if (free_bytes := self._meter.free_bytes()) is None:
+            raise RuntimeError(f"{self._meter.source} stopped answering. Check nvidia-smi.")
+        return free_bytes

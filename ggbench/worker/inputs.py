@@ -1,0 +1,110 @@
+"""Input values: for each input one seeded block, repeated to its length."""
+
+import itertools
+import random
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ggbench.ops.bounds import wide
+from ggbench.ops.declaration import ValueRange
+from ggbench.ops.dtypes import Array, DType, Kind
+from ggbench.ops.elementwise import Elementwise
+from ggbench.ops.graph import Graph, op_of
+from ggbench.ops.reference import Reference
+from ggbench.ops.tensors import Tensor
+
+# Primes, so that no stride, tile or 32-bit wrap lands a wrong index on the right value.
+_BLOCK_LENGTHS = (65521, 65519, 65497, 65479, 65449, 65447, 65437, 65423)
+# Apart from each other and from zero, so that sums, differences and quotients stay normal.
+_ALTERNATING = ValueRange(2, 4, signed=True), ValueRange(0.5, 1.5, signed=True)
+_LONE = ValueRange(0.125, 4, signed=True)
+_ALTERNATIVES = [
+    ValueRange(sign * low, sign * high)
+    for low, high in ((0.125, 4), (2, 4), (0.5, 1.5), (0.1, 0.4), (16, 32), (200, 400))
+    for sign in (1, -1)
+]
+_SEARCH_STEPS = 400
+_SEARCH_EVALUATIONS = 10_000  # of one node, so that long graphs do not search for minutes
+_SEARCH_LENGTH = 2039
+
+
+def input_blocks(graph: Graph, seed: int, fill: Sequence[float] | None) -> dict[Tensor, Array]:
+    ranges = _usual_ranges(graph) if fill else _ranges_in_domain(graph)
+    ranges |= {t: ValueRange(c, c) for t, c in zip(graph.variables, itertools.cycle(fill or ()))}
+    return _blocks(graph, ranges, seed, _BLOCK_LENGTHS)
+
+
+def _blocks(
+    graph: Graph, ranges: Mapping[Tensor, ValueRange], seed: int, lengths: Sequence[int]
+) -> dict[Tensor, Array]:
+    blocks = {}
+    for position, tensor in enumerate(graph.inputs):
+        length = min(tensor.elements, lengths[position % len(lengths)])
+        chance = np.random.default_rng([seed, position])
+        if tensor.dtype.kind is Kind.INTEGER:
+            values = _distinct(ranges[tensor], tensor.elements, chance)
+        elif tensor.constant is None:
+            span = ranges[tensor]
+            values = np.full(length, span.low, np.float64)
+            if span.high != span.low:
+                values += (span.high - span.low) * chance.random(length)
+            if span.signed:
+                values *= chance.choice([-1, 1], length)
+        else:
+            values = np.full(length, tensor.constant)
+        blocks[tensor] = tensor.dtype.encoded(values)
+    return blocks
+
+
+def _distinct(span: ValueRange, count: int, chance: np.random.Generator) -> Array:
+    """Ids repeat only when all are taken, so that the bytes which they select are known."""
+    choices = int(span.high - span.low)
+    return int(span.low) + chance.choice(choices, min(choices, count), replace=False)
+
+
+def _usual_ranges(graph: Graph) -> dict[Tensor, ValueRange]:
+    variables = graph.variables
+    usual = [_LONE] if len(variables) == 1 else _ALTERNATING
+    best = {tensor: usual[position % len(usual)] for position, tensor in enumerate(variables)}
+    for node in graph.nodes:
+        for operand, source in zip(op_of(node).operands, node.sources, strict=True):
+            if (
+                source.storage.op is None
+                and source.constant is None
+                and (wanted := operand.draw(node))
+            ):
+                best[source.storage] = wanted
+    return best
+
+
+def _ranges_in_domain(graph: Graph) -> dict[Tensor, ValueRange]:
+    """Start from the usual ranges, and change them for as long as a step leaves its domain."""
+    best, variables = _usual_ranges(graph), graph.variables
+    least, chance = _share_out_of_domain(graph, best), random.Random(0)
+    for step in range(min(_SEARCH_STEPS, _SEARCH_EVALUATIONS // len(graph.nodes))):
+        if least == 0:
+            break
+        if step < len(_ALTERNATIVES):
+            tried = best | dict.fromkeys(variables, _ALTERNATIVES[step])
+        else:
+            changed = chance.choices(variables, k=chance.randint(1, 2))
+            tried = best | {tensor: chance.choice(_ALTERNATIVES) for tensor in changed}
+        if (share := _share_out_of_domain(graph, tried)) < least:
+            best, least = tried, share
+    return best
+
+
+def _share_out_of_domain(graph: Graph, ranges: Mapping[Tensor, ValueRange]) -> float:
+    """Summed over the nodes. Subnormals count for little: cancellation makes some anywhere."""
+    reference, total = Reference(_blocks(graph, ranges, 0, [_SEARCH_LENGTH])), 0.0
+    samples: dict[int, Array] = {}
+    for node in graph.nodes:
+        if not isinstance(node.op, Elementwise):
+            continue
+        indexes = samples.setdefault(node.elements, np.arange(min(node.elements, _SEARCH_LENGTH)))
+        magnitudes = np.abs(wide(reference.at(node, indexes).value))
+        smallest_normal = 2**-14 if node.dtype is DType.F16 else 2**-126
+        subnormal = ((magnitudes > 0) & (magnitudes < smallest_normal)).mean()
+        total += (~np.isfinite(magnitudes)).mean() + max(0, subnormal - 0.01) / 10
+    return total

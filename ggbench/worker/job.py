@@ -1,0 +1,88 @@
+"""What the parent and a worker tell each other: a job, and its result or its error."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from msgspec import structs
+
+from ggbench.backends.devices import Device
+from ggbench.backends.registry import Entry
+from ggbench.cases.case import Case
+from ggbench.ops.graph import Graph
+from ggbench.ops.planner import Plan
+from ggbench.records.run import CardRound, HeadValue, Status
+from ggbench.records.settings import Settings
+
+
+@dataclass
+class CaseError(Exception):
+    """A job cannot be done. This costs one case, never the run."""
+
+    status: Status
+    reason: str
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A case on a backend and a device. Only a job with a `refusal` may lack the device."""
+
+    case: Case
+    entry: Entry
+    device: Device | None = None
+    threads: int = 1
+    refusal: CaseError | None = None
+    # What the backend says of itself, and of this job.
+    versions: dict[str, str] = field(default_factory=dict)
+    files: list[str] = field(default_factory=list)
+    scratch_bytes: int = 0
+    bytes_moved: int | None = None
+    advice: str | None = None
+
+    @property
+    def graph(self) -> Graph:
+        return self.case.work.graph
+
+    @property
+    def on(self) -> Device:
+        assert self.device
+        return self.device
+
+    @cached_property
+    def plan(self) -> Plan:
+        return self.case.plan_on(self.entry)
+
+    @property
+    def settings(self) -> Settings:
+        """The case's, with the choices that were left to us made."""
+        settings = structs.replace(self.case.settings, backend=self.entry.name)
+        if self.device:
+            settings.device = self.device.id
+            settings.threads = None if self.device.is_card else self.threads
+        if not self.entry.is_ours:
+            settings.fusion = None
+        return settings
+
+    def __getstate__(self) -> dict[str, object]:
+        # A fused formula can be too deep to pickle.
+        return {name: value for name, value in vars(self).items() if name != "plan"}
+
+
+@dataclass(frozen=True)
+class Result:
+    """One worker's verified measurements."""
+
+    samples_s: list[float]
+    calls_per_sample: int
+    host_peak_bytes: int
+    host_peak_source: str
+    verified: Literal["full", "sampled"]
+    head: list[HeadValue] | None
+    settled: bool  # whether its threads came to rest between turns
+    kernel_samples_s: list[float]
+    card: CardRound | None
+    form: str | None
+    finite: bool  # whether the right results are

@@ -1,0 +1,172 @@
+"""What an op declares. Its command, reference, conformance cases and record follow from that."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from ggbench.ops.dtypes import FLOATS, Array, DType, Kind
+from ggbench.ops.errors import InputError
+from ggbench.ops.graph import Graph
+from ggbench.ops.options import Option
+from ggbench.ops.tensors import (
+    Params,
+    Shape,
+    Tensor,
+    computed,
+    permutation,
+    permute,
+    require_tensors,
+    tensor,
+)
+
+if TYPE_CHECKING:
+    from ggbench.ops.bounds import Expected
+    from ggbench.ops.reference import Reference
+
+DEFAULT_SIZE = "64M"
+OPS: dict[str, type[Op]] = {}  # every op with a command; importing `ggbench.ops` fills it
+
+
+@dataclass(frozen=True)
+class ValueRange:
+    low: float
+    high: float
+    signed: bool = False  # half of the values are negated
+
+
+@dataclass(frozen=True)
+class Operand:
+    name: str
+    dtypes: tuple[DType, ...] = FLOATS
+    # The command's --shape is the first operand's. Any other follows from it, or from its option.
+    default_shape: str = DEFAULT_SIZE
+    option: Option[Any] | None = None
+    # From the node: generated values that reveal this op's faults better than the usual ones.
+    draw: Callable[[Tensor], ValueRange | None] = lambda node: None
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """One conformance case."""
+
+    about: str
+    outputs: Tensor | Sequence[Tensor]
+    inplace: bool = False
+    # special: infinities, NaN, zeros and subnormals too. extreme: also every magnitude.
+    values: Literal["ordinary", "special", "extreme"] = "ordinary"
+    # The catalog sets these.
+    op: str = ""
+    dtype: DType = DType.F32
+    number: int = 0  # within its op and dtype
+    fusion: bool = True
+
+    @cached_property
+    def graph(self) -> Graph:
+        return Graph.of(self.outputs)
+
+    @property
+    def is_small(self) -> bool:
+        return self.graph.input_bytes + self.graph.results[0].size_bytes < 8 << 20
+
+
+class Op:
+    """A subclass declares an op, and an instance has values for its parameters."""
+
+    name: ClassVar[str]
+    summary: ClassVar[str]  # declaring one gives the op a command
+    examples: ClassVar[tuple[str, ...]]  # options, as typed after the name
+    operands: ClassVar[tuple[Operand, ...]]
+    parameters: ClassVar[tuple[Option[Any], ...]] = ()  # the instance's fields
+    verified_by: ClassVar[Literal["element", "row"]] = "element"
+    compute_bound: ClassVar[bool] = False  # so elements per second say more than bandwidth
+
+    def __init_subclass__(cls) -> None:
+        if "summary" in vars(cls):
+            OPS[cls.name] = cls
+
+    def __call__(self, *sources: Tensor) -> Tensor:
+        self.require_operands(sources)
+        return computed(self, *self.result(*sources), *sources)
+
+    def result(self, *sources: Tensor) -> tuple[DType, Sequence[int]]:
+        """The shape rule. It raises InputError for operands that do not fit."""
+        raise NotImplementedError
+
+    def reference(self, node: Tensor, indexes: Array, reference: Reference) -> Expected:
+        """The right values of `node` at the flat `indexes`, with their bound."""
+        raise NotImplementedError
+
+    @classmethod
+    def trials(cls, chance: random.Random, dtype: DType) -> Iterator[Trial]:
+        raise NotImplementedError
+
+    def reads_per_result(self, node: Tensor) -> int:
+        """Of each source."""
+        return 1
+
+    def bytes_moved(self, node: Tensor) -> int:
+        """Each distinct byte read, once, and each byte written, once."""
+        return node.size_bytes + sum(t.size_bytes for t in {s.storage for s in node.sources})
+
+    def flops(self, node: Tensor) -> int:
+        """A function such as exp counts as one."""
+        return 0
+
+    @classmethod
+    def options(cls) -> list[Option[Any]]:
+        return [*(operand.option for operand in cls.operands if operand.option), *cls.parameters]
+
+    @classmethod
+    def inputs(cls, shape: Shape, dtypes: Sequence[DType], **options: Any) -> list[Tensor]:
+        """The operands that a command means. It has a dtype for each that is no integer."""
+        return [tensor(dtype, shape) for dtype in dtypes]
+
+    @classmethod
+    def from_options(cls, shape: Shape, dtypes: Sequence[DType], **options: Any) -> Tensor:
+        op = cls(**{option.name: options.pop(option.name) for option in cls.parameters})
+        return op(*cls.inputs(shape, dtypes, **options))
+
+    @property
+    def params(self) -> Params:
+        """The parameters' values, as records hold them."""
+        values = ((option.name, getattr(self, option.name)) for option in self.parameters)
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values}
+
+    def operand_params(self, node: Tensor) -> Params:
+        """What tells this work from other work on the same first input."""
+        params: Params = {}
+        for number, (operand, source) in enumerate(zip(self.operands, node.sources, strict=True)):
+            prefix = f"{operand.name}_" if number else ""
+            if source.storage.shape != node.sources[0].storage.shape:
+                params[f"{prefix}shape"] = list(source.storage.shape)
+            if source.base and (axes := permutation(source)) != [0, 1, 2, 3]:
+                params[f"{prefix}permute"] = axes
+        return params
+
+    def require_operands(self, sources: Sequence[Tensor]) -> None:
+        require_tensors(self.name, *sources)
+        for operand, source in zip(self.operands, sources, strict=True):
+            if source.dtype not in operand.dtypes:
+                raise InputError(
+                    f"{self.name} takes {' or '.join(operand.dtypes)} as {operand.name}, not "
+                    f"{source.dtype}. Change its dtype.",
+                    "dtype",
+                )
+
+    def require_values(self, node: Tensor, inputs: Mapping[Tensor, Array]) -> None:
+        """Refuse a caller's values that no kernel may be given."""
+
+    @classmethod
+    def dtype_count(cls) -> int:
+        """How many operands `--dtype` speaks of."""
+        return sum(operand.dtypes[0].kind is not Kind.INTEGER for operand in cls.operands)
+
+
+def shuffled_view(chance: random.Random, dtype: DType, shape: Sequence[int]) -> Tensor:
+    """A tensor of four-axis `shape` whose memory is in another order."""
+    axes = chance.sample(range(4), 4)
+    return permute(tensor(dtype, [shape[axis] for axis in axes]), axes)

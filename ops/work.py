@@ -1,0 +1,69 @@
+"""Names the work that a graph does, alike for the command line and for Python."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from ggbench.ops.declaration import OPS
+from ggbench.ops.dtypes import Kind, dtype_label
+from ggbench.ops.graph import Graph, op_of
+from ggbench.ops.options import PERMUTATION, SHAPE
+from ggbench.ops.tensors import Params, Tensor, format_shape, permutation
+
+
+@dataclass(frozen=True, eq=False)
+class Work:
+    """A graph, and what records call it."""
+
+    graph: Graph
+    op: str
+    dtype: str
+    shape: list[int]  # of the first input
+    params: Params
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Work":
+        dtypes = [t.dtype for t in graph.inputs if t.dtype.kind is not Kind.INTEGER]
+        dtype, shape = dtype_label(dtypes or [graph.inputs[0].dtype]), list(graph.inputs[0].shape)
+        if len(graph.nodes) != 1 or len((node := graph.nodes[0]).sources) > len(graph.inputs):
+            return cls(graph, "graph", dtype, shape, {"graph": listing(graph)})
+        op = op_of(node)
+        return cls(graph, op.name, dtype, shape, op.params | op.operand_params(node))
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def key(self) -> str:
+        return work_key(self.op, self.shape, self.params)
+
+
+def work_key(op: str, shape: list[int], params: Params) -> str:
+    """Equal for cases that do the same work, whatever their dtypes."""
+    return repr((op, shape, sorted(params.items())))
+
+
+def spell_param(op: str, name: str, value: Any) -> str:
+    """As it is typed. The record may come from a release with other ops."""
+    if not isinstance(value, list):
+        return str(value)
+    declared = {option.name: option.syntax for option in OPS[op].options()} if op in OPS else {}
+    return declared.get(name, PERMUTATION if name.endswith("permute") else SHAPE).spell(value)
+
+
+def listing(graph: Graph) -> str:
+    """The graph on one line, without its dtypes: `t0=[6]; t1=[2]; t2=add(t0,t1); return t2`."""
+    names = {tensor: f"t{number}" for number, tensor in enumerate(graph.inputs + graph.nodes)}
+
+    def use(tensor: Tensor) -> str:
+        axes = f".permute({','.join(map(str, permutation(tensor)))})" if tensor.base else ""
+        return names[tensor.storage] + axes
+
+    lines = [f"{names[tensor]}=[{format_shape(tensor.shape)}]" for tensor in graph.inputs]
+    for node in graph.nodes:
+        params = [f"{key}={value}" for key, value in op_of(node).params.items()]
+        lines.append(
+            f"{names[node]}={op_of(node).name}({','.join([*map(use, node.sources), *params])})"
+        )
+    return "; ".join([*lines, f"return {','.join(map(use, graph.outputs))}"])

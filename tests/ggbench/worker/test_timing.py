@@ -1,0 +1,66 @@
+import time
+
+import pytest
+
+from ggbench.worker import timing
+from ggbench.worker.timing import MIN_SAMPLE_S, Timer
+
+
+class Simulated:
+    """A program on a fake clock. Its work is done only once it has been waited for."""
+
+    card = None
+
+    def __init__(self, call_s):
+        self.call_s, self.now, self.queued_s, self.events = call_s, 0.0, 0.0, []
+
+    def run(self):
+        self.events.append("run")
+        self.queued_s += self.call_s
+
+    def synchronize(self):
+        self.now, self.queued_s = self.now + self.queued_s, 0.0
+
+    def restore(self):
+        self.events.append("restore")
+        self.queued_s += 5.0
+
+    def timer(self, restore=None):
+        timer = Timer(self, restore, clock=lambda: self.now)
+        timer.warm_up()
+        timer.choose_batch()
+        self.events.clear()
+        return timer
+
+
+def test_work_that_finishes_later_is_waited_for():
+    program = Simulated(0.05)
+    assert program.timer().sample() == pytest.approx(0.05)
+    assert program.events == ["run"]
+
+
+def test_short_calls_are_batched_after_an_untimed_opening():
+    program = Simulated(1e-5)
+    timer = program.timer()
+    assert timer.sample() == pytest.approx(1e-5)
+    assert MIN_SAMPLE_S <= timer.calls_per_sample * 1e-5 < 2 * MIN_SAMPLE_S
+    assert len(program.events) == 2 * timer.calls_per_sample
+
+
+def test_in_place_is_never_batched_and_is_restored_outside_the_timing():
+    program = Simulated(1e-5)
+    assert program.timer(program.restore).sample() == pytest.approx(1e-5)
+    assert program.events == ["restore", "run"] * 2
+
+
+def test_the_turn_waits_for_spinning_threads(monkeypatch):
+    readings = iter([0, 1, 1, 2, 2, 2])
+    monkeypatch.setattr(time, "process_time", lambda: next(readings))
+    assert timing.settle()
+    assert next(readings, None) is None
+
+
+def test_threads_that_never_rest_are_reported(monkeypatch):
+    monkeypatch.setattr(time, "process_time", time.monotonic)
+    monkeypatch.setattr(timing, "_MAX_SETTLE_S", 0.05)
+    assert not timing.settle()
