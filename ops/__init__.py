@@ -4,6 +4,7 @@ from ggbench.ops.definitions.binary import add, div, mul, sub
 from ggbench.ops.definitions.copying import cont
 from ggbench.ops.definitions.embedding import timestep_embedding
 from ggbench.ops.definitions.pooling import pool_1d, pool_2d
+from ggbench.ops.definitions.rows import get_rows
 from ggbench.ops.definitions.unary import (
     abs,
     exp,
@@ -27,6 +28,7 @@ __all__ = [
     "div",
     "exp",
     "gelu",
+    "get_rows",
     "log",
     "mul",
     "neg",

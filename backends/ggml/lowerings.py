@@ -12,6 +12,7 @@ from ggbench.ops.definitions import binary, unary
 from ggbench.ops.definitions.copying import Cont
 from ggbench.ops.definitions.embedding import TimestepEmbedding
 from ggbench.ops.definitions.pooling import Pool, Pool1d, Pool2d
+from ggbench.ops.definitions.rows import GetRows
 from ggbench.ops.dtypes import DType
 from ggbench.ops.tensors import Tensor
 from ggbench.ops.tolerance import EITHER_ZERO, Tolerance
@@ -162,6 +163,12 @@ class _EmbeddingBuilder(Builder):
             yield "ggml's CUDA takes at most 65,535 timesteps"
 
 
+class _RowsBuilder(Builder):
+    def limits(self, node: Tensor, device: Device) -> Iterator[str]:
+        if node.sources[0].strides[0] != 1:
+            yield "ggml's get_rows needs contiguous rows"
+
+
 LOWERINGS: dict[type[Op], Builder] = {
     binary.Add: _CommutingBuilder("add"),
     binary.Sub: _BinaryBuilder("sub"),
@@ -182,4 +189,5 @@ LOWERINGS: dict[type[Op], Builder] = {
     Pool1d: _Pool1dBuilder("pool_1d"),
     Pool2d: _Pool2dBuilder("pool_2d"),
     TimestepEmbedding: _EmbeddingBuilder("timestep_embedding"),
+    GetRows: _RowsBuilder("get_rows"),
 }

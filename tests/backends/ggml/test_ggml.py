@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from ggbench import compute, ops
 from ggbench.backends.ggml.library import SIGNATURES, InitParams
 from ggbench.backends.ggml.locate import default_library, find_library
 from ggbench.backends.ggml.lowerings import LOWERINGS
@@ -146,3 +147,28 @@ def test_every_signature_is_the_one_in_ggmls_headers():
         ).groups()
         found = [result, *([] if parameters == "void" else parameters.split(","))]
         assert (name, tuple(map(c_type, found))) == (name, signature)
+
+
+def test_auto_finds_get_rows_on_ggml_and_no_other_backend_claims_it(cli):
+    line = f"get-rows --shape 64x100 --rows 7 --dtype f16 --threads 1 {QUICK} --json"
+    result = cli(f"{line} --backend auto,cpu,numpy")
+    found, *others = result.json["cases"]
+    assert (found["backend"], found["status"], found["dtype"]) == ("ggml", "ok", "f16")
+    assert (found["params"], found["bytes_moved"]) == ({"rows": 7}, 7 * (64 * 6 + 4))
+    assert [case["reason"] for case in others] == ["cpu has no get-rows", "NumPy has no get-rows"]
+    assert "Using ggml on cpu: cpu has no get-rows" in result.message
+
+
+def test_get_rows_from_python_and_an_id_out_of_range():
+    table, ids = ops.tensor("f16", (2, 3)), ops.tensor("i32", (4,))
+    out, values = ops.get_rows(table, ids), [[1, 2], [3, 4], [5, 6]]
+    found = compute(out, {table: values, ids: [2, 0, 2, 1]})
+    assert (found.dtype, found[0, 0].tolist()) == ("float32", [[5, 6], [1, 2], [5, 6], [3, 4]])
+    for bad, cause in (
+        (3, "id 3 is not"),
+        (-1, "id -1 is not"),
+        (2**32, "fit i32"),
+        (0.5, "whole"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            compute(out, {table: values, ids: [0, 0, 0, bad]})

@@ -1,0 +1,87 @@
+"""get-rows: the rows of a table that ids select, as f32."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ggbench.ops.declaration import Op, Operand, Trial, ValueRange
+from ggbench.ops.dtypes import Array, DType
+from ggbench.ops.errors import InputError, blaming
+from ggbench.ops.options import COUNTS, Option
+from ggbench.ops.tensors import Params, Shape, Tensor, format_shape, tensor, transpose
+
+if TYPE_CHECKING:
+    from ggbench.ops.bounds import Expected
+    from ggbench.ops.reference import Reference
+
+_ROWS = Option("rows", COUNTS, "How many rows are fetched.", "512")
+
+
+class GetRows(Op):
+    name, summary = "get-rows", "Fetch a table's rows by their ids, as f32."
+    examples = ("--shape 4096x32000 --rows 512 --dtype f32,f16",)
+    operands = (
+        Operand("x", default_shape="4096x32000"),
+        Operand(
+            "ids", (DType.I32,), option=_ROWS, draw=lambda n: ValueRange(0, n.sources[0].shape[1])
+        ),
+    )
+    verified_by = "row"
+
+    def result(self, *sources: Tensor) -> tuple[DType, Sequence[int]]:
+        table, ids = sources
+        if table.shape[2:] != (1, 1) or table.shape[1] > 2**31 or ids.shape[1:] != (1, 1, 1):
+            raise InputError(
+                "get-rows takes a table of two axes with at most 2^31 rows, and ids of one axis, "
+                f"not {format_shape(table.shape)} and {format_shape(ids.shape)}. Try 4096x32000.",
+                "shape",
+            )
+        return DType.F32, (table.shape[0], ids.elements)
+
+    def reference(self, node: Tensor, indexes: Array, reference: Reference) -> Expected:
+        from ggbench.ops.bounds import Expected
+
+        (table, ids), (row, column) = node.sources, divmod(indexes, node.shape[0])
+        chosen = reference.at(ids, row).value.astype(indexes.dtype)
+        found = reference.at(table, chosen * table.shape[0] + column)
+        return Expected(node.dtype.encoded(found.value), found.interval)
+
+    def bytes_moved(self, node: Tensor) -> int:
+        table, ids = node.sources
+        read = table.shape[0] * min(table.shape[1], ids.elements)
+        return node.size_bytes + ids.size_bytes + table.dtype.size_bytes(read)
+
+    def require_values(self, node: Tensor, inputs: Mapping[Tensor, Array]) -> None:
+        rows, ids = node.sources[0].shape[1], inputs[node.sources[1].storage]
+        if len(outside := ids[(ids < 0) | (ids >= rows)]):
+            raise InputError(f"id {outside[0]} is not in the table. Use ids from 0 to {rows - 1}.")
+
+    def operand_params(self, node: Tensor) -> Params:
+        params = super().operand_params(node)
+        params.pop("ids_shape", None)
+        return params | {_ROWS.name: node.shape[1]}
+
+    @classmethod
+    def inputs(cls, shape: Shape, dtypes: Sequence[DType], **options: Any) -> list[Tensor]:
+        with blaming(_ROWS.name):
+            return [tensor(dtypes[0], shape), tensor(DType.I32, [options[_ROWS.name]])]
+
+    @classmethod
+    def trials(cls, chance: random.Random, dtype: DType) -> Iterator[Trial]:
+        def fetched(table: Tensor, count: int) -> Tensor:
+            return get_rows(table, tensor(DType.I32, [count]))
+
+        odd = chance.randrange(33, 999, 2)
+        yield Trial("a few rows", fetched(tensor(dtype, (odd, 50)), 7))
+        yield Trial("one row of one element", fetched(tensor(dtype, (1, 3)), 1))
+        yield Trial("rows fetched twice", fetched(tensor(dtype, (64, 5)), 12))
+        yield Trial("ids past 16 bits", fetched(tensor(dtype, (3, 70001)), odd))
+        yield Trial("view", fetched(transpose(tensor(dtype, (9, odd))), 4))
+        yield Trial("special values", fetched(tensor(dtype, (odd, 9)), 9), values="special")
+
+
+def get_rows(x: Tensor, ids: Tensor) -> Tensor:
+    """Of `x` `[n, R]`, the rows that i32 `ids` `[r]` select, as f32 `[n, r]`."""
+    return GetRows()(x, ids)
