@@ -86,9 +86,11 @@ class GgmlWithoutF16(GgmlBackend):
     """As if released versions had no f16 silu, which the installed one does have."""
 
     def __init__(self, path=None):
-        class Limited(Builder):
+        class Limited(type(LOWERINGS[Silu])):
             def limits(self, node, device):
-                return ["ggml has no silu of f16"] if node.dtype == "f16" else []
+                yield from super().limits(node, device)
+                if node.dtype == "f16":
+                    yield "ggml has no silu of f16"
 
         LOWERINGS[Silu] = Limited("silu")
         super().__init__(path)

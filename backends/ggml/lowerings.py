@@ -159,8 +159,8 @@ class _EmbeddingBuilder(Builder):
         return None if fits else "ggml's period is a 32-bit integer"
 
     def limits(self, node: Tensor, device: Device) -> Iterator[str]:
-        if device.is_cuda and node.shape[1] > 65535:
-            yield "ggml's CUDA takes at most 65,535 timesteps"
+        if device.is_card and node.shape[1] > 65535:  # one block or workgroup for each
+            yield "ggml's card kernels take at most 65,535 timesteps"
 
 
 class _RowsBuilder(Builder):

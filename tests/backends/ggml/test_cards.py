@@ -71,7 +71,6 @@ def test_a_vulkan_device_that_is_an_nvidia_card_is_that_card(cli, build, cards, 
         ops.silu(T("bf16", (8,))),
         ops.sqrt(ops.permute(T("f32", (8, 2, 3)), (0, 2, 1, 3))),
         ops.add(T("f32", (8,)), T("f16", (8,))),
-        ops.timestep_embedding(T("f32", (65536,)), 8),
     ],
     ids=repr,
 )
