@@ -3,13 +3,15 @@
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
 
 from ggbench.backends.devices import Device
 from ggbench.backends.lowering import Lowering, find, lowering_of
 from ggbench.ops.declaration import Op
-from ggbench.ops.dtypes import Array
+from ggbench.ops.dtypes import Array, DType
+from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.graph import Graph, op_of
 from ggbench.ops.planner import Plan
 from ggbench.ops.tensors import Tensor
@@ -99,6 +101,10 @@ class Program(ABC):
         """Repeat flat, stored values through the whole tensor."""
         self.fill_bytes(tensor, stored.view("u1"))
 
+    def stored_dtype(self, tensor: Tensor) -> DType:
+        """Where a library keeps a result narrower than it is read."""
+        return tensor.dtype
+
     def synchronize(self) -> None:  # noqa: B027
         """Wait until all that `run` started is done."""
 
@@ -118,6 +124,7 @@ class Program(ABC):
 class Backend(ABC):
     title: ClassVar[str]  # in reasons
     lowerings: ClassVar[Mapping[type[Op], Lowering[Any]]]
+    rounds_every_step: ClassVar[bool] = False  # else it may keep a chain's values wider
 
     @abstractmethod
     def devices(self) -> list[Device]:
@@ -134,6 +141,10 @@ class Backend(ABC):
     def explain(self, error: BaseException) -> str:
         """Why a case failed, for its row."""
         return one_line(error)
+
+    def refuses(self, error: BaseException) -> bool:
+        """Whether the error says that the case is unsupported, not that it failed."""
+        return False
 
     def advice(self, graph: Graph, device: Device, threads: int) -> str | None:
         """A warning about a case that will run, but not at this backend's best."""
@@ -168,8 +179,15 @@ class Backend(ABC):
 
     def tolerances(self, graph: Graph, device: Device) -> dict[Tensor, Tolerance]:
         """This backend's own bounds, for the nodes that have one."""
-        own = ((node, self._lowering(node).tolerance(node, device)) for node in graph.nodes)
-        return {node: tolerance for node, tolerance in own if tolerance}
+        own = {node: self._tolerance(node, device) for node in graph.nodes}
+        if not self.rounds_every_step:
+            read = {source.storage for node in graph.nodes for source in node.sources}
+            for each in (
+                t for t in read if isinstance(t.op, Elementwise) or t.constant is not None
+            ):
+                usual = own.get(each) or getattr(each.op, "tolerance", None) or Tolerance()
+                own[each] = replace(usual, may_stay_wide=True)
+        return {node: tolerance for node, tolerance in own.items() if tolerance}
 
     def threads_used(self, requested: int) -> int:
         return requested
@@ -177,6 +195,9 @@ class Backend(ABC):
     @abstractmethod
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
         """Compile a supported graph."""
+
+    def _tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
+        return self._lowering(node).tolerance(node, device)
 
     def _lowering(self, node: Tensor) -> Lowering[Any]:
         return lowering_of(self.lowerings, node)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import math
 import mmap
 import os
 import platform
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -183,6 +185,44 @@ def cpu_time_resolution_s() -> float:
         clock_monotonic_coarse = 6
         return time.clock_getres(clock_monotonic_coarse)
     return 1 / 64
+
+
+def cpu_clock() -> Callable[[], float]:
+    """Seconds of CPU time that this process's present threads have used."""
+    if sys.platform != "linux":
+        return time.process_time
+    # The process's own clock lags by a tick for each running thread, but a thread's is exact.
+    thread_clocks = [~int(task.name) << 3 | 6 for task in Path("/proc/self/task").iterdir()]
+
+    def read() -> float:
+        try:
+            return sum(map(time.clock_gettime, thread_clocks))
+        except OSError:  # one has ended
+            return math.nan
+
+    return read
+
+
+def affinity(of_parent: bool = False) -> list[int] | None:
+    """The CPUs that this thread, or the parent process, may run on. Only Linux tells."""
+    if sys.platform != "linux" or (of_parent and not os.getppid()):
+        return None
+    return sorted(os.sched_getaffinity(os.getppid() if of_parent else 0))
+
+
+class Suspensions:
+    """Counts how often this process was stopped and continued, as by Ctrl-Z and `fg`."""
+
+    count = 0
+
+    @classmethod
+    def watch(cls) -> None:
+        def note(*_: object) -> None:
+            cls.count += 1
+
+        if sys.platform != "win32":
+            signal.signal(signal.SIGCONT, note)
+            signal.siginterrupt(signal.SIGCONT, False)
 
 
 def die_with_parent() -> None:

@@ -5,20 +5,23 @@ import inspect
 import runpy
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 from ggbench.backends.devices import Device
-from ggbench.backends.lowering import Lowering
+from ggbench.backends.lowering import Lowering, find
 from ggbench.backends.peers.layout import ArrayProgram, Layout
-from ggbench.backends.protocol import Backend, Program, Step
+from ggbench.backends.protocol import Backend, Program, Step, in_sequence
 from ggbench.backends.registry import BACKENDS
 from ggbench.ops.declaration import Op
 from ggbench.ops.fusion import Fused
 from ggbench.ops.graph import op_of
 from ggbench.ops.planner import Plan
+from ggbench.ops.tensors import Params, Tensor
+from ggbench.ops.tolerance import Tolerance
 
 
 class UserKernelBackend(Backend):
@@ -44,6 +47,15 @@ class UserKernelBackend(Backend):
         where = f"{self._path.name}, line {own[-1].lineno}: `{own[-1].line}` raised " if own else ""
         return where + super().explain(error)
 
+    def refuses(self, error: BaseException) -> bool:
+        return isinstance(error, NotImplementedError)
+
+    def _tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
+        """It may be written in the array library's own functions, so it gets their bounds."""
+        stock = find(self._arrays.lowerings, node)
+        bound = stock.tolerance(node, device) if stock else None
+        return bound and replace(bound, precision=None)
+
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
         program = self._arrays.prepare(plan, device, threads)
         assert isinstance(program, ArrayProgram)
@@ -59,13 +71,19 @@ def _bind(
     function: Callable[..., object], plan: Plan, threads: int, array: Callable[[Layout], Any]
 ) -> Step:
     """A lone op gets its operands, views included. An expression gets its inputs."""
-    graph = plan.graph
-    plain = len(graph.nodes) == 1 and not isinstance(graph.nodes[0].op, Fused)
-    inputs = tuple(tensor for tensor in graph.inputs if tensor.constant is None)
-    lone = plain and len(graph.nodes[0].sources) == len(inputs)
-    operands = graph.nodes[0].sources if lone else inputs
-    offered = {**(op_of(graph.nodes[0]).params if lone else {}), "threads": threads}
-    wanted = inspect.signature(function).parameters
-    keywords = {name: value for name, value in offered.items() if name in wanted}
-    arrays = [array(Layout.of(tensor)) for tensor in (*graph.results, *operands)]
-    return partial(function, *arrays, **keywords)
+    graph, wanted = plan.graph, inspect.signature(function).parameters
+
+    def call(tensors: Sequence[Tensor], params: Params) -> Step:
+        keywords = {name: v for name, v in {**params, "threads": threads}.items() if name in wanted}
+        return partial(function, *(array(Layout.of(tensor)) for tensor in tensors), **keywords)
+
+    def is_lone(node: Tensor) -> bool:
+        operands = {s.storage for s in node.sources if not s.storage.op and s.constant is None}
+        return not isinstance(node.op, Fused) and len(operands) == len(node.sources)
+
+    if all(map(is_lone, graph.nodes)) and len({type(node.op) for node in graph.nodes}) == 1:
+        # `check` has many in one graph.
+        return in_sequence(
+            [call((node, *node.sources), op_of(node).params) for node in graph.nodes]
+        )
+    return call((*graph.results, *(t for t in graph.inputs if t.constant is None)), {})

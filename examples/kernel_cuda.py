@@ -18,5 +18,9 @@ add = cupy.RawKernel(
 
 
 def kernel(out: cupy.ndarray, a: cupy.ndarray, b: cupy.ndarray) -> None:
+    if any(
+        x.dtype != "float32" or x.shape != out.shape or not x.flags.c_contiguous for x in (a, b)
+    ):
+        raise NotImplementedError("only contiguous f32 tensors of one shape")  # so: unsupported
     blocks = (out.size + THREADS - 1) // THREADS
     add((blocks,), (THREADS,), (out, a, b, out.size))

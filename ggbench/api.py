@@ -9,7 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeAlias, overload
 
-from ggbench.listener import Listener
+from ggbench.listener import LoggingListener
 from ggbench.ops.dtypes import Array
 from ggbench.ops.errors import InputError
 from ggbench.ops.graph import Graph
@@ -104,15 +104,22 @@ def measure(
     }
     for name in options.keys() - (known - {"dtype"}):  # a graph has its own dtypes
         raise TypeError(f"measure() got an unexpected keyword argument {name!r}")
-    if isinstance(graphs, Tensor) or (outputs is None) == (not graphs):
+    if isinstance(graphs, Tensor) or (outputs is None) == (not (graphs := list(graphs))):
         raise InputError("pass one graph's outputs, or a list of graphs as graphs=[...].")
-    given = options | {"backend": backend, "device": device, "threads": threads, "label": label}
+    given = options | {"backend": backend, "threads": threads, "label": label}
+    given["device"] = None if isinstance(device, str) and not device else device
     given |= {"inplace": inplace, "fusion": fusion, "seed": seed, "verify": verify}
     given |= {"rounds": rounds, "samples": samples, "warmup": warmup}
     works = [Work.of(Graph.of(each)) for each in (graphs if outputs is None else [outputs])]
     request = read_request(expand(works, given), given)
     store = None if results_dir is None else Store.for_saving(Path(results_dir))
-    return ShownRun.of(Measurement(Schedule.of(request, Listener()), Listener(), store).run())
+    listener = LoggingListener()
+    measurement = Measurement(Schedule.of(request, listener), listener, store)
+    run = measurement.run()
+    if measurement.save_error:
+        run.warnings.append(f"the run is not saved in full: {measurement.save_error}")
+        listener.warning(run.warnings[-1])
+    return ShownRun.of(run)
 
 
 def load(
@@ -133,6 +140,8 @@ def compare(
     """Compare runs as `ggbench compare` does: each with the first, by default the two latest."""
     from ggbench.reports.shown import ShownComparison
 
+    if any(isinstance(run, list | tuple) for run in runs):
+        raise InputError("compare takes each run as an argument. Write compare(*runs).")
     named = [os.fspath(run) if isinstance(run, PathLike) else run for run in runs]
     given = {"baseline": baseline or None, "drift": drift}
     return ShownComparison(_archive(results_dir).match(named, given))

@@ -1,7 +1,11 @@
 """Writing files so that a failure loses nothing."""
 
+import contextlib
+import hashlib
 import os
 import secrets
+import shutil
+import stat
 import tempfile
 from pathlib import Path
 
@@ -13,16 +17,24 @@ def expand_home(path: Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def content_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def write_atomically(path: Path, content: bytes) -> None:
-    """A reader sees the old file or the new one, never a part."""
+    """A reader sees the old file or the new one, never a part. A stream is added to."""
     try:
-        if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
-            path.write_bytes(content)
+        if (stream := _stream(path)) is not None:
+            with open(stream, "wb", closefd=isinstance(stream, Path)) as file:
+                file.write(content)
             return
         target = path.resolve()
         temporary = target.with_name(f".{secrets.token_hex(8)}.tmp")
         try:
             with temporary.open("xb") as file:
+                if target.exists():
+                    shutil.copymode(target, temporary)
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
@@ -38,12 +50,30 @@ def require_writable(path: Path) -> None:
     try:
         if path.is_dir():
             raise InputError(f"{path} is a folder. Name a file in it.")
-        if not path.parent.exists():
-            raise InputError(f"cannot write {path}: there is no folder {path.parent}. Create it.")
-        if path.is_file() or not path.exists():
+        if _stream(path) is None:
+            if not path.parent.exists():
+                raise InputError(
+                    f"cannot write {path}: there is no folder {path.parent}. Create it."
+                )
+            if path.exists():
+                path.open("ab").close()  # replacing it would ignore that it is read-only
             tempfile.TemporaryFile(dir=path.resolve().parent).close()
     except OSError as error:
         raise _cannot_write(path, error) from error
+
+
+def _stream(path: Path) -> int | Path | None:
+    """What cannot be replaced: a descriptor that we were given, a pipe or a device."""
+    try:
+        found = path.stat()
+    except FileNotFoundError:
+        return None
+    named = [int(path.name)] if path.parent.name == "fd" and path.name.isdigit() else []
+    for descriptor in (*named, 1, 2):
+        with contextlib.suppress(OSError):  # it is closed
+            if os.path.samestat(found, os.fstat(descriptor)):
+                return descriptor
+    return None if stat.S_ISREG(found.st_mode) else path
 
 
 def create_folder(folder: Path, advice: str) -> None:

@@ -13,3 +13,12 @@ class Listener:
 
     def progress(self, share_done: float, activity: str) -> None:
         """Called between steps, never while a sample is timed."""
+
+
+class LoggingListener(Listener):
+    """For Python callers. Unless they configure logging, warnings go to stderr."""
+
+    def warning(self, text: str) -> None:
+        import logging  # the command line loads this module too
+
+        logging.getLogger("ggbench").warning("warning: %s", text)

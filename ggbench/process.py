@@ -1,6 +1,7 @@
 """The parent's handle on a worker process."""
 
 import contextlib
+import math
 import os
 import pickle
 import queue
@@ -10,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable
 from functools import partial
 from operator import methodcaller
@@ -105,13 +105,14 @@ class Worker:
         return reply
 
     def _next_reply(self, timeout_s: float) -> Any:
-        deadline = time.monotonic() + timeout_s
-        while time.monotonic() < deadline:
+        for _ in range(math.ceil(timeout_s)):  # not by the clock, which runs on under Ctrl-Z
             try:
-                return self._replies.get(timeout=min(1, timeout_s))
+                return self._replies.get(timeout=timeout_s / math.ceil(timeout_s))
             except queue.Empty:
                 if self._process.poll() is not None:  # its own children keep the pipe open
                     return _DEAD
+        with contextlib.suppress(queue.Empty):  # the last wait may have been a suspension
+            return self._replies.get(timeout=min(1, timeout_s))
         advice = "" if timeout_s == START_TIMEOUT_S else " If it was only slow, raise --timeout."
         raise CaseError("failed", f"the worker gave no answer for {timeout_s:.0f} s.{advice}")
 

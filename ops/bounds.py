@@ -22,7 +22,7 @@ wide = DType.decoded
 @dataclass(frozen=True)
 class Expected:
     value: Array  # in the tensor's dtype
-    # As f64; None when only `value` is right. NaN ends around a number admit anything.
+    # As f64; None when only `value` is right. From NaN to infinity admits anything.
     interval: tuple[Array, Array] | None = None
     copied: bool = False  # no arithmetic was done, so even a NaN's payload must survive
 
@@ -38,8 +38,21 @@ class Expected:
         accepted |= np.isnan(found) & np.isnan(value)
         if self.interval:
             low, high = self.interval
-            accepted |= ((low <= found) & (found <= high)) | (np.isnan(low) & ~np.isnan(value))
+            accepted |= ((low <= found) & (found <= high)) | self.admits_anything
         return accepted
+
+    @property
+    def admits_anything(self) -> Array | bool:
+        return bool(self.interval) and np.isnan(self.ends[0]) & ~np.isnan(self.ends[-1])
+
+    def take(self, positions: Array) -> Expected:
+        interval = self.interval and (self.interval[0][positions], self.interval[1][positions])
+        return Expected(self.value[positions], interval, self.copied)
+
+    def followed_by(self, other: Expected) -> Expected:
+        low, high = (np.concatenate([self.ends[end], other.ends[end]]) for end in (0, -1))
+        interval = (low, high) if self.interval or other.interval else None
+        return Expected(np.concatenate([self.value, other.value]), interval, self.copied)
 
 
 def ulp(values: Array) -> Array:
@@ -58,8 +71,12 @@ def bounded(
         low = low - tolerance.ulps * ulp(low) - tolerance.absolute
         high = high + tolerance.ulps * ulp(high) + tolerance.absolute
         precision = tolerance.precision or dtype
-    low, high = (wide(dtype.encoded(precision.encoded(end))) for end in (low, high))
-    return Expected(dtype.encoded(value), (low, high))
+    lowest, highest = (wide(dtype.encoded(precision.encoded(end))) for end in (low, high))
+    if tolerance and tolerance.may_stay_wide:
+        in_f32 = (wide(DType.F32.encoded(end)) for end in (low, high))
+        ends = [low, high, lowest, highest, *in_f32]
+        lowest, highest = np.min(ends, axis=0), np.fmax.reduce(ends)
+    return Expected(dtype.encoded(value), (lowest, highest))
 
 
 def expect_formula(
@@ -74,11 +91,17 @@ def expect_formula(
         # Between its operands' ends a step is monotonic, but for a turn or a pole at zero.
         points = [_ends_and_zero(operand) for operand in operands]
         results = [true_value(formula, corner) for corner in itertools.product(*points)]
-        low, high = np.min([value, *results], axis=0), np.max([value, *results], axis=0)
+        low, high = np.min([value, *results], axis=0), np.fmax.reduce([value, *results])
         if tolerance and tolerance.per_input:
             slack = tolerance.per_input * np.fmin(np.abs(values[0]), INPUT_CAP)
             low, high = low - slack, high + slack
-        return bounded(value, low, high, dtype, tolerance)
+        expected = bounded(value, low, high, dtype, tolerance)
+        # Where only some of the operands' values give NaN, there is no telling what is right.
+        unknown = np.isnan(low) & ~np.isnan(results).all(axis=0)
+        for operand in (*operands, expected):
+            unknown |= operand.admits_anything
+        expected.ends[0][unknown], expected.ends[1][unknown] = np.nan, np.inf
+        return expected
 
 
 def true_value(formula: Term, operands: Sequence[Array]) -> Array:

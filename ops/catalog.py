@@ -1,14 +1,18 @@
 """The conformance cases of every op."""
 
 import random
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from ggbench.ops import expression
-from ggbench.ops.declaration import OPS, Trial
+from ggbench.ops.declaration import OPS, Op, Trial, every_view
 from ggbench.ops.dtypes import FLOATS, DType
+from ggbench.ops.tensors import Tensor, tensor
 
 CHECKED = [*OPS, "expr"]
+# Past four of the widest f32 vectors, and then around the ends of unrolled loops.
+_ROW_LENGTHS = *range(1, 68), 127, 128, 129, 257
+_SHARED_ROW = 40_009  # long enough that libraries wake their threads
 
 
 def trials(
@@ -18,10 +22,33 @@ def trials(
     for name in names:
         op = OPS.get(name)
         for dtype in (d for d in (op.operands[0].dtypes if op else FLOATS) if d in dtypes):
-            chance, found = random.Random(f"{seed} {name} {dtype}"), []
-            for trial in (op or expression).trials(chance, dtype):
-                found.append(trial)
-                if len(trial.graph.nodes) > 1:
-                    found.append(replace(trial, about=f"{trial.about}, unfused", fusion=False))
+            chance = random.Random(f"{seed} {name} {dtype}")
+            found = (
+                [*op.trials(chance, dtype), *_systematic(op, dtype)]
+                if op
+                else _chains(chance, dtype)
+            )
             for number, trial in enumerate(found, 1):
                 yield replace(trial, op=name, dtype=dtype, number=number)
+
+
+def _chains(chance: random.Random, dtype: DType) -> Iterator[Trial]:
+    for trial in expression.trials(chance, dtype):
+        yield trial
+        if len(trial.graph.nodes) > 1:
+            yield replace(trial, about=f"{trial.about}, unfused", fusion=False)
+
+
+def _systematic(op: type[Op], dtype: DType) -> Iterator[Trial]:
+    """The same shapes at every seed. Each case is one graph of many separate nodes."""
+
+    def case(about: str, operands: Iterable[Tensor], threads: int | None = None) -> Iterator[Trial]:
+        if outputs := [output for x in operands for output in op.typical(x)]:
+            yield Trial(about, outputs, threads=threads, systematic=True)
+
+    yield from case("every row length", (tensor(dtype, [length]) for length in _ROW_LENGTHS))
+    for about, views in every_view(dtype, (9, 4, 3, 2)).items():
+        yield from case(about, views)
+    for threads, counts in ((3, (1, 2, 3, 4, 5)), (8, (7, 9))):
+        shared = (tensor(dtype, (_SHARED_ROW, rows)) for rows in counts)
+        yield from case(f"rows shared by {threads} threads", shared, threads)

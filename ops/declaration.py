@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from ggbench.ops.tensors import (
 )
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from ggbench.ops.bounds import Expected
     from ggbench.ops.reference import Reference
 
@@ -39,6 +42,14 @@ class ValueRange:
 
 
 @dataclass(frozen=True)
+class Pattern:
+    """Values that depend on their place, so that windows or rows differ in level and sign."""
+
+    values: Callable[[Array, np.random.Generator], Array]  # from offsets into the input
+    span: int  # of the elements that one result reads; they should not repeat within several
+
+
+@dataclass(frozen=True)
 class Operand:
     name: str
     dtypes: tuple[DType, ...] = FLOATS
@@ -46,7 +57,7 @@ class Operand:
     default_shape: str = DEFAULT_SIZE
     option: Option[Any] | None = None
     # From the node: generated values that reveal this op's faults better than the usual ones.
-    draw: Callable[[Tensor], ValueRange | None] = lambda node: None
+    draw: Callable[[Tensor], ValueRange | Pattern | None] = lambda node: None
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +69,8 @@ class Trial:
     inplace: bool = False
     # special: infinities, NaN, zeros and subnormals too. extreme: also every magnitude.
     values: Literal["ordinary", "special", "extreme"] = "ordinary"
+    threads: int | None = None  # however many the machine has
+    systematic: bool = False  # many separate nodes, whose shapes owe nothing to the seed
     # The catalog sets these.
     op: str = ""
     dtype: DType = DType.F32
@@ -70,7 +83,7 @@ class Trial:
 
     @property
     def is_small(self) -> bool:
-        return self.graph.input_bytes + self.graph.results[0].size_bytes < 8 << 20
+        return sum(t.size_bytes for t in (*self.graph.inputs, *self.graph.results)) < 8 << 20
 
 
 class Op:
@@ -102,6 +115,14 @@ class Op:
 
     @classmethod
     def trials(cls, chance: random.Random, dtype: DType) -> Iterator[Trial]:
+        raise NotImplementedError
+
+    @classmethod
+    def typical(cls, x: Tensor) -> list[Tensor]:
+        """Ordinary uses of `x` as the first operand, if it can be one.
+
+        From these the catalog makes the cases of every row length, view and split among threads.
+        """
         raise NotImplementedError
 
     def reads_per_result(self, node: Tensor) -> int:
@@ -170,3 +191,13 @@ def shuffled_view(chance: random.Random, dtype: DType, shape: Sequence[int]) -> 
     """A tensor of four-axis `shape` whose memory is in another order."""
     axes = chance.sample(range(4), 4)
     return permute(tensor(dtype, [shape[axis] for axis in axes]), axes)
+
+
+def every_view(dtype: DType, shape: Shape) -> dict[str, list[Tensor]]:
+    """Of `shape`, in two lists, because many kernels take only the first."""
+    orders = list(itertools.permutations(range(4)))[1:]
+    views = [permute(tensor(dtype, [shape[axis] for axis in axes]), axes) for axes in orders]
+    return {
+        "every view that keeps its rows": [view for view in views if view.strides[0] == 1],
+        "every view that moves axis 0": [view for view in views if view.strides[0] != 1],
+    }

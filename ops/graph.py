@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -57,8 +56,9 @@ class Graph:
 
     @property
     def reference_reads(self) -> int:
-        """Roughly how many input elements the reference reads for one result."""
-        return math.prod(op_of(node).reads_per_result(node) for node in self.nodes)
+        """Roughly how many elements the reference's costliest step reads for one result."""
+        most = max(node.elements * op_of(node).reads_per_result(node) for node in self.nodes)
+        return max(1, most // max(result.elements for result in self.results))
 
     @property
     def bytes_moved(self) -> int:

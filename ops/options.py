@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -107,10 +107,11 @@ class Option(Generic[Value]):
             return []
         if isinstance(value, Mapping):
             value = [f"{name}={part}" for name, part in value.items()]
-        if isinstance(value, str) or not isinstance(value, Sequence):
+        if isinstance(value, str) or not isinstance(value, Iterable):
             return list(self.syntax.parse(self.flag, str(value)))
-        if not value:
+        if not (items := list(value)):
             raise InputError(f"{self.flag} is an empty list. Give a value, or leave it out.")
-        if self.syntax.joiner and all(isinstance(item, Integral) for item in value):
-            return self.read(self.syntax.joiner.join(map(str, value)))
-        return [parsed for item in value for parsed in self.read(item)]
+        if joiner := self.syntax.joiner:
+            items = [items] if all(isinstance(item, Integral) for item in items) else items
+            items = [joiner.join(map(str, i)) if isinstance(i, list | tuple) else i for i in items]
+        return [parsed for item in items for parsed in self.read(item)]

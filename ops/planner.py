@@ -1,12 +1,13 @@
 """Gives each tensor of a graph its place in one buffer, before any memory exists."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.graph import Graph
-from ggbench.ops.tensors import Tensor
+from ggbench.ops.tensors import Tensor, tensor
 
 ALIGNMENT = 256  # bytes: a whole number of cache lines, and what CUDA's own allocator gives
+GUARD_BYTES = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +45,8 @@ def plan_memory(graph: Graph, inplace: bool = False) -> Plan:
             start = -(-end // ALIGNMENT) * ALIGNMENT
         offsets[tensor], live[start] = start, start + tensor.size_bytes
 
-    for tensor in graph.inputs:
-        place(tensor)
+    for each in graph.inputs:
+        place(each)
     for node in graph.nodes:
         sources = dict.fromkeys(source.storage for source in node.sources)
         dying = [s for s in sources if last_reader[s] is node and s not in kept]
@@ -77,3 +78,26 @@ def _can_overwrite(node: Tensor, storage: Tensor) -> bool:
         and storage.dtype is node.dtype
         and all(s.lines_up_with(node) for s in node.sources if s.storage is storage)
     )
+
+
+def guarded(plan: Plan, added_bytes: int = 0) -> tuple[Plan, list[Tensor]]:
+    """The plan with a guard tensor in a gap on each side of every stretch of tensors.
+
+    The gaps are whole pages, which keeps the tensors' alignment. The last grows until they add
+    `added_bytes` in all.
+    """
+    offsets: dict[Tensor, int] = {}
+    guards, end, shift = [], 0, 0
+
+    def guard_up_to(start: int) -> None:
+        guards.append(tensor("f16", [(start - end) // 2]))
+        offsets[guards[-1]] = end
+
+    for each, offset in sorted(plan.offsets.items(), key=lambda item: item[1]):
+        if offset + shift >= end:
+            shift += GUARD_BYTES
+            guard_up_to(offset + shift)
+        offsets[each], end = offset + shift, max(end, offset + shift + each.size_bytes)
+    size_bytes = plan.size_bytes + max(shift + GUARD_BYTES, added_bytes)
+    guard_up_to(end + GUARD_BYTES)
+    return replace(plan, offsets=offsets, size_bytes=size_bytes), guards

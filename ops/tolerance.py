@@ -15,6 +15,7 @@ class Tolerance:
     absolute: float = 0
     per_input: float = 0  # times the first operand's magnitude, capped at INPUT_CAP
     precision: DType | None = None  # a peer's result passes through this narrower dtype
+    may_stay_wide: bool = False  # a fused kernel need not round this value at all
 
 
 EITHER_ZERO = Tolerance()  # exact, but for the sign of a zero

@@ -222,6 +222,7 @@ def page(cards: dict[str, Record] | None = None) -> str:
             whole_ratio=round(whole_s / (main.cases[0].median_s or 0)),
             losses=losses(load("")),
             studies=study_table(),
+            **json.loads((REFERENCE / "studies/faults.json").read_text()),
             builds=transcript("builds"),
         )
     )

@@ -52,15 +52,31 @@ def job_of(outputs, device=None, threads=2, fuses=True, **settings):
     return Job(case, entry, device or host_device(), threads)
 
 
-def conform(backend, op, fuses, seed=0, device=None, small_only=False):
+def chosen_trials(op, seed=0, small_only=False, compiles=True):
+    """Compiling every shape takes minutes, so each generator gets them for one op and dtype."""
+    swept = {("add", "f16"), ("cont", "f16"), ("pool1d", "f32"), ("timestep-embedding", "f32")}
+    return [
+        trial
+        for trial in trials(seed, [op])
+        if (trial.is_small or not small_only)
+        and (not compiles or not trial.systematic or (op, trial.dtype) in swept)
+    ]
+
+
+def conform(backend, op, fuses, seed=0, device=None, small_only=False, compiles=True):
     """Run one op's cases of `ggbench check` in this process, and give the unsupported ones."""
     device, unsupported = device or host_device(), []
-    for trial in (trial for trial in trials(seed, [op]) if trial.is_small or not small_only):
+    for trial in chosen_trials(op, seed, small_only, compiles):
         if backend.unsupported(trial.graph, device):
             unsupported.append(trial)
         elif trial.values == "ordinary" or not backend.special_values_differ(trial.graph, device):
             job = job_of(
-                trial.outputs, device, 2, fuses, inplace=trial.inplace, fusion=trial.fusion
+                trial.outputs,
+                device,
+                trial.threads or 2,
+                fuses,
+                inplace=trial.inplace,
+                fusion=trial.fusion,
             )
             try:
                 run_trial(backend, job, trial.values, seed)

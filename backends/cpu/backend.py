@@ -38,6 +38,7 @@ LOWERINGS: dict[type[Op], Lowering[Callable[[Kernel], Units]]] = {
 
 class CpuBackend(Backend):
     title, lowerings = "cpu", LOWERINGS
+    rounds_every_step = True
 
     def devices(self) -> list[Device]:
         return [host_device()]

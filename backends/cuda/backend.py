@@ -19,6 +19,7 @@ from ggbench.ops.planner import Plan
 
 class CudaBackend(CupyBasedBackend):
     title, lowerings = "cuda", LOWERINGS
+    rounds_every_step = True
 
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
         return CudaProgram(plan, device)

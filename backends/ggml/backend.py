@@ -13,12 +13,11 @@ from ggbench.backends import nvml, system
 from ggbench.backends.devices import Device
 from ggbench.backends.ggml.graph import GgmlGraph
 from ggbench.backends.ggml.library import Library, MissingFunctionError
-from ggbench.backends.ggml.locate import default_library
+from ggbench.backends.ggml.locate import BUILD_TYPE, build_type, default_library
 from ggbench.backends.ggml.lowerings import LOWERINGS
 from ggbench.backends.host import host_device
 from ggbench.backends.lowering import find
 from ggbench.backends.protocol import Backend, Card, Program, UnavailableError
-from ggbench.ops.definitions.pooling import Pool
 from ggbench.ops.dtypes import Array
 from ggbench.ops.graph import Graph, op_of
 from ggbench.ops.planner import Plan
@@ -52,6 +51,8 @@ class GgmlBackend(Backend):
             key: getattr(library, function)().decode() if hasattr(library, function) else "unknown"
             for key, function in (("ggml", "version"), ("ggml commit", "commit"))
         }
+        if kind := build_type(library.path):
+            versions[BUILD_TYPE] = kind
         return versions | {"ggml features": " ".join(dict.fromkeys(features))}
 
     def files(self) -> list[Path]:
@@ -72,19 +73,14 @@ class GgmlBackend(Backend):
         return _limits(node, device) if self._named else []
 
     def advice(self, graph: Graph, device: Device, threads: int) -> str | None:
-        large = [node for node in graph.nodes if node.elements >= _ROWLESS_WARNING_ELEMENTS]
-        if device.is_card or threads == 1 or not large:
+        """Its other threads spin meanwhile, so the CPU time does not show this."""
+        rowless = (node.elements for node in graph.nodes if node.elements == node.shape[0])
+        if device.is_card or threads == 1 or max(rowless, default=0) < _ROWLESS_WARNING_ELEMENTS:
             return None
-        if any(isinstance(node.op, Pool) for node in large):
-            return "ggml runs pools on a single core, whatever --threads says."
-        if any(node.elements == node.shape[0] for node in large):
-            return (
-                "ggml splits work by rows, so it gives a one-dimensional tensor to a single "
-                "core. For a fair race use a shape with rows, such as --shape 16Kx32000."
-            )
-        if all(op_of(node).name == "sub" for node in graph.nodes):
-            return "ggml runs a graph of only sub on a single core, whatever --threads says."
-        return None
+        return (
+            "ggml splits work by rows, so it gives a one-dimensional tensor to a single "
+            "core. For a fair race use a shape with rows, such as --shape 16Kx32000."
+        )
 
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
         return GgmlProgram(self._library, self._handle(device), device, plan, threads)

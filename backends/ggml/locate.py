@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import re
 from pathlib import Path
 
 from ggbench.backends import system
@@ -9,6 +10,7 @@ from ggbench.backends.protocol import UnavailableError
 from ggbench.backends.registry import install_command
 from ggbench.ops.errors import InputError
 
+BUILD_TYPE = "ggml build type"  # its key among a case's versions
 _MAX_FOLDERS = 20_000
 
 
@@ -42,6 +44,20 @@ def default_library() -> Path:
     raise UnavailableError(
         f"no ggml library is installed. {install_command('ggml')}, or pass --ggml-lib NAME=DIR."
     )
+
+
+def build_type(library: Path) -> str | None:
+    """Known only in a CMake build tree. Visual Studio's and Xcode's name a folder after it."""
+    for folder in library.parents[:4]:
+        if (cache := folder / "CMakeCache.txt").is_file():
+            text = cache.read_text(errors="replace")
+            if re.search(
+                rf"^CMAKE_CONFIGURATION_TYPES:.*\b{re.escape(library.parent.name)}\b", text, re.M
+            ):
+                return library.parent.name
+            found = re.search(r"^CMAKE_BUILD_TYPE:\w+=(\w+)", text, re.M)
+            return found[1] if found else None
+    return None
 
 
 def libraries_below(root: Path, name: str) -> list[Path]:

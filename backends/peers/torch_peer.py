@@ -62,7 +62,7 @@ class _TorchSteps(ArrayProgram):
 
     def bind(self, buffer: torch.Tensor) -> None:
         def array(layout: Layout) -> torch.Tensor:
-            dtype = self._narrow.get(layout.tensor, layout.tensor.dtype)
+            dtype = self.stored_dtype(layout.tensor)
             memory = self.span(layout.tensor, 0, layout.tensor.size_bytes)
             return memory.view(getattr(torch, dtype.long_name)).as_strided(
                 layout.shape, layout.strides
@@ -95,6 +95,9 @@ class _TorchSteps(ArrayProgram):
         for poison in POISONS:  # it stays poison
             bits(widened)[bits(stored) == poison] = poison << 16 | poison
         return widened.view(np.uint8)
+
+    def stored_dtype(self, tensor: Tensor) -> DType:
+        return self._narrow.get(tensor, tensor.dtype)
 
     def span(self, tensor: Tensor, start: int, size: int) -> torch.Tensor:
         first = self.plan.offset(tensor) + start

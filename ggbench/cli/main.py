@@ -2,9 +2,10 @@
 
 import importlib
 import io
+import os
 import re
 import sys
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -50,10 +51,21 @@ def main() -> None:
     try:
         application(chosen)(arguments, prog_name="ggbench")
     except InputError as error:
-        from ggbench.cli import terminal
+        _exit(str(error), 2)
+    except OSError as error:
+        try:
+            sys.stdout.flush()
+        except OSError:  # Python would try again as it exits, and complain
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        where = f" ({error.filename})" if error.filename else ""
+        _exit(f"the system refused: {error.strerror or error}{where}. Mend that, and try again.", 1)
 
-        terminal.tell(str(error), "error: ")
-        sys.exit(2)
+
+def _exit(message: str, code: int) -> NoReturn:
+    from ggbench.cli import terminal
+
+    terminal.tell(message, "error: ")
+    sys.exit(code)
 
 
 def application(chosen: str | None) -> typer.Typer:

@@ -23,6 +23,8 @@ from ggbench.records.gate import Gate
 from ggbench.records.store import Store
 from ggbench.reports.plans import PlanReport
 from ggbench.reports.report import RunReport
+from ggbench.reports.sentences import gate_sentences
+from ggbench.reports.tables import trouble_notes
 
 
 def command_line() -> str:
@@ -38,7 +40,7 @@ def measure_and_report(
 ) -> None:
     gate = Gate.parse(*astuple(gate_options))
     _require_judgeable(gate, request, actions)
-    destination = Destination.choose(output, plot=actions.plot)
+    destination = Destination.choose(output, plot=actions.plot, results_dir=actions.results_dir)
     saves = not (actions.no_save or actions.dry_run or actions.profile is not None)
     store = Store.for_saving(actions.results_dir) if saves else None
     listener = ProgressListener()
@@ -50,8 +52,10 @@ def measure_and_report(
         destination.send(PlanReport(Recording(schedule).planned(), plans=plans))
     elif actions.profile is not None:
         tuning.profile(schedule, actions.profile)
-    elif not _measure(Measurement(schedule, listener, store), request, listener, gate, destination):
-        raise typer.Exit(1)
+    elif reasons := _measure(
+        Measurement(schedule, listener, store), request, listener, gate, destination
+    ):
+        destination.fail(reasons)
 
 
 def _require_judgeable(gate: Gate, request: Request, actions: ActionOptions) -> None:
@@ -74,25 +78,40 @@ def _measure(
     listener: ProgressListener,
     gate: Gate,
     destination: Destination,
-) -> bool:
-    """Whether all went well."""
+) -> list[str]:
+    """What went wrong."""
     try:
         with listener.showing():
             run = measurement.run()
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, OSError) as error:
         kept = f"What was measured is in {measurement.saved_path}" if measurement.saved_path else ""
-        terminal.tell(f"Interrupted. {kept}")
-        if (partial := measurement.recording.so_far()).cases and not (
-            destination.path or destination.plot
-        ):
+        terminal.tell(f"Interrupted. {kept}" if isinstance(error, KeyboardInterrupt) else kept)
+        partial = measurement.recording.so_far()
+        if partial.cases and not (destination.path or destination.plot):
             destination.send(RunReport(partial))
         raise
-    result = None
+    report = RunReport(run)
     try:
-        result = gate.judge(run.cases, request.pairs, run.comparisons) if gate else None
-    finally:  # a gate that cannot judge must not cost the table
-        destination.send(RunReport(run, result))
-        if measurement.saved_path:
-            terminal.tell(f"Saved as {measurement.saved_path}")
-    troubled = any(case.status in ("failed", "wrong", "too_large") for case in run.cases)
-    return not troubled and (result is None or result.passed)
+        if gate:
+            report = RunReport(run, gate.judge(run.cases, request.pairs, run.comparisons))
+    finally:  # a gate that cannot judge must not cost the table, nor a full disk the run's name
+        try:
+            destination.send(report)
+        finally:
+            _tell_where_saved(measurement)
+    troubled = [row for row in report.rows if row.case.status in ("failed", "wrong", "too_large")]
+    reasons = trouble_notes(troubled, report.rows)
+    if report.gate and not report.gate.passed:
+        reasons += gate_sentences(report.rows, report.gate)
+    if measurement.save_error and not reasons:
+        raise typer.Exit(1)
+    return reasons
+
+
+def _tell_where_saved(measurement: Measurement) -> None:
+    path, error = measurement.saved_path, measurement.save_error
+    if error:
+        partial = f" Only its first rounds are in {path}" if path else ""
+        terminal.tell(f"the run is not saved: {error}{partial}", "error: ")
+    elif path:
+        terminal.tell(f"Saved as {path}")

@@ -1,16 +1,23 @@
 """Where results go, and in which format."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
+
+import typer
 
 from ggbench.cli import terminal
-from ggbench.cli.options import OutputOptions
+from ggbench.cli.options import RESULTS, OutputOptions
 from ggbench.files import require_writable, write_atomically
 from ggbench.ops.errors import InputError, unknown
+from ggbench.records.archive import Archive
 from ggbench.reports.comparison import ComparisonReport
 from ggbench.reports.formats import FORMATS, Format, Renderable
 from ggbench.reports.report import RunReport
+
+_MAX_REASONS = 10
 
 
 @dataclass(frozen=True)
@@ -21,9 +28,16 @@ class Destination:
 
     @classmethod
     def choose(
-        cls, options: OutputOptions, default: str = "table", plot: Path | None = None
+        cls,
+        options: OutputOptions,
+        default: str = "table",
+        plot: Path | None = None,
+        results_dir: Path = RESULTS,
+        runs: Sequence[str] = (),
     ) -> "Destination":
-        """Check the options now, so that a mistake costs no measuring."""
+        """Check the options now, so that a mistake costs no measuring. `runs` are to be read."""
+        for written in (options.output, plot):
+            Archive(results_dir, terminal.warn).protect(written, runs)
         if plot:
             if plot.suffix.lower() not in (".png", ".svg"):
                 raise InputError(f"cannot tell the format of {plot}. End it in .png or .svg.")
@@ -48,6 +62,17 @@ class Destination:
 
             write_atomically(self.plot, results_picture(report.rows, self.plot.suffix[1:].lower()))
             terminal.tell(f"Wrote {self.plot}")
+
+    def fail(self, reasons: Sequence[str]) -> NoReturn:
+        """Exit 1, saying why on stderr unless the reasons are in a table on the terminal."""
+        if self.path or self.format is not FORMATS["table"] or not sys.stdout.isatty():
+            more = (
+                [f"... and {len(reasons) - _MAX_REASONS} more."]
+                if len(reasons) > _MAX_REASONS
+                else []
+            )
+            terminal.tell("\n".join([*reasons[:_MAX_REASONS], *more]), "failed: ")
+        raise typer.Exit(1)
 
     def _write(self, text: str) -> None:
         if self.path:

@@ -1,9 +1,12 @@
 """The conformance run: seeded cases of every op, on each chosen backend, against the reference."""
 
+import queue
 import shlex
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+from ggbench.backends import limits
 from ggbench.cases.expand import expand
 from ggbench.listener import Listener
 from ggbench.ops import neg, tensor
@@ -18,12 +21,18 @@ from ggbench.records.checks import Outcome
 from ggbench.worker.job import CaseError, Job
 from ggbench.worker.session import Session
 
+_MAX_WORKERS = 8
+
 
 def targets(given: Given, listener: Listener) -> Iterator[Job]:
     """A job on each backend, for its device and threads. By default, ours that work here."""
-    by_default = not any(given.get(name) for name in ("backend", "ggml_lib", "device"))
+    by_default = not any(
+        given.get(name) for name in ("backend", "ggml_lib", "kernel_file", "device")
+    )
     any_work = Work.of(Graph.of(neg(tensor("f32", [1]))))
     cases = expand([any_work], {**given, "backend": "cpu,cuda"} if by_default else given)
+    if given.get("kernel_file") and not given.get("backend"):  # ours only lend their arrays
+        cases = [case for case in cases if case.entry and case.entry.build]
     with closing(Prober(listener)) as prober:
         jobs = place(cases, prober)
     for job in jobs:
@@ -38,15 +47,39 @@ def targets(given: Given, listener: Listener) -> Iterator[Job]:
 def check(
     trials: Sequence[Trial], seed: int, jobs: Sequence[Job], listener: Listener
 ) -> list[Outcome]:
-    outcomes = []
+    outcomes: list[Outcome] = []
     for target in jobs:
-        with closing(Prober(Listener())) as prober:
-            prober.probe(target.entry)
-            for trial in trials:
-                outcomes.append(_outcome(trial, seed, trial_job(trial, target), prober))
-                share = len(outcomes) / len(trials) / len(jobs)
-                listener.progress(share, f"{target.entry.title}, {trial.op}")
+        for outcome in _outcomes_on(target, trials, seed):
+            outcomes.append(outcome)
+            share = len(outcomes) / len(trials) / len(jobs)
+            listener.progress(share, f"{target.entry.title}, {outcome.op}")
     return outcomes
+
+
+def _outcomes_on(target: Job, trials: Sequence[Trial], seed: int) -> Iterator[Outcome]:
+    """In order. Our CPU kernels' time goes into compiling, so several workers share them."""
+    shared = target.entry.is_ours and not target.on.is_card
+    count = min(limits.default_threads(), _MAX_WORKERS, len(trials)) if shared else 1
+    probers = [Prober(Listener()) for _ in range(count)]
+    idle: queue.SimpleQueue[Prober] = queue.SimpleQueue()
+
+    def run(trial: Trial) -> Outcome:
+        prober = idle.get()
+        try:
+            prober.probe(target.entry)
+            return _outcome(trial, seed, trial_job(trial, target), prober)
+        finally:
+            idle.put(prober)
+
+    threads = ThreadPoolExecutor(count)
+    try:
+        for prober in probers:
+            idle.put(prober)
+        yield from threads.map(run, trials)
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+        for prober in probers:
+            prober.close()
 
 
 def _outcome(trial: Trial, seed: int, job: Job, prober: Prober) -> Outcome:
@@ -74,9 +107,9 @@ def _outcome(trial: Trial, seed: int, job: Job, prober: Prober) -> Outcome:
 
 def _repeating(trial: Trial, seed: int, job: Job) -> str:
     words = ["--op", trial.op, "--dtype", trial.dtype, "--case", trial.number, "--seed", seed]
-    if job.entry.build:
-        words += ["--ggml-lib", f"{job.entry.build}={job.entry.arguments[0]}"]
-    else:
-        words += ["--backend", job.entry.name]
+    words += ["--backend", job.entry.name]
+    if job.entry.arguments:
+        option = "--ggml-lib" if job.entry.name == "ggml" else "--kernel-file"
+        words += [option, f"{job.entry.build}={job.entry.arguments[0]}"]
     words += ["--device", job.on.id] if job.on.is_card else ["--threads", job.threads]
     return shlex.join(["ggbench", "check", *map(str, words)])

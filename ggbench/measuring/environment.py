@@ -1,6 +1,8 @@
 """The facts about this machine that someone needs to repeat a run."""
 
+import os
 import platform
+import re
 
 import numpy as np
 import psutil
@@ -8,6 +10,13 @@ import psutil
 import ggbench
 from ggbench.backends import limits, system
 from ggbench.records.run import Cache, Environment
+
+_CHANGES_SPEED = re.compile(
+    r"(G?OMP|KMP|MKL|DNNL|ONEDNN|ATEN|PYTORCH|TORCHINDUCTOR|NPY|NUMBA|GGML|MALLOC|CUPY)_[A-Z_]+"
+    r"|CUDA_(VISIBLE_DEVICES|DEVICE_\w+|LAUNCH_BLOCKING|MODULE_LOADING|MPS_\w+)"
+    r"|GLIBC_TUNABLES|LD_PRELOAD|LP_NUM_THREADS"
+)
+_MAY_BE_SECRET = re.compile("TOKEN|KEY|SECRET|PASS")  # runs are shared
 
 
 def capture_environment() -> Environment:
@@ -29,4 +38,10 @@ def capture_environment() -> Environment:
             "python": platform.python_version(),
             "numpy": np.__version__,
         },
+        variables={
+            name: value.encode(errors="replace").decode()
+            for name, value in sorted(os.environ.items())
+            if _CHANGES_SPEED.match(name) and not _MAY_BE_SECRET.search(name)
+        },
+        affinity=system.affinity(),
     )

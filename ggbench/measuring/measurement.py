@@ -27,7 +27,8 @@ class Measurement:
         self._activity, self._effort_done = "", 0.0
         per_round = sum(self._round_effort(group.members) for group in schedule.groups)
         self._effort = per_round * self._method.rounds
-        self.saved_path: Path | None = None
+        self.saved_path: Path | None = None  # it lacks the last rounds if there is a `save_error`
+        self.save_error: InputError | None = None
 
     def run(self) -> Run:
         if not self._schedule.groups:
@@ -37,6 +38,7 @@ class Measurement:
         complete = False
         try:
             self._run_rounds()
+            self._warn(warnings.after_measuring(self.recording.so_far(), self._jobs))
             complete = True
         finally:
             run = self._save(complete)
@@ -58,7 +60,9 @@ class Measurement:
 
     def _run_round(self, members: Sequence[int], number: int) -> None:
         jobs = {index: self._jobs[index] for index in members}
-        current = Round(jobs, self._method, self._shuffler, self._step, self._listener.output)
+        current = Round(
+            jobs, self._method, number, self._shuffler, self._step, self._listener.output
+        )
         try:
             current.run()
         finally:
@@ -72,10 +76,9 @@ class Measurement:
         try:
             if self._store and run.cases:
                 self._store.save(run)
-                self.saved_path = self._store.path(run)
+                self.saved_path, self.save_error = self._store.path(run), None
         except InputError as error:  # a full disk must not cost the measurements too
-            self.saved_path = None
-            self._warn([f"the run is not saved: {error}"])
+            self.save_error = error
         return run
 
     def _step_effort(self, index: int) -> float:

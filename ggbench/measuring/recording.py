@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import chain
+from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
@@ -90,14 +91,15 @@ def _planned(job: Job) -> CaseRecord:
         params=work.params,
         device_name=device.name if device else None,
         library_path=next(iter(job.files), None),
-        loaded_files=job.files,
+        loaded_files=list(job.files),
+        file_hashes={Path(path).name: digest for path, digest in job.files.items()},
         versions=job.versions,
         nominal_bandwidth_gbs=device.nominal_bandwidth_gbs if device else None,
         status="planned",
         bytes_moved=job.bytes_moved or job.plan.graph.bytes_moved,
         flops=job.graph.flops,
         cache_bytes=cache_bytes,
-        fits_in_cache=job.plan.size_bytes <= cache_bytes if cache_bytes else None,
+        fits_in_cache=job.working_set_bytes <= cache_bytes if cache_bytes else None,
         input_bytes=job.graph.input_bytes,
         planned_bytes=job.plan.size_bytes,
     )
@@ -109,6 +111,7 @@ def _measured(job: Job, results: Mapping[int, Result]) -> CaseRecord:
     median_s = statistics.median(samples)
     kernel_samples = [one.kernel_samples_s for one in rounds if one.kernel_samples_s]
     result = job.graph.results[0]
+    busy_cores = [one.busy_cores for one in rounds if one.busy_cores is not None]
     cards = [one.card for one in rounds if one.card]
     return replace(
         planned,
@@ -123,6 +126,7 @@ def _measured(job: Job, results: Mapping[int, Result]) -> CaseRecord:
         heats=list(results),
         calls_per_sample=[one.calls_per_sample for one in rounds],
         median_s=median_s,
+        busy_cores=statistics.median(busy_cores) if busy_cores else None,
         spread=stats.spread(samples),
         bandwidth_gbs=planned.bytes_moved / median_s / 1e9,
         host_peak_bytes=max(one.host_peak_bytes for one in rounds),

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
+from ggbench.ops.graph import op_of
 from ggbench.process import Worker
 from ggbench.records.run import Method
 from ggbench.worker.job import CaseError, Job, Result
@@ -15,11 +16,13 @@ class Round:
         self,
         jobs: Mapping[int, Job],
         method: Method,
+        number: int,
         shuffler: random.Random,
         on_step: Callable[[int], None],
         on_output: Callable[[str], None],
     ) -> None:
         self._jobs, self._method, self._shuffler = jobs, method, shuffler
+        self._number = number
         self._on_step, self._on_output = on_step, on_output
         self._workers: dict[int, Worker] = {}
         self.results: dict[int, Result | CaseError] = {}
@@ -53,7 +56,7 @@ class Round:
         worker.timeout_s = self._method.timeout_s or 60 + 60 * moved_gb
 
     def _set_up(self, index: int, worker: Worker) -> None:
-        worker.call(Session.set_up, self._jobs[index], self._method)
+        worker.call(Session.set_up, self._jobs[index], self._method, self._number)
         for _ in range(max(1, self._method.warmup)):  # the batch size needs one call's time
             worker.call(Session.warm_up)
         worker.call(Session.get_ready)
@@ -63,8 +66,8 @@ class Round:
 
     def _finish(self, index: int, worker: Worker) -> None:
         graph = self._jobs[index].graph  # the reference is our own time, not the backend's
-        reads = sum(node.elements for node in graph.nodes) * graph.reference_reads
-        worker.timeout_s = min(worker.timeout_s + reads / 1e6, 1e6)
+        reads = sum(node.elements * op_of(node).reads_per_result(node) for node in graph.nodes)
+        worker.timeout_s = min(worker.timeout_s + reads * (1 + self._method.samples) / 1e6, 1e6)
         self.results[index] = worker.call(Session.finish)
 
     @contextmanager

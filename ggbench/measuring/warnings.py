@@ -1,16 +1,21 @@
 """Conditions that distort figures, each in a sentence with what to do about it."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import psutil
 
-from ggbench.backends import limits
+from ggbench.backends import limits, system
 from ggbench.backends.devices import Device
+from ggbench.backends.ggml.locate import BUILD_TYPE
+from ggbench.files import content_hash
 from ggbench.planning.fit import exclusive_clash
 from ggbench.planning.schedule import Group
-from ggbench.units import MIB, format_mib, plural
+from ggbench.records.run import Run
+from ggbench.units import MIB, format_mib, format_ranges, plural
 from ggbench.worker.job import Job, Result
 
+_WORTH_THREADS_S, _ONE_CORE = 500e-6, 1.15
 _VRAM_ROUNDING_BYTES = 32 * MIB  # allocators round up, torch's to 20 MiB
 
 
@@ -24,6 +29,14 @@ def before_measuring(every: Sequence[Job], groups: Sequence[Group]) -> Iterator[
             f"{threads} threads exceed the {plural(limits.usable_cpus(), 'CPU')} that this "
             "process may use, so they will wait for each other. Lower --threads."
         )
+    own, parents = system.affinity(), system.affinity(of_parent=True)
+    if own and parents and len(own) < len(parents):
+        yield (
+            f"this process's affinity is narrowed to CPU {format_ranges(own)}, of its parent's "
+            f"{format_ranges(parents)}. If you did not ask for that, an OpenMP library did as it "
+            "was imported: unset GOMP_CPU_AFFINITY and OMP_PROC_BIND, or measure before the import."
+        )
+    yield from _builds(jobs)
     busy = sum(psutil.cpu_percent(interval=0.1, percpu=True)) / 100  # the load average lags
     if busy >= 0.5 and busy + threads > (psutil.cpu_count() or 1):
         yield (
@@ -43,6 +56,33 @@ def before_measuring(every: Sequence[Job], groups: Sequence[Group]) -> Iterator[
             )
 
 
+def _builds(jobs: Sequence[Job]) -> Iterator[str]:
+    contents: dict[frozenset[str], str] = {}
+    for job in (job for job in jobs if job.files):
+        title, build_type = job.entry.title, job.versions.get(BUILD_TYPE, "Release")
+        if build_type.lower() not in ("release", "relwithdebinfo"):
+            yield f"{title} is a {build_type} build. Time one made with -DCMAKE_BUILD_TYPE=Release."
+        if (first := contents.setdefault(frozenset(job.files.values()), title)) != title:
+            yield f"{first} and {title} are byte for byte the same. Was the change built?"
+
+
+def after_measuring(run: Run, jobs: Sequence[Job]) -> Iterator[str]:
+    idle: dict[tuple[str, int], dict[str, None]] = {}
+    for case in run.cases:
+        long_enough = (case.median_s or 0) > _WORTH_THREADS_S and (case.threads or 1) > 1
+        if long_enough and case.busy_cores is not None and case.busy_cores < _ONE_CORE:
+            title = f"{case.backend}:{case.build}" if case.build else case.backend
+            idle.setdefault((title, case.threads or 1), {})[case.op] = None
+    for (title, threads), ops in idle.items():
+        yield (
+            f"{title} kept only one core busy in {', '.join(ops)}, though it was given {threads} "
+            "threads. For a race on equal terms add --threads 1."
+        )
+    for path, digest in {path: d for job in jobs for path, d in job.files.items()}.items():
+        if not Path(path).is_file() or content_hash(Path(path)) != digest:
+            yield f"{path} changed during the run, so its rounds may differ. Measure again."
+
+
 def _card_in_use(device: Device) -> str:
     return (
         f"another process is using {device.id}, which distorts time and VRAM. "
@@ -56,7 +96,17 @@ def after_round(job: Job, result: Result, together: Sequence[Job]) -> Iterator[s
             f"{job.entry.title}'s threads keep spinning between its turns, which slows the "
             "other cases. Unset OMP_WAIT_POLICY, or measure that backend alone."
         )
-    if not result.finite:
+    if result.started_processes:
+        yield (
+            f"{job.entry.title} starts other processes, whose memory the host peak leaves out. "
+            "Use threads to have it counted."
+        )
+    if result.weakness == "wide bound":
+        yield (
+            "rounding could move this graph's results by a tenth or more, so their bound verifies "
+            "little. Try a smaller window, a wider dtype, or seeded inputs."
+        )
+    if result.weakness == "not finite":
         yield (
             "no generated inputs keep this graph's results finite, and infinity or NaN verifies "
             "little. Try a wider dtype, or choose inputs with --fill."

@@ -37,23 +37,26 @@ def place(cases: Sequence[Case], prober: Prober) -> list[Job]:
 def trial_job(trial: Trial, like: Job) -> Job:
     """A conformance case on the backend, device and threads of another job."""
     case = Case.of(Work.of(trial.graph), like.entry, inplace=trial.inplace, fusion=trial.fusion)
-    return Job(case, like.entry, like.device, like.threads)
+    return Job(case, like.entry, like.device, trial.threads or like.threads)
 
 
 def standing_limit(job: Job, prober: Prober) -> str | None:
     """Why a user's build cannot run the job, after trying what released versions cannot do."""
     if not job.entry.build:
         return None
-    for limit, trials in prober.ask(job.entry, Session.limits_to_try, job).items():
-        if (key := (job.entry, job.on.id, limit)) not in prober.tried:
-            prober.tried[key] = None if trials else limit.reasons[0]
+    tried = prober.tried.setdefault((job.entry, job.on.id), {})
+    for limit, trials in prober.ask(job.entry, Session.limits_to_try, job, set(tried)).items():
+        if limit not in tried:
+            tried[limit] = None if trials else limit.reasons[0]
             try:
                 for trial in trials:
                     prober.ask(job.entry, Session.trial, trial_job(trial, job), trial.values, 0)
             except CaseError as error:
                 what = {"wrong": "was wrong", "failed": "crashed"}.get(error.status, "said so too")
-                prober.tried[key] = f"{limit.reasons[0]}; in a small trial this build {what}"
-        if reason := prober.tried[key]:
+                tried[limit] = f"{limit.reasons[0]}; in a small trial this build {what}"
+            if trials and job.on.exclusive:  # the next build's trial needs the card's one context
+                prober.close()
+        if reason := tried[limit]:
             return reason
     return None
 

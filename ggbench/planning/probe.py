@@ -10,6 +10,7 @@ from ggbench.listener import Listener
 from ggbench.process import Worker
 from ggbench.worker.job import CaseError
 from ggbench.worker.session import Answer, Arguments, Session
+from ggbench.worker.trial import Limit
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Probe:
     entry: Entry
     devices: list[Device] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
-    files: list[str] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)
     error: CaseError | None = None
 
 
@@ -26,7 +27,8 @@ class Prober:
 
     def __init__(self, listener: Listener) -> None:
         self.listener = listener
-        self.tried: dict[object, str | None] = {}  # why a build's limit stands, if it does
+        # By build and device: why each limit stands, if it does.
+        self.tried: dict[tuple[Entry, str], dict[Limit, str | None]] = {}
         self._probes: dict[Entry, Probe] = {}
         self._workers: dict[Entry, Worker] = {}
 
@@ -46,16 +48,17 @@ class Prober:
         **keywords: Arguments.kwargs,
     ) -> Answer:
         """After a failure the next question goes to a new worker, so a crash costs one answer."""
-        if entry not in self._workers:
-            self._workers[entry] = Worker(entry, self.listener.output)
+        if (worker := self._workers.get(entry)) is None:
+            worker = self._workers[entry] = Worker(entry, self.listener.output)
         try:
-            return self._workers[entry].call(method, *arguments, **keywords)
+            return worker.call(method, *arguments, **keywords)
         except CaseError as error:
             if error.status != "unsupported" or entry not in self._probes:
                 # A crash's last words are in the error.
-                self._workers.pop(entry).close(quietly=entry in self._probes)
+                self._workers.pop(entry, worker).close(quietly=entry in self._probes)
             raise
 
     def close(self) -> None:
-        for worker in self._workers.values():
-            worker.close()
+        """A later question starts a new worker."""
+        while self._workers:
+            self._workers.popitem()[1].close()

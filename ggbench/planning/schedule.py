@@ -40,6 +40,10 @@ class Schedule:
         budget = Budget(limits.host_memory())  # once the prober's workers are gone
         jobs = [budget.admit(job) for job in jobs]
         copies = _copies(jobs) if request.method.ceiling else {}
+        for index, job in enumerate(jobs if request.method.ceiling else []):
+            if job.refusal is None and index not in copies:
+                listener.note(f"We have no copy on {job.on.id}, so --ceiling leaves it out.")
+                break
         distinct = list(dict.fromkeys(copies.values()))
         copy_of = {index: len(jobs) + distinct.index(copy) for index, copy in copies.items()}
         with closing(Prober(listener)) as prober:
@@ -80,7 +84,7 @@ def _copies(jobs: Sequence[Job]) -> dict[int, Case]:
     copies = {}
     for index, job in enumerate(jobs):
         if job.refusal is None and (job.on.id == "cpu" or job.on.is_cuda):
-            elements = max(1, job.plan.size_bytes // 8)  # of f32, read and written
+            elements = max(1, job.working_set_bytes // 8)  # of f32, read and written
             work = Work.of(Graph.of(cont(tensor("f32", [elements]))))
             entry = registry.CUDA_COPY if job.on.is_cuda else registry.CPU_COPY
             copy = Case.of(work, entry, device=job.on.id, threads=job.settings.threads)

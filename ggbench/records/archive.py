@@ -76,6 +76,25 @@ class Archive:
             raise InputError("that run has one case, so it needs another. Name a second run.")
         return match_runs(found, baseline, DRIFT.value(given) or 0)
 
+    def protect(self, path: Path | None, named: Sequence[str] = ()) -> None:
+        """Refuse to write over a saved run: one in this folder, named by its id, or `named`."""
+        if path is None or not os.path.isfile(path):  # noqa: PTH113
+            return
+        try:
+            run, target = read_run(path, lambda _: None), path.resolve()
+        except InputError:
+            return
+        # What an earlier `-o` left beside the saved run itself may go.
+        only_copy = (
+            target.parent == self.folder.resolve()
+            and not (target.parent / f"{run.id}.json").exists()
+        )
+        is_source = any(os.path.exists(name) and path.samefile(name) for name in named)  # noqa: PTH110
+        if target.stem == run.id or only_copy or is_source:
+            raise InputError(
+                f"{path} is the saved run {run.id}, which would be lost. Name another file."
+            )
+
     def find(self, name: str) -> Run:
         """By path, `latest`, id, label or the start of an id, in that order."""
         path = expand_home(Path(name))

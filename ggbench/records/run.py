@@ -59,6 +59,8 @@ class Environment(Struct, kw_only=True):
     system: str
     load_average: list[float]
     versions: dict[str, str]
+    variables: dict[str, str] | None = None  # those that change speed
+    affinity: list[int] | None = None  # the CPUs that the run could use
 
 
 class CardRound(Struct, kw_only=True):
@@ -83,6 +85,7 @@ class CaseRecord(Settings, Struct, kw_only=True):
     device_name: str | None = None
     library_path: str | None = None
     loaded_files: list[str] = []
+    file_hashes: dict[str, str] = {}  # the SHA-256 of each, by its name
     form: str | None = None  # which copy a ceiling is
     versions: dict[str, str] = {}
     status: Status
@@ -92,6 +95,7 @@ class CaseRecord(Settings, Struct, kw_only=True):
     calls_per_sample: list[Length] = []  # one per round
     median_s: Positive | None = None
     spread: float | None = None  # half the samples' interquartile range, over their median
+    busy_cores: Annotated[float, Meta(ge=0)] | None = None  # CPU time over wall time
     kernel_samples_s: Rounds = []  # from events on a card
     kernel_median_s: Positive | None = None
     bytes_moved: Count

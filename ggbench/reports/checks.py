@@ -33,8 +33,7 @@ class CheckReport:
             )
             for o in outcomes:
                 if o.command:
-                    what = f"{o.op} {o.dtype} case {o.case} ({o.about}) - {o.status}: {o.reason}"
-                    blocks += [Statements([what]), Verbatim([o.command])]
+                    blocks += [Statements([fault_sentence(o)]), Verbatim([o.command])]
         legend = (
             "Cells count passed/unsupported/wrong cases; a crash counts as wrong. The error is "
             "of passed cases: absolute up to a magnitude of 1, and relative above."
@@ -48,6 +47,10 @@ class CheckReport:
 
     def sheet(self) -> Sheet:
         return Sheet(list(Outcome.__struct_fields__), [structs.asdict(o) for o in self.outcomes])
+
+
+def fault_sentence(o: Outcome) -> str:
+    return f"{o.op} {o.dtype} case {o.case} ({o.about}) - {o.status}: {o.reason}"
 
 
 def _counts(outcomes: Sequence[Outcome]) -> str:

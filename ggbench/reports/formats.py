@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
@@ -41,6 +42,12 @@ class Format:
         return "utf-8-sig" if self.needs_byte_order_mark and not text.isascii() else "utf-8"
 
 
+def _as_json(report: Renderable) -> str:
+    # JSON may hold these as they are, but a terminal would act on them.
+    text = encode(report.document()).decode()
+    return re.sub("[\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda c: f"\\u{ord(c[0]):04x}", text)
+
+
 def _as_csv(report: Renderable) -> str:
     sheet, text = report.sheet(), io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -61,7 +68,7 @@ def _csv_cell(value: Cell) -> Cell:
 
 FORMATS = {
     "table": Format(lambda report: as_text(report.blocks(for_sharing=False)), (".txt",)),
-    "json": Format(lambda report: encode(report.document()).decode(), (".json",)),
+    "json": Format(_as_json, (".json",)),
     "csv": Format(_as_csv, (".csv",), needs_byte_order_mark=True),
     "markdown": Format(
         lambda report: as_markdown(report.blocks(for_sharing=True)), (".md", ".markdown")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ggbench.records.run import Environment, Run
-from ggbench.units import MIB, format_bytes, plural
+from ggbench.units import MIB, format_bytes, format_ranges, plural
 
 
 def machine_sentence(environment: Environment) -> str:
@@ -35,7 +35,10 @@ def facts(run: Run) -> dict[str, str]:
         "container limit": limit and _gib(limit),
         "huge pages": environment.huge_pages,
         "system": environment.system,
+        "affinity": format_ranges(environment.affinity or []),
+        **(environment.variables or {}),
         **all_versions(run),
+        **_hashes(run),
         **{name: str(getattr(settings, name)) for name in ("rounds", "samples", "warmup", "seed")},
         "fill": settings.fill,
     }
@@ -47,7 +50,12 @@ def differences(runs: Sequence[Run]) -> dict[str, list[str | None]]:
     each = [facts(run) for run in runs]
     values = {name: [one.get(name) for one in each] for one in each for name in one}
     # A library that one run did not use is no difference between the machines.
-    libraries = {name for run in runs for name in all_versions(run)}
+    libraries = {name for run in runs for name in (*all_versions(run), *_hashes(run))}
+    if any(run.environment.variables is None for run in runs):  # it was not yet recorded
+        libraries |= {
+            "affinity",
+            *(name for run in runs for name in run.environment.variables or ()),
+        }
     differing = {
         name: found
         for name, found in values.items()
@@ -65,6 +73,14 @@ def all_versions(run: Run) -> dict[str, str]:
         owner = f"{case.build} " if case.build else ""
         versions |= {owner + name: version for name, version in case.versions.items()}
     return versions
+
+
+def _hashes(run: Run) -> dict[str, str]:
+    return {
+        f"{case.build or case.backend} {name} sha256": digest[:12]
+        for case in run.cases
+        for name, digest in case.file_hashes.items()
+    }
 
 
 def versions_text(versions: dict[str, str]) -> str:

@@ -1,6 +1,7 @@
 """One run as a report."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from msgspec import structs
 
@@ -20,7 +21,7 @@ class RunReport:
     gate: GateResult | None = None
     with_footer: bool = False
 
-    @property
+    @cached_property
     def rows(self) -> list[Row]:
         return [Row(self.run, case) for case in self.run.cases]
 

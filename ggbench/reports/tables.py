@@ -131,20 +131,24 @@ def _is_cached(case: CaseRecord) -> bool:
     return bool(case.fits_in_cache) and case.status == "ok"
 
 
+def trouble_notes(troubled: Sequence[Row], among: Sequence[Row]) -> list[str]:
+    troubles: dict[str, list[str]] = {}
+    for name, row in zip(names.case_names(among), among, strict=True):
+        if row in troubled:
+            troubles.setdefault(f"{status_word(row.case)}: {row.case.reason}", []).append(name)
+    subjects = (
+        ", ".join(w) if len(w) <= 3 else f"{w[0]} and {len(w) - 1} more" for w in troubles.values()
+    )
+    return [f"{subject} - {trouble}" for subject, trouble in zip(subjects, troubles, strict=True)]
+
+
 def _notes(rows: Sequence[Row]) -> list[str]:
     notes = []
     if any(_is_cached(row.case) for row in rows):
         notes.append("* The tensors fit in the last-level cache: this is not memory's bandwidth.")
     notes += _card_notes([row.case for row in rows if row.case.vram_source])
-    named = list(zip(names.case_names(rows), (row.case for row in rows), strict=True))
-    troubles: dict[str, list[str]] = {}
-    for name, case in named:
-        if case.reason:
-            troubles.setdefault(f"{status_word(case)}: {case.reason}", []).append(name)
-    for trouble, who in troubles.items():
-        subject = ", ".join(who) if len(who) <= 3 else f"{who[0]} and {len(who) - 1} more"
-        notes.append(f"{subject} - {trouble}")
-    for name, case in named:
+    notes += trouble_notes([row for row in rows if row.case.reason], rows)
+    for name, case in zip(names.case_names(rows), (row.case for row in rows), strict=True):
         if case.head:
             values = (value if isinstance(value, str) else f"{value:.7g}" for value in case.head)
             notes.append(f"First results of {name}: {' '.join(values)}")

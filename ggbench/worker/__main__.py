@@ -20,6 +20,7 @@ def main() -> None:
     from ggbench.worker.session import Session
 
     system.die_with_parent()
+    system.Suspensions.watch()
     np.seterr(all="ignore")  # infinity and NaN are results here, for the verifier to judge
     sys.setrecursionlimit(10_000)  # the reference takes a few frames for each node of a chain
     session = Session()

@@ -15,7 +15,7 @@ class CardWatch:
         self._free_without_context = self._outside.free_bytes() if self._outside else None
         self._conditions: list[Condition] = []
 
-    def take_baseline(self, program: Program) -> None:
+    def take_baseline(self, program: Program, guard_bytes: int) -> None:
         """Libraries load kernels on first use, so rehearse once and give the memory back."""
         assert program.card
         self._meter = self._outside or Meter(program.card.source, program.card.free_bytes)
@@ -25,6 +25,7 @@ class CardWatch:
         program.synchronize()
         program.release()
         self._baseline = self._least_free = self._free_bytes()
+        self._guard_bytes = guard_bytes
 
     def read_memory(self) -> None:
         """Only while no other worker sets up: the reading covers the whole card."""
@@ -39,7 +40,7 @@ class CardWatch:
 
         before = self._free_without_context
         return CardRound(
-            vram_peak_bytes=self._baseline - self._least_free,
+            vram_peak_bytes=max(0, self._baseline - self._least_free - self._guard_bytes),
             vram_source=self._meter.source,
             context_bytes=None if before is None else max(0, before - self._baseline),
             sm_clock_mhz=min(known("sm_clock_mhz"), default=None),

@@ -1,18 +1,21 @@
 """Input values: for each input one seeded block, repeated to its length."""
 
 import itertools
+import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from ggbench.ops.bounds import wide
-from ggbench.ops.declaration import ValueRange
+from ggbench.ops.declaration import Pattern, ValueRange
 from ggbench.ops.dtypes import Array, DType, Kind
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.graph import Graph, op_of
 from ggbench.ops.reference import Reference
 from ggbench.ops.tensors import Tensor
+
+Ranges = dict[Tensor, ValueRange | Pattern]
 
 # Primes, so that no stride, tile or 32-bit wrap lands a wrong index on the right value.
 _BLOCK_LENGTHS = (65521, 65519, 65497, 65479, 65449, 65447, 65437, 65423)
@@ -24,6 +27,7 @@ _ALTERNATIVES = [
     for low, high in ((0.125, 4), (2, 4), (0.5, 1.5), (0.1, 0.4), (16, 32), (200, 400))
     for sign in (1, -1)
 ]
+_SPANS_PER_BLOCK, _MAX_BLOCK_LENGTH, _PIECE = 16, 1 << 25, 1 << 16
 _SEARCH_STEPS = 400
 _SEARCH_EVALUATIONS = 10_000  # of one node, so that long graphs do not search for minutes
 _SEARCH_LENGTH = 2039
@@ -31,30 +35,40 @@ _SEARCH_LENGTH = 2039
 
 def input_blocks(graph: Graph, seed: int, fill: Sequence[float] | None) -> dict[Tensor, Array]:
     ranges = _usual_ranges(graph) if fill else _ranges_in_domain(graph)
-    ranges |= {t: ValueRange(c, c) for t, c in zip(graph.variables, itertools.cycle(fill or ()))}
-    return _blocks(graph, ranges, seed, _BLOCK_LENGTHS)
+    blocks = _blocks(graph, ranges, seed)
+    for tensor, value in zip(graph.variables, itertools.cycle(fill or ())):
+        blocks[tensor] = tensor.dtype.encoded(np.full(len(blocks[tensor]), value))
+    return blocks
 
 
 def _blocks(
-    graph: Graph, ranges: Mapping[Tensor, ValueRange], seed: int, lengths: Sequence[int]
+    graph: Graph, ranges: Ranges, seed: int, searching: bool = False
 ) -> dict[Tensor, Array]:
     blocks = {}
     for position, tensor in enumerate(graph.inputs):
-        length = min(tensor.elements, lengths[position % len(lengths)])
-        chance = np.random.default_rng([seed, position])
-        if tensor.dtype.kind is Kind.INTEGER:
-            values = _distinct(ranges[tensor], tensor.elements, chance)
-        elif tensor.constant is None:
-            span = ranges[tensor]
-            values = np.full(length, span.low, np.float64)
-            if span.high != span.low:
-                values += (span.high - span.low) * chance.random(length)
-            if span.signed:
-                values *= chance.choice([-1, 1], length)
-        else:
+        drawn, chance = ranges.get(tensor), np.random.default_rng([seed, position])
+        length = _SEARCH_LENGTH if searching else _block_length(position, drawn)
+        length = min(length, tensor.elements)
+        if drawn is None:
             values = np.full(length, tensor.constant)
+        elif isinstance(drawn, Pattern):
+            pieces = (np.arange(at, min(at + _PIECE, length)) for at in range(0, length, _PIECE))
+            values = np.concatenate([tensor.dtype.encoded(drawn.values(p, chance)) for p in pieces])
+        elif tensor.dtype.kind is Kind.INTEGER:
+            values = _distinct(drawn, tensor.elements, chance)
+        else:
+            values = drawn.low + (drawn.high - drawn.low) * chance.random(length)
+            values *= chance.choice([-1, 1], length) if drawn.signed else 1
         blocks[tensor] = tensor.dtype.encoded(values)
     return blocks
+
+
+def _block_length(position: int, drawn: ValueRange | Pattern | None) -> int:
+    usual = _BLOCK_LENGTHS[position % len(_BLOCK_LENGTHS)]
+    if not isinstance(drawn, Pattern) or _SPANS_PER_BLOCK * drawn.span <= usual:
+        return usual
+    longer = itertools.count(min(_SPANS_PER_BLOCK * drawn.span, _MAX_BLOCK_LENGTH))
+    return next(n for n in longer if all(n % d for d in range(2, math.isqrt(n) + 1)))
 
 
 def _distinct(span: ValueRange, count: int, chance: np.random.Generator) -> Array:
@@ -63,10 +77,12 @@ def _distinct(span: ValueRange, count: int, chance: np.random.Generator) -> Arra
     return int(span.low) + chance.choice(choices, min(choices, count), replace=False)
 
 
-def _usual_ranges(graph: Graph) -> dict[Tensor, ValueRange]:
+def _usual_ranges(graph: Graph) -> Ranges:
     variables = graph.variables
     usual = [_LONE] if len(variables) == 1 else _ALTERNATING
-    best = {tensor: usual[position % len(usual)] for position, tensor in enumerate(variables)}
+    best: Ranges = {
+        tensor: usual[position % len(usual)] for position, tensor in enumerate(variables)
+    }
     for node in graph.nodes:
         for operand, source in zip(op_of(node).operands, node.sources, strict=True):
             if (
@@ -74,11 +90,15 @@ def _usual_ranges(graph: Graph) -> dict[Tensor, ValueRange]:
                 and source.constant is None
                 and (wanted := operand.draw(node))
             ):
+                earlier = best.get(source.storage)
+                if source.dtype.kind is Kind.INTEGER and isinstance(earlier, ValueRange):
+                    assert isinstance(wanted, ValueRange)  # ids must lie in each of their tables
+                    wanted = min(earlier, wanted, key=lambda span: span.high)
                 best[source.storage] = wanted
     return best
 
 
-def _ranges_in_domain(graph: Graph) -> dict[Tensor, ValueRange]:
+def _ranges_in_domain(graph: Graph) -> Ranges:
     """Start from the usual ranges, and change them for as long as a step leaves its domain."""
     best, variables = _usual_ranges(graph), graph.variables
     least, chance = _share_out_of_domain(graph, best), random.Random(0)
@@ -95,13 +115,11 @@ def _ranges_in_domain(graph: Graph) -> dict[Tensor, ValueRange]:
     return best
 
 
-def _share_out_of_domain(graph: Graph, ranges: Mapping[Tensor, ValueRange]) -> float:
+def _share_out_of_domain(graph: Graph, ranges: Ranges) -> float:
     """Summed over the nodes. Subnormals count for little: cancellation makes some anywhere."""
-    reference, total = Reference(_blocks(graph, ranges, 0, [_SEARCH_LENGTH])), 0.0
+    reference, total = Reference(_blocks(graph, ranges, 0, searching=True)), 0.0
     samples: dict[int, Array] = {}
-    for node in graph.nodes:
-        if not isinstance(node.op, Elementwise):
-            continue
+    for node in (node for node in graph.nodes if isinstance(node.op, Elementwise)):
         indexes = samples.setdefault(node.elements, np.arange(min(node.elements, _SEARCH_LENGTH)))
         magnitudes = np.abs(wide(reference.at(node, indexes).value))
         smallest_normal = 2**-14 if node.dtype is DType.F16 else 2**-126

@@ -37,7 +37,7 @@ class Job:
     refusal: CaseError | None = None
     # What the backend says of itself, and of this job.
     versions: dict[str, str] = field(default_factory=dict)
-    files: list[str] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)  # with their SHA-256
     scratch_bytes: int = 0
     bytes_moved: int | None = None
     advice: str | None = None
@@ -54,6 +54,11 @@ class Job:
     @cached_property
     def plan(self) -> Plan:
         return self.case.plan_on(self.entry)
+
+    @property
+    def working_set_bytes(self) -> int:
+        """Less than the plan where a run reads only a part of an input."""
+        return min(self.plan.size_bytes, self.plan.graph.bytes_moved)
 
     @property
     def settings(self) -> Settings:
@@ -85,4 +90,6 @@ class Result:
     kernel_samples_s: list[float]
     card: CardRound | None
     form: str | None
-    finite: bool  # whether the right results are
+    weakness: Literal["not finite", "wide bound"] | None  # why verifying said little
+    busy_cores: float | None
+    started_processes: bool

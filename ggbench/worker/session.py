@@ -2,29 +2,35 @@
 
 import gc
 import math
+import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
 
+import psutil
+
 from ggbench.backends import system
 from ggbench.backends.devices import Device
 from ggbench.backends.protocol import UnavailableError, one_line
 from ggbench.backends.registry import Entry
+from ggbench.files import content_hash
 from ggbench.ops.declaration import Trial
-from ggbench.ops.tensors import Tensor
+from ggbench.ops.planner import guarded
 from ggbench.records.run import HeadValue, Method
 from ggbench.worker.card import CardWatch
 from ggbench.worker.inputs import input_blocks
 from ggbench.worker.job import CaseError, Job, Result
 from ggbench.worker.timing import Timer, settle
 from ggbench.worker.trial import Limit, run_trial, trials_of_limits
-from ggbench.worker.verify import Verifier, WrongResultError
+from ggbench.worker.verify import FULL_UP_TO_ELEMENTS, Verifier, WrongResultError
 
 Arguments = ParamSpec("Arguments")
 Answer = TypeVar("Answer")
+# On a card the guards add exactly what the driver rounds to, so they come off the VRAM whole.
+_CARD_GRANULE_BYTES = 2 << 20
 
 
 class Session:
@@ -45,18 +51,26 @@ class Session:
             advice = "Free some, or choose a smaller size."
             raise CaseError("too_large", f"memory ran out ({error}). {advice}") from error
         except (Exception, SystemExit) as error:
-            explain = self.backend.explain if hasattr(self, "backend") else one_line
-            raise CaseError("failed", explain(error)) from error
+            if not hasattr(self, "backend"):
+                raise CaseError("failed", one_line(error)) from error
+            refused = self.backend.refuses(error)
+            raise CaseError(
+                "unsupported" if refused else "failed", self.backend.explain(error)
+            ) from error
 
     def load(self, entry: Entry) -> None:
         self.backend = entry.load()
 
-    def describe(self) -> tuple[list[Device], dict[str, str], list[str]]:
+    def describe(self) -> tuple[list[Device], dict[str, str], dict[str, str]]:
         backend = self.backend
-        return backend.devices(), backend.versions(), [str(file) for file in backend.files()]
+        return (
+            backend.devices(),
+            backend.versions(),
+            {str(f): content_hash(f) for f in backend.files()},
+        )
 
-    def limits_to_try(self, job: Job) -> dict[Limit, list[Trial]]:
-        return trials_of_limits(self.backend, job)
+    def limits_to_try(self, job: Job, known: Collection[Limit]) -> dict[Limit, list[Trial]]:
+        return trials_of_limits(self.backend, job, known)
 
     def complete(self, job: Job) -> Job:
         """The job with what the backend says of it."""
@@ -82,30 +96,32 @@ class Session:
         with closing(self.backend.prepare(job.plan, job.on, job.threads)) as program:
             return program.listings()
 
-    def set_up(self, job: Job, method: Method) -> None:
-        plan, device = job.plan, job.on
-        self._plan, self._method = plan, method
+    def set_up(self, job: Job, method: Method, round_number: int = 0) -> None:
+        device, self._method = job.on, method
+        plan, guards = guarded(job.plan, _CARD_GRANULE_BYTES if device.is_card else 0)
         self._samples_s: list[float] = []
         self._kernel_samples_s: list[float] = []
         self._settled = True
         self._watch = CardWatch(device) if device.is_card else None
-        self._program = self.backend.prepare(plan, device, job.threads)
+        program = self._program = self.backend.prepare(plan, device, job.threads)
+        guard_bytes = plan.size_bytes - job.plan.size_bytes if program.follows_plan else 0
+        self._host_guard_bytes = 0 if device.is_card else guard_bytes
         if self._watch:
-            self._watch.take_baseline(self._program)
-        self._blocks = input_blocks(job.graph, method.seed, method.fill)
-        full, tolerances = method.verify == "full", self.backend.tolerances(job.graph, device)
-        self._verifier = Verifier(plan, self._blocks, method.seed, full, tolerances)
+            self._watch.take_baseline(program, guard_bytes)
+        blocks = input_blocks(job.graph, method.seed, method.fill)
+        tolerances, seed = self.backend.tolerances(job.graph, device), [method.seed, round_number]
+        self._verifier = Verifier(plan, guards, blocks, tolerances, seed, 2 * method.samples + 8)
         gc.disable()
+        self._children_s = sum(os.times()[2:4])
         self._resident = system.ResidentPeak()
-        self._program.allocate()
-        self._write(plan.graph.inputs)
-        self._program.tune()
+        program.allocate()
+        self._verifier.load(program)
+        program.tune()
         self._resident.forget()
-        destroyed = plan.overwritten if self._program.follows_plan else plan.graph.inputs
-        restore = partial(self._write, destroyed) if plan.overwritten else None
+        restore = partial(self._verifier.restore, program) if plan.overwritten else None
         # A set twice the cache's size still finds part of itself there.
-        self._flush = device.is_card and plan.size_bytes <= 2 * device.cache_bytes_at_most
-        self._timer = Timer(self._program, restore, self._flush)
+        self._flush = device.is_card and job.working_set_bytes <= 2 * device.cache_bytes_at_most
+        self._timer = Timer(program, self._verifier.challenges, restore, self._flush)
 
     def warm_up(self) -> None:
         self._timer.warm_up()
@@ -127,8 +143,12 @@ class Session:
     def sample(self, others_waiting: bool) -> None:
         if len(self._samples_s) == self._method.samples - 1:
             self._verifier.poison(self._program)  # only now, lest a warm-up's result be verified
-        self._samples_s.append(self._timer.sample())
-        if kernel_s := self._timer.kernel_sample():
+        suspensions = None
+        while suspensions != system.Suspensions.count:
+            suspensions = system.Suspensions.count
+            sample_s, kernel_s = self._timer.sample(), self._timer.kernel_sample()
+        self._samples_s.append(sample_s)
+        if kernel_s:
             self._kernel_samples_s.append(kernel_s)
         if self._watch:
             self._watch.read_condition()
@@ -136,33 +156,37 @@ class Session:
             self._pass_turn()
 
     def finish(self) -> Result:
-        """Verify what the last timed call left."""
+        """Verify what the last timed call left, and the answers to every sample's challenge."""
+        program, method, verifier, timer = self._program, self._method, self._verifier, self._timer
         host_peak_bytes = self._resident.stop()  # before the verifier takes its scratch
+        full_up_to = None if method.verify == "full" else FULL_UP_TO_ELEMENTS
+        verified = verifier.check(program, timer.warm_up, full_up_to)
+        if timer.gains_from_repeats():
+            raise WrongResultError(
+                "it is far quicker when its inputs are the last call's, so it reuses that answer"
+            )
+        head = verifier.head(program, timer.warm_up, method.head) if method.head else None
+        has_children = sum(os.times()[2:4]) > self._children_s or psutil.Process().children()
         return Result(
             samples_s=self._samples_s,
-            calls_per_sample=self._timer.calls_per_sample,
-            host_peak_bytes=host_peak_bytes,
+            calls_per_sample=timer.calls_per_sample,
+            busy_cores=None if self._watch else timer.busy_cores,
+            host_peak_bytes=max(0, host_peak_bytes - self._host_guard_bytes),
             host_peak_source=self._resident.source,
-            verified=self._verifier.check(self._program, self._timer.warm_up),
-            head=self._head() if self._method.head else None,
-            form=self._program.form,
-            finite=self._verifier.all_finite or bool(self._method.fill),
+            started_processes=bool(has_children),
+            verified=verified,
+            head=None if head is None else [_spell(float(value)) for value in head],
+            form=program.form,
+            weakness=None
+            if method.fill and verifier.weakness == "not finite"
+            else verifier.weakness,
             settled=self._settled,
             kernel_samples_s=self._kernel_samples_s,
             card=self._watch.report(self._flush) if self._watch else None,
         )
 
-    def _write(self, tensors: Sequence[Tensor]) -> None:
-        for tensor in tensors:
-            self._program.fill(tensor, self._blocks[tensor])
-
     def _pass_turn(self) -> None:
         self._settled = settle() and self._settled
-
-    def _head(self) -> list[HeadValue]:
-        result = self._plan.graph.results[0]
-        values = self._program.read(result, 0, min(self._method.head, result.elements))
-        return [_spell(float(value)) for value in values]
 
 
 def _spell(value: float) -> HeadValue:

@@ -1,31 +1,45 @@
 """The one loop that times every backend."""
 
 import itertools
+import random
+import statistics
 import time
 from collections.abc import Callable
 
 from ggbench.backends import system
 from ggbench.backends.protocol import Program
+from ggbench.worker.challenges import Challenges
 
 MIN_SAMPLE_S = 0.002  # shorter calls are batched until a sample lasts this long
 SHORT_CALL_S = 0.02  # shorter calls would feel sleeping threads and cold caches
 _MAX_SETTLE_S = 0.5
 _STALLING_FLUSHES = 8
+_REPEAT_TESTS, _REPEAT_PAIRS, _REPEAT_GAIN, _REPEAT_SLACK_S = 4, 5, 1.25, 2e-6
 _CLOCK_RESOLUTION_S = time.get_clock_info("perf_counter").resolution
 
 
 class Timer:
+    """Every sample holds one challenged call. The clock stands still around it."""
+
     def __init__(
         self,
         program: Program,
+        challenges: Challenges,
         restore: Callable[[], None] | None = None,
         flush: bool = False,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         """`restore` rewrites the inputs that a run destroys. `flush` empties a card's L2."""
-        self._program, self._restore, self._clock = program, restore, clock
-        self._flush, self._short = flush, False
-        self.calls_per_sample = 1
+        self._program, self._challenges, self._restore = program, challenges, restore
+        self._flush, self._short, self._clock = flush, False, clock
+        self._chance, self.calls_per_sample = random.Random(), 1
+        self._cpu_clock: Callable[[], float] = time.process_time
+        self._cpu_s = self._wall_s = 0.0
+
+    @property
+    def busy_cores(self) -> float | None:
+        """CPU time over wall time, during the samples."""
+        return self._cpu_s / self._wall_s if self._wall_s else None
 
     def warm_up(self) -> None:
         self._short = self._time(1) < SHORT_CALL_S
@@ -36,12 +50,28 @@ class Timer:
             # The least of two, so that one stall does not end the search early.
             while min(self._time(self.calls_per_sample) for _ in range(2)) < MIN_SAMPLE_S:
                 self.calls_per_sample *= 2
+        self._cpu_clock = system.cpu_clock()  # now that its threads exist
 
     def sample(self) -> float:
         """Seconds per call."""
+        program, calls = self._program, self.calls_per_sample
+        before = self._chance.randrange(calls)
+        self._challenges.draw()
         if self._short:
-            self._time(self.calls_per_sample)
-        return self._time(self.calls_per_sample) / self.calls_per_sample
+            self._time(calls)
+        if self._restore:
+            self._restore()
+        start_s, start_cpu_s = time.perf_counter(), self._cpu_clock()
+        elapsed_s = self._calls(before)
+        self._challenges.pose(program)
+        self._flush_cache()
+        elapsed_s += self._calls(1)
+        self._challenges.note_answer(program)
+        elapsed_s += self._calls(calls - before - 1)
+        if (cpu_s := self._cpu_clock() - start_cpu_s) >= 0:
+            self._cpu_s += cpu_s
+            self._wall_s += time.perf_counter() - start_s
+        return elapsed_s / calls
 
     def kernel_sample(self) -> float | None:
         """Seconds by the card's own events, in a call of its own: events would slow a sample."""
@@ -49,19 +79,51 @@ class Timer:
             return None
         if self._restore:
             self._restore()
+        self._challenges.draw()
+        self._challenges.pose(self._program)
         # The card is still busy with these when the work is queued, which hides launch delay.
         for _ in range(_STALLING_FLUSHES):
             card.flush_cache()
-        return max(card.time_on_card(self._program.run), _CLOCK_RESOLUTION_S)
+        kernel_s = card.time_on_card(self._program.run)
+        self._challenges.note_answer(self._program)
+        return max(kernel_s, _CLOCK_RESOLUTION_S)
+
+    def gains_from_repeats(self) -> bool:
+        """Whether calls are clearly quicker on the last call's inputs, as most in a batch are.
+
+        A kernel that remembers its answer for equal inputs is always right, so only time tells.
+        """
+        if self.calls_per_sample == 1:
+            return False
+        for _ in range(_REPEAT_TESTS):
+            times: dict[bool, list[float]] = {True: [], False: []}
+            for is_new in self._chance.sample([True, False] * _REPEAT_PAIRS, 2 * _REPEAT_PAIRS):
+                self._challenges.draw()
+                (self._challenges.pose if is_new else self._challenges.repeat)(self._program)
+                times[is_new].append(self._calls(1))
+                if is_new:
+                    self._challenges.note_answer(self._program)
+            allowed_s = _REPEAT_GAIN * statistics.median(times[False]) + _REPEAT_SLACK_S
+            if min(times[True]) <= allowed_s:
+                return False
+        return True
 
     def _time(self, calls: int) -> float:
-        run, synchronize, clock = self._program.run, self._program.synchronize, self._clock
         if self._restore:
             self._restore()
+        self._flush_cache()
+        return self._calls(calls)
+
+    def _flush_cache(self) -> None:
         if self._flush and self._program.card:
             self._program.card.flush_cache()
+
+    def _calls(self, count: int) -> float:
+        if not count:
+            return 0.0
+        run, synchronize, clock = self._program.run, self._program.synchronize, self._clock
         synchronize()
-        repeats = itertools.repeat(None, calls)
+        repeats = itertools.repeat(None, count)
         start = clock()
         for _ in repeats:
             run()

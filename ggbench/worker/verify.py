@@ -1,18 +1,19 @@
-"""Checks a program's results against the reference, in bounded memory."""
+"""Checks what a program did against the reference, in bounded memory."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Literal, NoReturn
 
 import numpy as np
 
 from ggbench.backends.protocol import POISONS, Program
-from ggbench.ops.bounds import Expected
+from ggbench.ops.bounds import Expected, wide
 from ggbench.ops.dtypes import Array, bits
 from ggbench.ops.graph import op_of
 from ggbench.ops.planner import Plan
-from ggbench.ops.reference import Reference
-from ggbench.ops.tensors import Tensor
+from ggbench.ops.reference import Patch, Reference, input_values
+from ggbench.ops.tensors import Tensor, coordinates, format_shape
 from ggbench.ops.tolerance import Tolerance
+from ggbench.worker.challenges import Challenges
 
 FULL_UP_TO_ELEMENTS = 16 << 20
 _WINDOW = 1 << 15
@@ -21,6 +22,7 @@ _SEEDED_WINDOWS = 32
 _SUSPECTS = 4096  # of one result
 _SCAN_CHUNK = 1 << 22
 _PROBE_SPACING = 1021  # prime, so that the probes drift through every lane and column
+_GUARD_NAN = 0xFFC1  # each guard has its own, or an overrun could carry one's NaN to another unseen
 
 
 class WrongResultError(Exception):
@@ -28,107 +30,206 @@ class WrongResultError(Exception):
 
 
 class Verifier:
+    """Gives a program its inputs, and judges its results, its inputs and the bytes around them."""
+
     def __init__(
         self,
         plan: Plan,
+        guards: Sequence[Tensor],
         blocks: Mapping[Tensor, Array],
-        seed: int,
-        full: bool,
-        tolerances: Mapping[Tensor, Tolerance] | None = None,
+        tolerances: Mapping[Tensor, Tolerance],
+        seed: Sequence[int],
+        calls: int,
     ) -> None:
-        self._plan, self._blocks, self._seed, self._full = plan, blocks, seed, full
-        self._tolerances, self.all_finite = tolerances, True
+        """`calls` is how many will be challenged."""
+        self._plan, self._blocks, self._tolerances, self._seed = plan, blocks, tolerances, seed
+        self.challenges = Challenges(plan, blocks, seed, calls)
         self._costliness = max(1, plan.graph.reference_reads // _USUAL_READS)
-        self._window = max(1, _WINDOW // self._costliness)
-        self._poisons = {tensor: poison(tensor) for tensor in plan.graph.results}
+        self._poisons = {tensor: _nans(tensor, POISONS[0]) for tensor in plan.graph.results}
+        self._guards = {guard: _nans(guard, _GUARD_NAN + n % 16) for n, guard in enumerate(guards)}
         self._suspects: dict[Tensor, list[int]] = {}  # poison where a NaN is right
+        self.largest_error = 0.0  # absolute up to a magnitude of 1, and relative above
+        self.weakness: Literal["not finite", "wide bound"] | None = None
+
+    def load(self, program: Program) -> None:
+        for tensor in self._plan.graph.inputs:
+            program.fill(tensor, self._blocks[tensor])
+        for guard, nans in self._guards.items() if program.follows_plan else ():
+            program.fill(guard, nans)
+
+    def restore(self, program: Program) -> None:
+        """Write again the inputs that a run in place destroys."""
+        for tensor in self._destroyed(program):
+            program.fill(tensor, self._blocks[tensor])
+        self.challenges.repeat(program)
 
     def poison(self, program: Program) -> None:
-        """In place this spoils an input, so write that afterwards."""
-        for tensor, block in self._poisons.items():
-            program.fill(tensor, block)
+        """In place this spoils an input, so restore that afterwards."""
+        for tensor, nans in self._poisons.items():
+            program.fill(tensor, nans)
 
-    def check(self, program: Program, rerun: Callable[[], object]) -> Literal["full", "sampled"]:
-        """Say how much was compared, or raise WrongResultError."""
-        limit = 0 if self._full else max(1, FULL_UP_TO_ELEMENTS // self._costliness)
-        for _, expected in self.compared(program, rerun, limit):
-            self.all_finite = self.all_finite and bool(np.isfinite(expected.value[:256]).all())
-        sampled = any(0 < limit < tensor.elements for tensor in self._plan.graph.results)
-        return "sampled" if sampled else "full"
+    def check(
+        self,
+        program: Program,
+        rerun: Callable[[], object],
+        full_up_to: int | None,
+        errors: bool = False,
+    ) -> Literal["full", "sampled"]:
+        """Say how much was compared, or raise WrongResultError.
 
-    def compared(
-        self, program: Program, rerun: Callable[[], object], sample_above: int
-    ) -> Iterator[tuple[Array, Expected]]:
-        """Each piece of the results once it has passed. A limit of 0 samples nothing.
-
-        `rerun` restores any input that a run destroys, and runs the program to its end.
+        `rerun` restores the inputs and runs the program to its end. `errors` keeps `largest_error`.
         """
+        self._check_untouched(program, full_up_to)
+        limit = full_up_to and max(1, full_up_to // self._costliness)
         for tensor in self._plan.graph.results:
-            if 0 < sample_above < tensor.elements:
-                pieces = self._samples(program, tensor)
-            else:
-                pieces = self._windows(program, tensor, range(0, tensor.elements, self._window))
-            for indexes, actual in pieces:
-                yield actual, self._compare(tensor, indexes, actual)
+            for indexes, actual in self._pieces(program, tensor, limit, self._costliness):
+                expected = self._compare(tensor, indexes, actual, self.challenges.patches)
+                self._note(tensor, indexes, actual, expected, errors)
         if self._suspects:
             self._clear_suspects(program, rerun)
+        self.check_answers()
+        sampled = limit and any(tensor.elements > limit for tensor in self._plan.graph.results)
+        return "sampled" if sampled else "full"
+
+    def check_answers(self) -> None:
+        for tensor, indexes, actual, patches in self.challenges.answers():
+            try:
+                self._compare(tensor, indexes, actual, patches)
+            except WrongResultError as error:
+                raise WrongResultError(f"in a repeated call with new inputs, {error}") from None
+
+    def head(self, program: Program, rerun: Callable[[], object], count: int) -> Array:
+        """The first results from the inputs as they were asked for."""
+        self.challenges.withdraw(program)
+        rerun()
+        result = self._plan.graph.results[0]
+        values = program.read(result, 0, min(count, result.elements))
+        self._compare(result, np.arange(len(values)), values, [])
+        return values
+
+    def _destroyed(self, program: Program) -> Sequence[Tensor]:
+        """A library that places its own tensors may take any input for a result in place."""
+        plan = self._plan
+        return (
+            plan.graph.inputs if plan.overwritten and not program.follows_plan else plan.overwritten
+        )
+
+    def _check_untouched(self, program: Program, full_up_to: int | None) -> None:
+        for guard, nans in self._guards.items() if program.follows_plan else ():
+            if (bits(program.read(guard, 0, guard.elements)) != bits(nans)[0]).any():
+                raise WrongResultError(f"it wrote beside its output, in {self._around(guard)}")
+        for number, tensor in enumerate(self._plan.graph.inputs):
+            if tensor in self._destroyed(program):
+                continue
+            for offsets, actual in self._pieces(program, tensor, full_up_to):
+                held = input_values(tensor, self._blocks[tensor], self.challenges.patches, offsets)
+                if len(changed := offsets[bits(actual) != bits(held)]):
+                    name = tensor.name or f"{number} ({format_shape(tensor.shape)})"
+                    raise WrongResultError(
+                        f"it changed its input {name} at {_place(tensor, changed[0])}"
+                    )
+
+    def _around(self, guard: Tensor) -> str:
+        offset = self._plan.offset
+        return _call(
+            min(self._plan.graph.nodes, key=lambda n: abs(offset(n) + n.size_bytes - offset(guard)))
+        )
+
+    def _pieces(
+        self, program: Program, tensor: Tensor, limit: int | None, costliness: int = 1
+    ) -> Iterator[tuple[Array, Array]]:
+        """All of the tensor; or above `limit` both ends, seeded windows, any poison, and probes.
+
+        The probes meet every row. In place they are also what finds a stretch left unwritten.
+        """
+        window, sampled = max(1, _WINDOW // costliness), bool(limit and tensor.elements > limit)
+        starts = (
+            self._seeded_starts(tensor, window) if sampled else range(0, tensor.elements, window)
+        )
+        for start in starts:
+            stop = min(start + window, tensor.elements)
+            yield np.arange(start, stop), program.read(tensor, start, stop - start)
+        spacing = min(_PROBE_SPACING, next((n for n in tensor.shape if n > 1), 1))
+        if 2 < spacing < _PROBE_SPACING:
+            spacing -= 1  # lest all lie in one column
+        for start in range(0, tensor.elements if sampled else 0, _SCAN_CHUNK):
+            chunk = program.read(tensor, start, min(_SCAN_CHUNK, tensor.elements - start))
+            chosen = np.arange(-start % spacing, len(chunk), spacing)
+            poison = bits(self._poisons[tensor])[0] if tensor in self._poisons else None
+            if poison and bits(chunk).max() >= poison:  # quicker than a search; only NaNs get here
+                chosen = np.append(np.flatnonzero(bits(chunk) == poison)[:_SUSPECTS], chosen)
+            for first in range(0, len(chosen), window):
+                some = chosen[first : first + window]
+                yield start + some, chunk[some]
+
+    def _seeded_starts(self, tensor: Tensor, window: int) -> list[int]:
+        last = max(0, tensor.elements - window)
+        seeded = np.random.default_rng(self._seed).integers(0, last + 1, _SEEDED_WINDOWS)
+        if tensor.op and tensor.op.verified_by == "row":
+            seeded -= seeded % tensor.shape[0]
+        return [0, last, *seeded.tolist()]
+
+    def _compare(
+        self, tensor: Tensor, indexes: Array, actual: Array, patches: Sequence[Patch]
+    ) -> Expected:
+        expected = Reference(self._blocks, self._tolerances, patches).at(tensor, indexes)
+        if not (accepted := expected.accepts(actual)).all():
+            first = accepted.argmin()
+            poisoned = bits(actual)[first] == bits(self._poisons[tensor])[0]
+            found = "was never written" if poisoned else f"is {float(actual[first]):.9g}"
+            _refuse(tensor, indexes[first], found, float(expected.value[first]))
+        return expected
+
+    def _note(
+        self, tensor: Tensor, indexes: Array, actual: Array, expected: Expected, errors: bool
+    ) -> None:
+        if (poisoned := bits(actual) == bits(self._poisons[tensor])[0]).any():
+            suspects = self._suspects.setdefault(tensor, [])
+            suspects += indexes[poisoned][: _SUSPECTS - len(suspects)].tolist()
+        with np.errstate(invalid="ignore"):
+            some = expected.take(np.arange(min(256, len(indexes))))
+            true, width = wide(some.value), some.ends[-1] - some.ends[0]
+            if not np.isfinite(true).all():
+                self.weakness = "not finite"
+            elif indexes[0] == 0 and (width > 0.1 * np.abs(true)).all():
+                self.weakness = "wide bound"
+            if errors:
+                true = wide(expected.value)
+                sizes = np.abs(wide(actual) - true) / np.maximum(1, np.abs(true))
+                self.largest_error = max(
+                    self.largest_error, float(np.nan_to_num(sizes, posinf=0).max())
+                )
 
     def _clear_suspects(self, program: Program, rerun: Callable[[], object]) -> None:
         """A NaN that the program wrote stays the same under the other poison."""
-        others = {tensor: poison(tensor, POISONS[1]) for tensor in self._suspects}
-        for tensor, block in others.items():
-            program.fill(tensor, block)
+        others = {tensor: _nans(tensor, POISONS[1]) for tensor in self._suspects}
+        for tensor, nans in others.items():
+            program.fill(tensor, nans)
         rerun()
         for tensor, indexes in self._suspects.items():
             for index in indexes:
                 if bits(program.read(tensor, index, 1))[0] == bits(others[tensor])[0]:
-                    raise WrongResultError(
-                        f"element {index:,} was never written; the reference gives nan"
-                    )
-
-    def _windows(
-        self, program: Program, tensor: Tensor, starts: range | list[int]
-    ) -> Iterator[tuple[Array, Array]]:
-        for start in starts:
-            stop = min(start + self._window, tensor.elements)
-            yield np.arange(start, stop), program.read(tensor, start, stop - start)
-
-    def _samples(self, program: Program, tensor: Tensor) -> Iterator[tuple[Array, Array]]:
-        """Both ends, seeded windows, any poison, and probes spread over the whole result.
-
-        In place there is no poison, and the probes are what finds a stretch left unwritten.
-        """
-        last = max(0, tensor.elements - self._window)
-        seeded = np.random.default_rng(self._seed).integers(0, last + 1, _SEEDED_WINDOWS)
-        if op_of(tensor).verified_by == "row":
-            seeded -= seeded % tensor.shape[0]
-        yield from self._windows(program, tensor, [0, last, *seeded.tolist()])
-        poisoned = bits(self._poisons[tensor])[0]
-        for start in range(0, tensor.elements, _SCAN_CHUNK):
-            chunk = program.read(tensor, start, min(_SCAN_CHUNK, tensor.elements - start))
-            chosen = np.arange(-start % _PROBE_SPACING, len(chunk), _PROBE_SPACING)
-            if bits(chunk).max() >= poisoned:  # quicker than a search, and only NaNs get here
-                chosen = np.append(np.flatnonzero(bits(chunk) == poisoned)[:_SUSPECTS], chosen)
-            if len(chosen):
-                yield start + chosen, chunk[chosen]
-
-    def _compare(self, tensor: Tensor, indexes: Array, actual: Array) -> Expected:
-        expected = Reference(self._blocks, self._tolerances).at(tensor, indexes)
-        poisoned = bits(self._poisons[tensor])[0]
-        unwritten, wrong = bits(actual) == poisoned, ~expected.accepts(actual)
-        if unwritten.any():
-            suspects = self._suspects.setdefault(tensor, [])
-            suspects += indexes[unwritten][: _SUSPECTS - len(suspects)].tolist()
-        if wrong.any():
-            first = wrong.argmax()
-            found = "was never written" if unwritten[first] else f"is {float(actual[first]):.9g}"
-            raise WrongResultError(
-                f"element {indexes[first]:,} {found}; "
-                f"the reference gives {float(expected.value[first]):.9g}"
-            )
-        return expected
+                    _refuse(tensor, index, "was never written", np.nan)
 
 
-def poison(tensor: Tensor, pattern: int = POISONS[0]) -> Array:
+def _refuse(tensor: Tensor, index: int, found: str, right: float) -> NoReturn:
+    raise WrongResultError(
+        f"element {index:,} {found}; the reference gives {right:.9g}. "
+        f"It lies at {_place(tensor, index)} of {_call(tensor)}"
+    )
+
+
+def _place(tensor: Tensor, index: int) -> str:
+    return f"({', '.join(str(axis[0]) for axis in coordinates(np.array([index]), tensor.shape))})"
+
+
+def _call(node: Tensor) -> str:
+    operands = (
+        f"{format_shape(s.shape)} {s.dtype}{' view' if s.base else ''}" for s in node.sources
+    )
+    return f"{op_of(node).name}({', '.join(operands)})"
+
+
+def _nans(tensor: Tensor, pattern: int) -> Array:
     size_bytes = min(tensor.elements, 2 * _WINDOW) * tensor.dtype.itemsize
     return np.full(size_bytes // 2, pattern, np.uint16).view(tensor.dtype.numpy)

@@ -1,10 +1,11 @@
 """add, sub, mul and div. The result has a's shape and dtype, and is exact."""
 
+import itertools
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ggbench.ops.declaration import Operand, Trial, shuffled_view
+from ggbench.ops.declaration import Operand, Trial, every_view, shuffled_view
 from ggbench.ops.dtypes import FLOATS, DType
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.formula import operand
@@ -27,6 +28,10 @@ class Binary(Elementwise):
     @classmethod
     def inputs(cls, shape: Shape, dtypes: Sequence[DType], **options: Any) -> list[Tensor]:
         return [tensor(dtypes[0], shape), tensor(dtypes[1], options["b_shape"] or shape)]
+
+    @classmethod
+    def typical(cls, x: Tensor) -> list[Tensor]:
+        return [cls()(x, tensor(x.dtype, x.shape))]
 
     @classmethod
     def trials(cls, chance: random.Random, dtype: DType) -> Iterator[Trial]:
@@ -52,6 +57,13 @@ class Binary(Elementwise):
                 yield Trial(f"b in {other}", op(of(odd, rows), tensor(other, (odd, rows))))
         if cls is Add:
             yield Trial("larger than cache", op(of(8200 + odd, 1100), of(8200 + odd)))
+        whole = 18, 6, 4, 6
+        for about, smaller in (("broadcast", (1, 1, 1, 1)), ("tiling", (9, 3, 2, 2))):
+            tiles = list(itertools.product(*zip(whole, smaller, strict=True)))[1:]
+            outputs = [op(of(*whole), of(*lengths)) for lengths in tiles]
+            yield Trial(f"{about} on every set of axes", outputs, systematic=True)
+        for about, views in every_view(dtype, (9, 4, 3, 2)).items():
+            yield Trial(f"b as {about}", [op(of(*b.shape), b) for b in views], systematic=True)
 
 
 class Add(Binary):

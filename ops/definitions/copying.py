@@ -38,6 +38,10 @@ class Cont(Op):
             return [permute(tensor(dtypes[0], shape), options[_PERMUTE.name])]
 
     @classmethod
+    def typical(cls, x: Tensor) -> list[Tensor]:
+        return [cont(x)]
+
+    @classmethod
     def trials(cls, chance: random.Random, dtype: DType) -> Iterator[Trial]:
         def transposed(*shape: int) -> Tensor:
             return cont(transpose(tensor(dtype, shape)))
@@ -52,6 +56,8 @@ class Cont(Op):
         )
         yield Trial("many small matrices", transposed(1, 2, 70001))
         yield Trial("larger than cache", transposed(3001, chance.randrange(2801, 2999, 2)))
+        sides = [transposed(side, 37 - side) for side in range(1, 37)]
+        yield Trial("every side of a transpose up to 36", sides, systematic=True)
 
 
 def cont(x: Tensor) -> Tensor:

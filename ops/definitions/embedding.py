@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ggbench.ops.reference import Reference
 
 MAX_DIM = 1 << 20  # kernels carry the frequencies as a table
-_BOUND, _BOUND_PER_TIMESTEP = 1e-6, 2.5e-7  # the angle itself is only an f32
+_BOUND, _BOUND_PER_RADIAN = 1e-6, 2.5e-7  # the angle itself is only an f32
 
 
 @dataclass(eq=False)
@@ -87,12 +87,20 @@ class TimestepEmbedding(Op):
         t, padding = wide(timesteps.value), column == 2 * self.half
         with np.errstate(invalid="ignore"):
             value = np.where(column < self.half, np.cos(t * frequency), np.sin(t * frequency))
-            error = _BOUND + _BOUND_PER_TIMESTEP * np.abs(t) * np.maximum(frequency, 1)
+            # An f32 exponential loses precision in proportion to its exponent.
+            exponent = np.abs(np.log(frequency, where=~padding, out=np.zeros(len(t))))
+            error = _BOUND + _BOUND_PER_RADIAN * np.abs(t) * frequency * (1 + exponent)
             error += (timesteps.ends[-1] - timesteps.ends[0]) * frequency
         value[padding] = error[padding] = 0
         return bounded(
             value, value - error, value + error, node.dtype, reference.tolerances.get(node)
         )
+
+    @classmethod
+    def typical(cls, x: Tensor) -> list[Tensor]:
+        """A result of x's shape: the timesteps themselves have no rows."""
+        dim, timesteps, *_ = x.shape
+        return [] if x.base else [cls(dim, 10000)(tensor(x.dtype, [timesteps]))]
 
     @classmethod
     def trials(cls, chance: random.Random, dtype: DType) -> Iterator[Trial]:

@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from ggbench.ops.declaration import Op, Operand, Trial, ValueRange, shuffled_view
+from ggbench.ops.declaration import Op, Operand, Pattern, Trial, shuffled_view
 from ggbench.ops.dtypes import Array, DType
 from ggbench.ops.errors import InputError, blaming, unknown
 from ggbench.ops.options import COUNTS, PAIR, WORDS, Option, Syntax
 from ggbench.ops.tensors import Tensor, coordinates, tensor, whole_numbers
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from ggbench.ops.bounds import Expected
     from ggbench.ops.reference import Reference
 
 FLT_MAX = (2 - 2**-23) * 2**127
 _MAX_EXTENT = 2**31 - 1  # ggml's parameters are C ints
 _TAPS_PER_BATCH = 1 << 15
+_COMPUTED_TAPS_PER_BATCH = 1 << 20  # so that a stack of pools visits each level once
+_MAX_SWEPT_WIDTH = 40  # in conformance cases: each width costs four slow compilations
+_MAX_ROUNDINGS = 32  # allowed in an average whose sum is exact
+_IRRATIONAL_STEPS = 0.6180339887, 0.4142135624, 0.7320508076  # their multiples spread evenly
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,10 @@ class Window:
         first = min(-(-self.padding // self.stride), self.outputs(length))
         return range(first, max(first, (length + self.padding - self.kernel) // self.stride + 1))
 
+    def tile(self, positions: Array) -> tuple[Array, Array]:
+        """Which of side-by-side windows each position lies in, and where in that."""
+        return divmod(positions + self.padding, max(self.kernel, self.stride))
+
     def covered(self, length: int) -> int:
         """How many of the `length` elements lie in some window."""
         end = (self.outputs(length) - 1) * self.stride + self.kernel
@@ -49,9 +61,52 @@ class Window:
         return before(self.padding + length) - before(self.padding)
 
 
-def _telling_values(node: Tensor) -> ValueRange | None:
-    # Mixed signs would average to nearly zero, where a wrong divisor hides.
-    return ValueRange(0.5, 4) if isinstance(node.op, Pool) and node.op.mode == "avg" else None
+def _telling_values(node: Tensor) -> Pattern:
+    op, (x,) = node.op, node.sources
+    assert isinstance(op, Pool)
+    reach = (min(w.kernel, n) for w, n in zip((op.columns, op.rows), x.shape, strict=False))
+    span = 1 + sum((taps - 1) * stride for taps, stride in zip(reach, x.strides, strict=False))
+    return Pattern(partial(_levelled, op, x, op.reads_per_result(node)), span)
+
+
+def _levelled(op: Pool, x: Tensor, taps: int, offsets: Array, chance: np.random.Generator) -> Array:
+    """Each tile of a window's size has its own level and sign, and a slope or one peak within."""
+    import numpy as np
+
+    column, row, third, fourth = (offsets // s % n for s, n in zip(x.strides, x.shape, strict=True))
+    plane = third + x.shape[2] * fourth
+    (across, right), (down, below) = op.columns.tile(column), op.rows.tile(row)
+    tile = across + (x.shape[0] + op.columns.padding) * (
+        down + (x.shape[1] + op.rows.padding) * plane
+    )
+    height, peak_right, peak_below = (tile * step % 1 for step in _IRRATIONAL_STEPS)
+    level = np.where((across // 2 + down // 2 + plane) % 2, 1, -1) * (1 + 2.5 * height)
+    width, depth, noise = op.columns.kernel, op.rows.kernel, chance.random(len(offsets))
+    if op.mode == "max":  # the first tile's peak is its last element
+        peak = (right == width - 1 - (peak_right * width) // 1) & (
+            below == depth - 1 - (peak_below * depth) // 1
+        )
+        in_a_gap = (right >= width) | (below >= depth)
+        peaked: Array = level + np.select([in_a_gap, peak], [0.5, 0], -0.125 - 0.375 * noise)
+        return peaked
+    slope = np.minimum(right / width, 1) + np.minimum(below / depth, 1)
+    values: Array = level * (0.4 + 0.2 * slope + 0.3 * noise)
+    if taps < _MAX_ROUNDINGS:
+        return values
+    # So few steps that a window's sum is exact in f32. Past one step, most values are zero.
+    steps = min(2**23 / taps, 2**8 if x.dtype.itemsize == 2 else 2**23)
+    grid = 4 / 2 ** max(0, math.floor(math.log2(steps)))
+    exact: Array = grid * np.floor(values / grid * min(steps, 1) + chance.random(len(offsets)))
+    return exact
+
+
+def _finest_step(values: Array) -> Array:
+    """The value of each f64's lowest set bit, and infinity for zero."""
+    import numpy as np
+
+    fraction, exponent = np.frexp(values)
+    digits = np.ldexp(fraction, 53).astype(np.int64)
+    return np.where(digits, np.ldexp(digits & -digits, exponent - 53), np.inf)
 
 
 def _parameters(syntax: Syntax[Any], kernel: str) -> tuple[Option[Any], ...]:
@@ -111,7 +166,10 @@ class Pool(Op):
         return node.size_bytes + read * source.dtype.itemsize
 
     def reference(self, node: Tensor, indexes: Array, reference: Reference) -> Expected:
-        """An average of n elements is within (n + 1) roundings of their mean magnitude."""
+        """An average of n elements is within n + 1 roundings of their mean magnitude.
+
+        If their sum is exact in any order, that is at most `_MAX_ROUNDINGS`.
+        """
         import numpy as np
 
         from ggbench.ops.bounds import bounded, wide
@@ -119,6 +177,10 @@ class Pool(Op):
         combine = np.maximum if self.mode == "max" else np.add
         totals = np.full((1, len(indexes)), self.start)  # the value, then any interval
         magnitude, count = np.zeros((2, len(indexes)))
+        step, long_sum = (
+            np.full(len(indexes), np.inf),
+            self.reads_per_result(node) >= _MAX_ROUNDINGS,
+        )
         with np.errstate(all="ignore"):
             for inside, found in self._taps(node, indexes, reference):
                 parts = [wide(found.value), *(found.interval or ())]
@@ -127,9 +189,14 @@ class Pool(Op):
                 if self.mode == "avg":
                     magnitude += np.abs(taps).max(axis=0).sum(axis=0)
                     count += inside.sum(axis=0)
+                if self.mode == "avg" and long_sum:
+                    finest = 0 if found.interval else _finest_step(taps[0]).min(axis=0)
+                    step = np.minimum(step, finest)
             value, low, high = np.broadcast_to(totals, (3, len(indexes)))
             if self.mode == "avg":
-                error = np.where(np.isfinite(magnitude), (count + 1) * 2**-24 * magnitude, 0)
+                exact = magnitude <= 2**24 * step
+                roundings = np.where(exact, np.minimum(count + 1, _MAX_ROUNDINGS), count + 1)
+                error = np.where(np.isfinite(magnitude), roundings * 2**-24 * magnitude, 0)
                 area = self.columns.kernel * self.rows.kernel
                 divisor, subnormal = np.maximum(count, 1) if self.is_1d else area, 2**-150
                 value = value / divisor
@@ -152,7 +219,8 @@ class Pool(Op):
             min(self.columns.kernel, source.shape[0]),
             min(self.rows.kernel, source.shape[1]),
         )
-        batch = max(1, _TAPS_PER_BATCH // len(indexes))
+        most = _COMPUTED_TAPS_PER_BATCH if source.storage.op else _TAPS_PER_BATCH
+        batch = max(1, most // len(indexes))
         for first in range(0, across * down, batch):
             taps = np.arange(first, min(first + batch, across * down))[:, None]
             inside, offsets = np.ones((len(taps), 1), bool), plane
@@ -162,7 +230,20 @@ class Pool(Op):
                 position = np.maximum(start, 0) + tap
                 inside = inside & (position < np.minimum(start + window.kernel, source.shape[axis]))
                 offsets = offsets + position * source.strides[axis]
-            yield inside, reference.apart().stored(source.storage, (offsets * inside).ravel())
+            if first and source.storage.op:
+                reference.forget()
+            # A tap in the padding reads a neighbour, which is wanted anyway.
+            wanted = np.where(inside, offsets, offsets.flat[inside.argmax()] * inside.any())
+            yield inside, reference.stored(source.storage, wanted.ravel(), repeating=True)
+
+    @classmethod
+    def typical(cls, x: Tensor) -> list[Tensor]:
+        """Both ways to fill a vector: with neighbouring windows, and with one window's row."""
+        width, rows = x.shape[0], Window(min(2, x.shape[1]))
+        if _MAX_SWEPT_WIDTH < width < 256:
+            return []
+        windows = [Window(min(2, width))] + ([] if x.base else [Window(width, width)])
+        return [cls.over(mode, w, rows)(x) for mode in ("avg", "max") for w in windows]
 
     @classmethod
     def trials(cls, chance: random.Random, dtype: DType) -> Iterator[Trial]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ggbench.ops.declaration import Op, Operand, Trial, ValueRange
 from ggbench.ops.dtypes import Array, DType
-from ggbench.ops.errors import InputError, blaming
+from ggbench.ops.errors import InputError
 from ggbench.ops.options import COUNTS, Option
 from ggbench.ops.tensors import Params, Shape, Tensor, format_shape, tensor, transpose
 
@@ -65,8 +65,13 @@ class GetRows(Op):
 
     @classmethod
     def inputs(cls, shape: Shape, dtypes: Sequence[DType], **options: Any) -> list[Tensor]:
-        with blaming(_ROWS.name):
-            return [tensor(dtypes[0], shape), tensor(DType.I32, [options[_ROWS.name]])]
+        if (rows := options[_ROWS.name]) < 1:
+            raise InputError(f"--rows must be 1 or more, not {rows}.", _ROWS.name)
+        return [tensor(dtypes[0], shape), tensor(DType.I32, [rows])]
+
+    @classmethod
+    def typical(cls, x: Tensor) -> list[Tensor]:
+        return [get_rows(x, tensor(DType.I32, [x.shape[1]]))] if x.shape[2:] == (1, 1) else []
 
     @classmethod
     def trials(cls, chance: random.Random, dtype: DType) -> Iterator[Trial]:

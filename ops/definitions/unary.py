@@ -33,6 +33,10 @@ class Unary(Elementwise):
         return build
 
     @classmethod
+    def typical(cls, x: Tensor) -> list[Tensor]:
+        return [cls()(x)]
+
+    @classmethod
     def trials(cls, chance: random.Random, dtype: DType) -> Iterator[Trial]:
         op, odd = cls(), chance.randrange(33, 999, 2)
         yield Trial("odd length", op(tensor(dtype, (odd,))))

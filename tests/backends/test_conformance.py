@@ -41,7 +41,9 @@ def test_our_cpu_kernels_on_their_other_paths(op):
 @pytest.mark.parametrize("op", CHECKED)
 @pytest.mark.parametrize("name", ["numpy", pytest.param("torch", marks=needs("torch"))])
 def test_peers(op, name):
-    skipped = conform(registry.BACKENDS[name].load(), op, fuses=False, small_only=True)
+    skipped = conform(
+        registry.BACKENDS[name].load(), op, fuses=False, small_only=True, compiles=False
+    )
     assert [(t.number, t.dtype) for t in skipped] == expected_unsupported(name, op)
 
 
@@ -54,5 +56,7 @@ def test_on_a_card(op, name, card):
     cards = [device for device in backend.devices() if device.is_card]
     if not cards:
         pytest.skip(f"this {name} is built without CUDA")
-    skipped = conform(backend, op, entry.fuses, device=cards[0], small_only=name != "cuda")
+    skipped = conform(
+        backend, op, entry.fuses, device=cards[0], small_only=name != "cuda", compiles=False
+    )
     assert [(t.number, t.dtype) for t in skipped if t.is_small] == expected_unsupported(name, op)

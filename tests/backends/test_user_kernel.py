@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from ggbench.backends.protocol import POISONS
-from tests.helpers import QUICK, ROOT
+from tests.helpers import QUICK, ROOT, strict_json
 
 
 def race(cli, source, line="add --size 1K"):
@@ -81,3 +81,96 @@ def test_poison_does_not_pass_for_an_expected_nan(cli):
     source = "def kernel(out, a, b): out[..., :7] = out[..., 8:] = float('nan')"
     theirs = race(cli, source, "div --size 1K --fill 0").json["cases"][1]
     assert "element 7 was never written" in theirs["reason"]
+
+
+def pooled(result):
+    return f"def kernel(out, x): out[...] = {result}"
+
+
+WHOLE = "pool2d --shape 512x512x16 --kernel 512x512"
+MEAN = ".mean((2, 3), 'f8', keepdims=True)"
+REMEMBERS = """
+import numpy as np
+last = []
+def kernel(out, x):
+    if not (last and np.array_equal(last[0], x)):
+        last[:] = x.copy(), np.tanh(x.astype('f8'))
+    out[...] = last[1]
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "source", "reason"),
+    [
+        ("pool2d --shape 4096x4096 --kernel 4096x4096", pooled("0"), "is 0"),
+        (WHOLE, pooled(f"x{MEAN}"), None),
+        (WHOLE, pooled(f"x[:, :, :256]{MEAN}"), "reference gives"),
+        (WHOLE, pooled(f"x[:, :, :-1]{MEAN}"), "reference gives"),
+        (f"{WHOLE} --mode max", pooled("x[:, :, :-1].max((2, 3), keepdims=True)"), "reference"),
+        ("pool2d --shape 224x224x64 --kernel 224x224 --mode max --dtype f16", pooled("4"), "is 4"),
+        (
+            "pool1d --size 1M --kernel 32 --mode max",
+            pooled("x.reshape(-1, 32).max(1, initial=0)"),
+            "is 0",
+        ),
+        (
+            "relu --size 64K",
+            "def kernel(out, x): x[x < 0] = 0; out[...] = x",
+            "changed its input",
+        ),
+        (
+            "add --size 1M",
+            "import ctypes\ndef kernel(out, a, b):\n"
+            "  out[...] = a + b; ctypes.memset(out.ctypes.data + out.nbytes, 0, 32)",
+            "wrote beside its output",
+        ),
+        *(
+            (
+                f"add --size {size}",
+                "def kernel(out, a, b):\n  if out.flat[0] != a.flat[0] + b.flat[0]: out[:] = a + b",
+                "the reference gives",
+            )
+            for size in ("1M", "20M")
+        ),
+        ("tanh --size 16K", REMEMBERS, "reuses that answer"),
+    ],
+)
+def test_no_shortcut_gets_a_time(cli, line, source, reason):
+    ours, theirs = race(cli, source, line).json["cases"]
+    assert (ours["status"], theirs["status"]) == ("ok", "wrong" if reason else "ok")
+    assert (reason or "") in (theirs["reason"] or "")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = a.astype('f4') * b + c; t = t * 0.7; out[...] = t / (1 + np.exp(-t))",
+        "t = ((a * b + c) * a.dtype.type(0.7)).astype('f4'); out[...] = t / (1 + np.exp(-t))",
+    ],
+    ids=["kept wide", "rounded"],
+)
+def test_a_chain_may_keep_its_steps_wide_or_round_them(cli, body):
+    source = f"import numpy as np\ndef kernel(out, a, b, c): {body}"
+    line = "expr 'silu((a*b+c)*0.7)' --size 64K --dtype f16"
+    assert [case["reason"] for case in race(cli, source, line).json["cases"]] == [None, None]
+    nudged = race(cli, f"{source}; out *= 1.01", line).json["cases"][1]
+    assert nudged["status"] == "wrong"
+
+
+def test_check_takes_a_kernel_file_which_may_decline_cases(cli):
+    example = f"--kernel-file=mine={ROOT / 'examples/kernel_cpu.py'}"
+    cases = cli("check --op add --dtype f16 --json", example).json["cases"]
+    statuses = {case["about"]: case["status"] for case in cases}
+    assert (statuses["every row length"], statuses["row"]) == ("passed", "unsupported")
+    assert {(c["build"], c["command"]) for c in cases} == {("mine", None)}
+    assert "--op add" in cli("check", example).message
+
+
+def test_a_failure_of_check_shows_the_shapes_and_the_place(cli):
+    Path("mine.py").write_text(
+        "def kernel(out, x):\n  out[...] = -x\n  if x.size == 23: out[..., 22] = 9"
+    )
+    result = cli("check --op neg --dtype f32 --kernel-file mine=mine.py -o out.json")
+    assert "It lies at (22, 0, 0, 0) of neg(23 f32)" in result.message
+    (fault,) = (c for c in strict_json(Path("out.json").read_text())["cases"] if c["command"])
+    assert (result.code, cli(fault["command"].removeprefix("ggbench")).code) == (1, 1)

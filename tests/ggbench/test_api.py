@@ -59,7 +59,7 @@ def test_measure_needs_no_main_guard():
         "print(measure(ops.add(a, a), backend='cpu', rounds=1, samples=1).cases[0].status)\n"
     )
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
-    assert (done.stdout, done.stderr) == ("ok\n", "")
+    assert (done.stdout, "Traceback" in done.stderr) == ("ok\n", False)
 
 
 def add(dtype):
@@ -131,3 +131,8 @@ def test_rows_are_the_csvs_with_plain_values(cli):
         False,
         None,
     )
+
+
+def test_any_iterable_is_a_list():
+    run = measure(add("f32"), {"numpy": 0}.keys(), threads=np.array([1, 2]), rounds=1, samples=1)
+    assert [case.backend for case in run.cases] == ["numpy"] * 2

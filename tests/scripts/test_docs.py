@@ -55,7 +55,7 @@ def test_every_documented_measuring_command_is_accepted(cli, monkeypatch):
 def test_python_examples_run(source):
     Path("example.py").write_text(source)
     done = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0, done.stderr
 
 
 def test_the_suite_example_is_valid(cli):

@@ -50,6 +50,7 @@ class SanitizedBackend(Backend):
     """Runs the given graphs under the address and alignment sanitizers, from one build."""
 
     title, lowerings = "cuda", LOWERINGS
+    rounds_every_step = True
 
     def __init__(self, graphs):
         kernels = {k.text: k for graph in graphs for k in generate(graph)}.values()

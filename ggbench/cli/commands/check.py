@@ -1,15 +1,18 @@
 from dataclasses import replace
 
-import typer
-
-from ggbench.cases.options import GGML_LIB, SEED, axis_options, count
+from ggbench.cases.options import GGML_LIB, KERNEL_FILE, SEED, axis_options, count
 from ggbench.cli.options import OutputOptions, taking
 from ggbench.ops.catalog import CHECKED, trials
 from ggbench.ops.dtypes import DType
 from ggbench.ops.errors import InputError, unknown
 from ggbench.ops.options import WORDS, Option, listed
 
-EXAMPLES = "", "--backend torch --op pool1d,pool2d", "--ggml-lib new=build"
+EXAMPLES = (
+    "",
+    "--backend torch --op pool1d,pool2d",
+    "--ggml-lib new=build",
+    "--op add --kernel-file mine=add.py",
+)
 _OP = Option("op", WORDS, "Only these ops; expr is chains.")
 _DTYPE = Option("dtype", listed(lambda _, name: DType.parse(name)), "Only these dtypes.")
 _CASE = count("case", 1, 10**6, "Only this case of each op and dtype.")
@@ -23,6 +26,7 @@ _BACKEND, *_PLACE = axis_options("place", None)
             replace(_BACKEND, help="[default: cpu, and cuda where it works]"),
             *_PLACE,
             GGML_LIB,
+            replace(KERNEL_FILE, help="Your own kernel(out, *inputs) for the one --op."),
         ],
     }
 )
@@ -31,7 +35,7 @@ def command(output: OutputOptions, **given: object) -> None:
     from ggbench.cli.output import Destination
     from ggbench.cli.progress import ProgressListener
     from ggbench.measuring.conformance import check, targets
-    from ggbench.reports.checks import CheckReport
+    from ggbench.reports.checks import CheckReport, fault_sentence
 
     seed, names, number = (
         SEED.value(given) or 0,
@@ -40,6 +44,8 @@ def command(output: OutputOptions, **given: object) -> None:
     )
     for name in names.keys() - CHECKED:
         raise unknown("op", name, CHECKED)
+    if given[KERNEL_FILE.name] and (len(names) != 1 or "expr" in names):
+        raise InputError("a kernel file computes one op. Name it, as in --op add.")
     found = trials(seed, names or CHECKED, _DTYPE.values(given) or tuple(DType))
     if not (chosen := [trial for trial in found if number in (None, trial.number)]):
         raise InputError("no case matches these filters. Leave out --case or --dtype.")
@@ -48,7 +54,9 @@ def command(output: OutputOptions, **given: object) -> None:
     with listener.showing():
         outcomes = check(chosen, seed, jobs, listener)
     destination.send(CheckReport(seed, outcomes))
-    if any(outcome.command for outcome in outcomes):
-        raise typer.Exit(1)
+    if faults := [outcome for outcome in outcomes if outcome.command]:
+        destination.fail([*map(fault_sentence, faults)])
     if all(outcome.status == "unsupported" for outcome in outcomes):
-        raise InputError("every case is unsupported, so nothing was checked. Widen the filters.")
+        raise InputError(
+            "every case is unsupported, so nothing was checked. Try another --backend or --op."
+        )

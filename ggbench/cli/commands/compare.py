@@ -1,7 +1,5 @@
 from dataclasses import astuple
 
-import typer
-
 from ggbench.cli import terminal
 from ggbench.cli.options import (
     RESULTS,
@@ -18,6 +16,7 @@ from ggbench.records.archive import DRIFT, LATEST, Archive
 from ggbench.records.gate import Finding, Gate
 from ggbench.records.settings import BASELINE
 from ggbench.reports.comparison import ComparisonReport
+from ggbench.reports.sentences import gate_sentences
 
 EXAMPLES = "", "old new --fail-if-slower 5%"
 
@@ -33,7 +32,8 @@ def command(
 ) -> None:
     """The first run is the baseline. With none named, the two latest are compared. One run alone
     is compared within itself."""
-    destination, gate = Destination.choose(output, plot=plot), Gate.parse(*astuple(gate_options))
+    destination = Destination.choose(output, plot=plot, results_dir=results_dir, runs=runs or [])
+    gate = Gate.parse(*astuple(gate_options))
     matching, result = Archive(results_dir, terminal.warn).match(runs or [], given), None
     if gate:
         first, *others = matching.runs
@@ -46,6 +46,6 @@ def command(
         known = [Finding("missing", index) for index in matching.unreached]
         known += [Finding("broken", index) for index in matching.newly_broken]
         result = gate.judge(matching.cases, matching.pairs, matching.comparisons, known)
-    destination.send(ComparisonReport(matching, result))
+    destination.send(report := ComparisonReport(matching, result))
     if result and not result.passed:
-        raise typer.Exit(1)
+        destination.fail(gate_sentences(report.rows, result))

@@ -26,5 +26,6 @@ def command(
     results_dir: ResultsDir = RESULTS,
 ) -> None:
     """By default the latest, as CSV."""
-    destination, saved = Destination.choose(output, "csv"), Archive(results_dir, terminal.warn)
+    destination = Destination.choose(output, "csv", results_dir=results_dir, runs=runs or [])
+    saved = Archive(results_dir, terminal.warn)
     destination.send(ExportReport(saved.chosen(runs or [], everything), samples))

@@ -35,7 +35,8 @@ def command(
     results_dir: ResultsDir = RESULTS,
     **given: object,
 ) -> None:
-    destination, saved = Destination.choose(output), Archive(results_dir, terminal.warn)
+    destination = Destination.choose(output, results_dir=results_dir)
+    saved = Archive(results_dir, terminal.warn)
     wanted, limit = {field.name: field.values(given) for field in _FIELDS}, _LIMIT.value(given)
     try:
         first_day = date.fromisoformat(since) if since else date.min

@@ -33,6 +33,7 @@ def command(
         raise InputError(f"the report is a web page, so {output} should end in .html.")
     require_writable(output)
     saved = Archive(results_dir, terminal.warn)
+    saved.protect(output, runs or [])
     chosen, comparison = saved.chosen(runs or [], everything), None
     if len(chosen) > 1:
         with contextlib.suppress(InputError):  # runs of different work still make a page

@@ -25,5 +25,5 @@ def command(
     plot: Plot = None,
     results_dir: ResultsDir = RESULTS,
 ) -> None:
-    destination = Destination.choose(output, plot=plot)
+    destination = Destination.choose(output, plot=plot, results_dir=results_dir, runs=[run])
     destination.send(RunReport(Archive(results_dir, terminal.warn).find(run), with_footer=True))

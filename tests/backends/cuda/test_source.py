@@ -14,7 +14,16 @@ from ggbench.backends.cuda.kernels import generate
 from ggbench.ops.catalog import trials
 from ggbench.ops.fusion import fuse
 from ggbench.ops.graph import Graph
-from tests.helpers import DTYPES, assert_same_bits, conform, every_value, job_of, needs, ops_of
+from tests.helpers import (
+    DTYPES,
+    assert_same_bits,
+    chosen_trials,
+    conform,
+    every_value,
+    job_of,
+    needs,
+    ops_of,
+)
 from tests.standin.emulator import HostModule, SanitizedBackend
 from tests.standin.toolchain import needs_compiler, needs_sanitizers
 
@@ -29,7 +38,11 @@ def ptx(outputs, architecture="86"):
 @needs("cupy")
 @pytest.mark.parametrize("architecture", ["75", "86", "90"])
 def test_every_kernel_family_compiles_and_keeps_subnormals(architecture):
-    cases = [case for case in trials(0, ops_of("cuda")) if case.dtype == "f16" or case.number <= 2]
+    cases = [
+        case
+        for case in trials(0, ops_of("cuda"))
+        if not case.systematic and (case.dtype == "f16" or case.number <= 2)
+    ]
     graphs = [job_of(case.outputs, fusion=case.fusion).plan.graph for case in cases]
     kernels = [k for n, graph in enumerate(graphs) for k in generate(graph, f"g{n}_")]
     text = compile_to_ptx(source.module_text(kernels), architecture)
@@ -71,7 +84,7 @@ def test_a_product_and_a_sum_round_separately():
 @needs_sanitizers
 @pytest.mark.parametrize("op", ops_of("cuda"))
 def test_conformance_under_the_sanitizers(op):
-    cases = (trial for trial in trials(0, [op]) if trial.is_small)
+    cases = chosen_trials(op, small_only=True)
     backend = SanitizedBackend(
         [job_of(case.outputs, fusion=case.fusion).plan.graph for case in cases]
     )

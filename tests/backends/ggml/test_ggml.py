@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ggbench import compute, ops
+from ggbench import compute, measure, ops
 from ggbench.backends.ggml.library import SIGNATURES, InitParams
 from ggbench.backends.ggml.locate import default_library, find_library
 from ggbench.backends.ggml.lowerings import LOWERINGS
@@ -172,3 +172,11 @@ def test_get_rows_from_python_and_an_id_out_of_range():
     ):
         with pytest.raises(ValueError, match=cause):
             compute(out, {table: values, ids: [0, 0, 0, bad]})
+
+
+def test_a_few_rows_of_a_large_table_are_marked_as_cached_and_shared_ids_fit_each_table():
+    ids = ops.tensor("i32", (4,))
+    outputs = [ops.get_rows(ops.tensor("f32", (1024, rows)), ids) for rows in (6, 100_000)]
+    run = measure(outputs, "ggml", ceiling=True, rounds=1, samples=1)
+    assert (run.cases[0].status, run.cases[0].fits_in_cache) == ("ok", True)
+    assert run.ceilings[0].planned_bytes < 1 << 20

@@ -84,3 +84,10 @@ def test_a_mistake_names_the_entry_and_key(cli, old, new, message):
     result = cli("suite suite.toml")
     assert (result.code, result.out, Path("results").exists()) == (2, "", False)
     assert message in result.message
+
+
+def test_a_list_within_a_list_is_one_shape():
+    assert read(SUITE.replace("[64, 4]", '[["1K", 4], [128, 2]]'))[:4:2] == [
+        ("mul", "f32", 1024),
+        ("mul", "f32", 128),
+    ]

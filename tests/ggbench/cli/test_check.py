@@ -4,8 +4,8 @@ import pytest
 def test_the_matrix_counts_each_op_and_dtype(cli):
     result = cli("check --op neg,pool1d --dtype f16 --backend numpy")
     assert result.code == 0
-    assert "op f16 largest error neg 4/0/0 0 pool1d 0/21/0 -" in result.text
-    assert "21 unsupported: NumPy has no pool1d" in result.text
+    assert "op f16 largest error neg 9/0/0 0 pool1d 0/26/0 -" in result.text
+    assert "26 unsupported: NumPy has no pool1d" in result.text
 
 
 @pytest.mark.parametrize(
@@ -19,16 +19,16 @@ def test_the_matrix_counts_each_op_and_dtype(cli):
 def test_a_failure_comes_with_a_command_that_repeats_it(cli, backend, status, reason):
     result = cli(f"check --op neg --dtype f16 --seed 3 --backend {backend} --json")
     first = result.json["cases"][0]
-    assert (result.code, first["status"], len(result.json["cases"])) == (1, status, 4)
+    assert (result.code, first["status"], len(result.json["cases"])) == (1, status, 9)
     assert reason in first["reason"]
     assert cli(first["command"].removeprefix("ggbench") + " --json").json["cases"] == [first]
 
 
 def test_a_crash_fails_that_case_only(cli):
     cases = cli("check --op neg --dtype f32 --backend abortswhenlarge --json").json["cases"]
-    assert [case["status"] for case in cases] == ["passed"] * 3 + ["failed"]
+    assert [case["status"] for case in cases[:4]] == ["passed"] * 3 + ["failed"]
     cases = cli("check --op neg,abs --dtype f32 --backend abortswhenlarge --json").json["cases"]
-    assert cases[4]["status"] == "passed"
+    assert cases[9]["status"] == "passed"
 
 
 @pytest.mark.parametrize(

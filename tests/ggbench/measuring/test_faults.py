@@ -90,7 +90,7 @@ def test_a_full_disk_does_not_cost_the_table(cli, monkeypatch):
 
     monkeypatch.setattr(store, "write_atomically", full)
     result = cli(f"add --size 1K --backend numpy {QUICK}")
-    assert "numpy" in result.out
+    assert (result.code, "numpy" in result.out) == (1, True)
     assert "not saved: No space" in result.message
     assert "Saved as" not in result.message
 

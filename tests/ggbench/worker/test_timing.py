@@ -21,12 +21,23 @@ class Simulated:
     def synchronize(self):
         self.now, self.queued_s = self.now + self.queued_s, 0.0
 
+    def draw(self):
+        self.now += 7.0
+
+    def pose(self, program):
+        self.events.append("pose")
+        self.queued_s += 3.0
+
+    def note_answer(self, program):
+        self.events.append("note")
+        self.now += 3.0
+
     def restore(self):
         self.events.append("restore")
         self.queued_s += 5.0
 
     def timer(self, restore=None):
-        timer = Timer(self, restore, clock=lambda: self.now)
+        timer = Timer(self, self, restore, clock=lambda: self.now)
         timer.warm_up()
         timer.choose_batch()
         self.events.clear()
@@ -36,7 +47,7 @@ class Simulated:
 def test_work_that_finishes_later_is_waited_for():
     program = Simulated(0.05)
     assert program.timer().sample() == pytest.approx(0.05)
-    assert program.events == ["run"]
+    assert program.events == ["pose", "run", "note"]
 
 
 def test_short_calls_are_batched_after_an_untimed_opening():
@@ -44,13 +55,24 @@ def test_short_calls_are_batched_after_an_untimed_opening():
     timer = program.timer()
     assert timer.sample() == pytest.approx(1e-5)
     assert MIN_SAMPLE_S <= timer.calls_per_sample * 1e-5 < 2 * MIN_SAMPLE_S
-    assert len(program.events) == 2 * timer.calls_per_sample
+    assert program.events.count("run") == 2 * timer.calls_per_sample
+
+
+def test_any_call_of_a_batch_may_be_the_challenged_one():
+    program, places = Simulated(MIN_SAMPLE_S / 3), set()
+    timer = program.timer()
+    for _ in range(200):
+        program.events.clear()
+        timer.sample()
+        places.add(place := program.events.index("pose"))
+        assert program.events[place:][:3] == ["pose", "run", "note"]
+    assert places == {4, 5, 6, 7}
 
 
 def test_in_place_is_never_batched_and_is_restored_outside_the_timing():
     program = Simulated(1e-5)
     assert program.timer(program.restore).sample() == pytest.approx(1e-5)
-    assert program.events == ["restore", "run"] * 2
+    assert program.events == ["restore", "run", "restore", "pose", "run", "note"]
 
 
 def test_the_turn_waits_for_spinning_threads(monkeypatch):

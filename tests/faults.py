@@ -1,0 +1,319 @@
+"""A catalogue of planted faults, and a backend that is right but for one of them.
+
+A fault is one call of a kernel. It applies to every op unless it says otherwise, so a new op
+meets the whole catalogue.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ggbench.backends.host import HostProgram
+from ggbench.backends.lowering import Lowering
+from ggbench.backends.peers.numpy_peer import NumpyBackend
+from ggbench.ops.declaration import OPS, Op
+from ggbench.ops.definitions.binary import Binary
+from ggbench.ops.definitions.pooling import Pool
+from ggbench.ops.dtypes import DType, bits
+from ggbench.ops.elementwise import Elementwise
+from ggbench.ops.reference import Reference
+from ggbench.ops.tensors import contiguous_strides
+
+FAULTS = {}
+NEVER_NEGATIVE = "abs", "sqr", "sqrt", "exp", "relu", "sigmoid"
+EXACT_ROUNDING = "add", "sub", "mul", "div", "sqr", "sqrt"
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    call: object
+    applies: object  # to an op's class and a dtype
+    whole_row: bool  # whether it spoils a whole row of any ordinary case, as measuring must see
+
+
+def fault(kind, applies=lambda op, dtype: True, whole_row=True):
+    def register(call):
+        FAULTS[call.__name__] = Fault(kind, call, applies, whole_row)
+
+    return register
+
+
+def of(family):
+    return lambda op, dtype: issubclass(op, family)
+
+
+def applicable(name):
+    op = OPS[name]
+    return [
+        (f, d) for f, one in FAULTS.items() for d in op.operands[0].dtypes if one.applies(op, d)
+    ]
+
+
+class Call:
+    """One node's memory, and its right result."""
+
+    def __init__(self, program, node):
+        self.program, self.node, self.threads, self.memory = program, node, program.threads, {}
+        self.out = program.read(node, 0, node.elements)
+        self.rows = self.out.reshape(-1, node.shape[0])
+        self.inputs = [program.read(s.storage, 0, s.elements) for s in node.sources]
+
+    def right(self, node=None, inputs=None):
+        node = node or self.node
+        blocks = dict(
+            zip((s.storage for s in self.node.sources), inputs or self.inputs, strict=True)
+        )
+        return Reference(blocks).at(node, np.arange(node.elements)).value
+
+    def write(self, values, but=None):
+        before = self.out.copy()
+        self.out[:] = values if values.dtype == self.out.dtype else self.node.dtype.encoded(values)
+        if but is not None:
+            self.rows[but] = before.reshape(self.rows.shape)[but]
+
+    def wide(self):
+        return DType.decoded(self.right())
+
+    def beside(self, tensor, start, count):
+        itemsize = tensor.dtype.itemsize
+        first = self.program.plan.offset(tensor) + start * itemsize
+        return self.program.buffer[first:][: count * itemsize].view(tensor.dtype.numpy)
+
+
+class PlantedProgram(HostProgram):
+    def allocate(self):
+        super().allocate()
+        calls = [Call(self, node) for node in self.plan.graph.nodes]
+
+        @np.errstate(all="ignore")
+        def run():
+            for call in calls:
+                self.fault(call)
+
+        self.run = run
+
+
+class Planted(NumpyBackend):
+    lowerings = {Op: Lowering(None)}  # noqa: RUF012
+
+    def __init__(self, name=None):
+        self.fault = FAULTS[name].call if name else lambda call: call.write(call.right())
+
+    def prepare(self, plan, device, threads):
+        program = PlantedProgram(plan, threads)
+        program.fault = self.fault
+        return program
+
+
+@fault("tails", whole_row=False)
+def skips_one_element_of_rows_7_modulo_8(call):
+    length = call.node.shape[0]
+    call.write(call.right(), but=np.s_[:, -1] if length > 8 and length % 8 == 7 else None)
+
+
+@fault("tails", whole_row=False)
+def zeroes_a_tail_of_one_past_two_vectors(call):
+    call.write(call.right())
+    if call.node.shape[0] == 33:
+        call.rows[:, -1] = np.where(call.rows[:, -1] == 0, 1, 0)
+
+
+@fault("tails")
+def skips_the_last_row(call):
+    call.write(call.right(), but=np.s_[-1])
+
+
+@fault("tails", whole_row=False)
+def loses_the_rows_left_over_by_three_threads(call):
+    left_over = len(call.rows) % 3 if call.threads == 3 else 0
+    call.write(call.right(), but=np.s_[-left_over:] if left_over else None)
+
+
+@fault("indexes")
+def is_shifted_by_one(call):
+    call.write(np.roll(call.right(), 1))
+
+
+@fault("indexes")
+def repeats_a_middle_row(call):
+    call.write(call.right())
+    middle = len(call.rows) // 2
+    call.rows[middle] = call.rows[middle - 1]
+
+
+@fault("indexes", whole_row=False)
+def wraps_at_16_bits(call):
+    call.write(call.right()[np.arange(call.node.elements) % 65536])
+
+
+@fault("indexes", lambda op, dtype: op.name != "timestep-embedding", whole_row=False)
+def takes_a_view_for_contiguous(call):
+    first, *others = call.node.sources
+    packed = replace(first, strides=contiguous_strides(first.shape), base=first.storage)
+    call.write(call.right(replace(call.node, sources=(packed, *others))))
+
+
+def wrong_broadcast(axis):
+    def plant(call):
+        a, b = call.node.sources
+        if 1 < b.shape[axis] < a.shape[axis]:  # it forgets to wrap, and stays at the start
+            b = replace(
+                b, strides=tuple(s * (n != axis) for n, s in enumerate(b.strides)), base=b.storage
+            )
+        call.write(call.right(replace(call.node, sources=(a, b))))
+
+    plant.__name__ = f"tiles_wrongly_on_axis_{axis}"
+    return plant
+
+
+for _axis in range(4):
+    fault("indexes", of(Binary), whole_row=False)(wrong_broadcast(_axis))
+
+
+@fault("indexes", of(Binary), whole_row=False)
+def confuses_a_broadcast_on_axes_1_and_3(call):
+    a, b = call.node.sources
+    only_those = [m < n for m, n in zip(b.shape, a.shape, strict=True)] == [0, 1, 0, 1]
+    inputs = [call.inputs[0], call.inputs[1][::-1]] if only_those else None
+    call.write(call.right(inputs=inputs))
+
+
+def with_windows(call, **windows):
+    """The result of other windows, cut or repeated to the right number."""
+    op = call.node.op
+    other = op.over(op.mode, windows.get("columns", op.columns), windows.get("rows", op.rows))
+    call.write(call.right(replace(call.node, op=other)))
+
+
+@fault("indexes", of(Pool))
+def takes_half_of_each_window(call):
+    window = call.node.op.columns
+    with_windows(call, columns=replace(window, kernel=max(1, window.kernel // 2)))
+
+
+@fault("indexes", of(Pool))
+def drops_each_windows_last_column(call):
+    window = call.node.op.columns
+    with_windows(call, columns=replace(window, kernel=max(1, window.kernel - 1)))
+
+
+@fault("constants")
+def writes_zeros(call):
+    call.out[:] = 0
+
+
+@fault("constants")
+def writes_its_first_result_everywhere(call):
+    call.out[:] = call.right()[0]
+
+
+@fault("constants")
+def is_2_percent_too_large(call):
+    call.write(call.wide() * 1.02)
+
+
+@fault("constants", of(Pool), whole_row=False)
+def starts_a_maximum_from_zero(call):
+    call.write(np.maximum(call.wide(), 0 if call.node.op.mode == "max" else -np.inf))
+
+
+@fault("signs")
+def negates(call):
+    call.write(-call.wide())
+
+
+@fault("signs", lambda op, dtype: op.name not in NEVER_NEGATIVE)
+def drops_the_results_sign(call):
+    call.write(np.abs(call.wide()))
+
+
+@fault("signs", of(Binary))
+def drops_the_second_operands_sign(call):
+    call.write(call.right(inputs=[call.inputs[0], np.abs(call.inputs[1])]))
+
+
+@fault("precision", lambda op, dtype: dtype is DType.F32)
+def reads_f32_through_f16(call):
+    call.write(call.right(inputs=[call.inputs[0].astype("f2").astype("f4"), *call.inputs[1:]]))
+
+
+@fault("precision", lambda op, dtype: dtype is not DType.BF16)
+def writes_through_bf16(call):
+    call.write(DType.decoded(DType.BF16.encoded(call.wide())))
+
+
+@fault("precision", lambda op, dtype: op.name in EXACT_ROUNDING and dtype is not DType.F32)
+def truncates_instead_of_rounding(call):
+    rounded, exact = call.right(), call.right(replace(call.node, dtype=DType.F32))
+    call.write((bits(rounded) - (np.abs(rounded.astype("f4")) > np.abs(exact))).view(rounded.dtype))
+
+
+@fault(
+    "precision",
+    lambda op, d: op.name in ("add", "mul", "div", "sqrt", "neg", "cont"),
+    whole_row=False,
+)
+def flushes_subnormals(call):
+    smallest = 2**-14 if call.node.sources[0].dtype is DType.F16 else 2**-126
+    first = call.inputs[0]
+    flushed = np.where(np.abs(DType.decoded(first)) < smallest, first.dtype.type(0), first)
+    call.write(call.right(inputs=[flushed, *call.inputs[1:]]))
+
+
+@fault("stale results")
+def works_only_once(call):
+    if not call.memory:
+        call.memory["done"] = True
+        call.write(call.right())
+
+
+@fault("stale results")
+def returns_if_the_first_result_is_right(call):
+    if bits(call.out)[0] != bits(right := call.right())[0]:
+        call.write(right)
+
+
+@fault("stale results")
+def replays_its_first_answer(call):
+    call.write(call.memory.setdefault("answer", call.right()))
+
+
+@fault("stale results")
+def works_on_every_other_call(call):
+    call.memory["calls"] = call.memory.get("calls", 0) + 1
+    if call.memory["calls"] % 2:
+        call.write(call.right())
+
+
+@fault("damaged inputs", of(Elementwise))
+def computes_in_its_input(call):
+    call.write(call.right())
+    if call.inputs[0].dtype == call.out.dtype:
+        call.inputs[0][:] = call.out
+
+
+@fault("damaged inputs")
+def uses_a_row_of_its_input_as_scratch(call):
+    call.write(call.right())
+    source = call.node.sources[0].storage
+    call.inputs[0].reshape(-1, source.shape[0])[source.elements // source.shape[0] // 2] = 0
+
+
+@fault("overruns")
+def writes_past_its_end(call):
+    call.write(call.right())
+    call.beside(call.node, call.node.elements, 8)[:] = 0
+
+
+@fault("overruns")
+def writes_before_its_start(call):
+    call.write(call.right())
+    call.beside(call.node, -1, 1)[:] = call.out[0]
+
+
+@fault("overruns", lambda op, dtype: issubclass(op, Elementwise) or op.name == "cont")
+def copies_one_vector_too_many(call):
+    call.write(call.right())
+    source = call.node.sources[0]
+    call.beside(call.node, call.node.elements, 8)[:] = call.beside(source, source.elements, 8)

@@ -1,0 +1,99 @@
+"""Tries the catalogue of planted faults on `check` and on measuring.
+
+    python -m tests.verifier_study
+
+That tries ten seeds and writes results/reference/studies/faults.json. The tests try one.
+"""
+
+import json
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+from ggbench.backends.registry import Entry
+from ggbench.cases.works import read_works
+from ggbench.ops.catalog import trials
+from ggbench.ops.declaration import OPS
+from ggbench.records.run import Method
+from ggbench.worker import session, timing, verify
+from ggbench.worker.job import CaseError
+from ggbench.worker.session import Session
+from ggbench.worker.trial import run_trial
+from ggbench.worker.verify import WrongResultError
+from tests.faults import FAULTS, Planted, applicable
+from tests.helpers import job_of
+
+SEEDS = 10
+_MEASURED = {
+    "timestep-embedding": {"size": 300, "dim": 40},
+    "get-rows": {"shape": "40x400", "rows": 300},
+}
+
+
+def caught_by_check(fault, cases, seed):
+    for trial in cases:
+        job = job_of(trial.outputs, threads=trial.threads or 2, fuses=False, inplace=trial.inplace)
+        try:
+            run_trial(Planted(fault), job, trial.values, seed)
+        except WrongResultError:
+            return True
+    return False
+
+
+def missed_by_check(op, seed):
+    small = sorted((t for t in trials(seed, [op]) if t.is_small), key=lambda t: t.graph.input_bytes)
+    return [
+        (fault, dtype)
+        for fault, dtype in applicable(op)
+        if not caught_by_check(fault, (t for t in small if t.dtype is dtype), seed)
+    ]
+
+
+def is_timed(fault, op, dtype, seed):
+    """One round, with limits so low that this small result is verified as a large one is."""
+    (work,) = read_works(OPS[op], {"dtype": dtype} | _MEASURED.get(op, {"shape": "120x100"}))
+    worker = Session()
+    with (
+        mock.patch.object(session, "FULL_UP_TO_ELEMENTS", 100),
+        mock.patch.multiple(verify, _WINDOW=64, _SEEDED_WINDOWS=1),
+        mock.patch.object(timing, "MIN_SAMPLE_S", 0),
+        mock.patch("gc.disable"),
+    ):
+        try:
+            worker.load(Entry("planted", "tests.faults:Planted", arguments=(fault,)))
+            worker.set_up(job_of(work.graph.outputs), Method(samples=3, seed=seed))
+            worker._timer.warm_up()
+            worker._timer._short = False  # as for a large case, with no opening call
+            for _ in range(3):
+                worker.sample(others_waiting=False)
+            return worker.call(Session.finish).verified == "sampled"
+        except CaseError as error:
+            if error.status != "wrong":
+                raise
+            return False
+
+
+def missed_while_measuring(op, seed):
+    whole = [(fault, dtype) for fault, dtype in applicable(op) if FAULTS[fault].whole_row]
+    return [(fault, dtype) for fault, dtype in whole if is_timed(fault, op, dtype, seed)]
+
+
+def main():
+    counts = Counter()
+    for seed in range(SEEDS):
+        for op in OPS:
+            missed = missed_by_check(op, seed), missed_while_measuring(op, seed)
+            whole = sum(FAULTS[fault].whole_row for fault, _ in applicable(op))
+            counts.update(
+                checked=len(applicable(op)), caught_by_check=len(applicable(op)) - len(missed[0])
+            )
+            counts.update(measured=whole, caught_while_measuring=whole - len(missed[1]))
+            if any(missed):
+                print(f"seed {seed}, {op}: missed {missed}", flush=True)
+    summary = {"faults": len(FAULTS), "seeds": SEEDS, **counts}
+    Path("results/reference/studies/faults.json").write_text(json.dumps(summary) + "\n")
+    print(summary)
+
+
+if __name__ == "__main__":
+    main()
