@@ -146,7 +146,7 @@ class ResidentPeak:
         self.source = "VmHWM" if self._reset_high_water_mark() else "sampled RSS"
         self._baseline = self._sampled_peak = self._process.memory_info().rss
         if self.source == "VmHWM":
-            self._baseline = self._high_water_mark()
+            self._baseline, self._code_bytes = _status_bytes("VmHWM"), _status_bytes("RssFile")
         else:
             threading.Thread(target=self._sample, daemon=True).start()
 
@@ -158,7 +158,9 @@ class ResidentPeak:
     def stop(self) -> int:
         self._stopped.set()
         if self.source == "VmHWM":
-            return max(0, self._high_water_mark() - self._baseline)
+            # A forked worker maps in a library's pages as it first runs them.
+            code_bytes = _status_bytes("RssFile") - self._code_bytes
+            return max(0, _status_bytes("VmHWM") - self._baseline - max(0, code_bytes))
         return max(self._sampled_peak, self._process.memory_info().rss) - self._baseline
 
     def _sample(self) -> None:
@@ -174,17 +176,25 @@ class ResidentPeak:
             return False
         return True
 
-    @staticmethod
-    def _high_water_mark() -> int:
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
+
+def _status_bytes(field: str) -> int:
+    found = re.search(rf"^{field}:\s*(\d+)", Path("/proc/self/status").read_text(), re.M)
+    return int(found[1]) << 10 if found else 0
 
 
-def cpu_time_resolution_s() -> float:
-    """How stale the CPU time of another running thread can be: one scheduler tick."""
+def threads_are_running() -> bool:
+    """Whether any other thread of this process is. It takes a moment, to let them stop."""
     if sys.platform == "linux":
-        clock_monotonic_coarse = 6
-        return time.clock_getres(clock_monotonic_coarse)
-    return 1 / 64
+        time.sleep(2e-4)
+        others = (
+            t for t in Path("/proc/self/task").iterdir() if int(t.name) != threading.get_native_id()
+        )
+        with contextlib.suppress(OSError):  # one has just ended
+            return any((task / "stat").read_text().rpartition(") ")[2][0] == "R" for task in others)
+        return True
+    window_s, before = 1.25 / 64, time.process_time()  # that clock moves by scheduler ticks
+    time.sleep(window_s)
+    return time.process_time() - before > 0.1 * window_s
 
 
 def cpu_clock() -> Callable[[], float]:

@@ -75,8 +75,8 @@ def measure(
     threads: int | Sequence[int] | None = None,
     inplace: bool | Sequence[bool] = False,
     fusion: bool | Sequence[bool] = True,
-    rounds: int = 5,
-    samples: int = 10,
+    rounds: int | Literal["auto"] = "auto",
+    samples: int | None = None,
     warmup: int = 2,
     seed: int = 0,
     verify: Literal["auto", "full"] = "auto",
@@ -88,7 +88,7 @@ def measure(
 
     A list of outputs is one graph; `graphs` races several. Lists multiply out into cases.
     `options` are the command line's others: ggml_lib, kernel_file and baseline as dicts, fill,
-    ceiling, head and timeout. The run is saved only if `results_dir` is given.
+    ceiling, head, max_time and timeout. The run is saved only if `results_dir` is given.
     Raises ValueError for bad input, and when no case can start.
     """
     from ggbench.cases.expand import expand

@@ -2,24 +2,22 @@
 
 import contextlib
 import math
-import os
 import pickle
 import queue
 import re
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Callable
 from functools import partial
 from operator import methodcaller
-from pathlib import Path
 from typing import Any, Concatenate
 
 import psutil
 
 from ggbench.backends.registry import Entry
+from ggbench.nursery import Nurseries, spawn
 from ggbench.worker.job import CaseError
 from ggbench.worker.session import Answer, Arguments, Session
 
@@ -28,28 +26,18 @@ _DEAD = object()
 
 
 class Worker:
-    """Runs a `Session` in a fresh interpreter.
+    """Runs a `Session` in a fresh process."""
 
-    It is a plain subprocess, not one of multiprocessing's, so the caller's script is never
-    imported again and needs no `__main__` guard.
-    """
-
-    def __init__(self, entry: Entry, on_output: Callable[[str], None]) -> None:
+    def __init__(
+        self, entry: Entry, on_output: Callable[[str], None], nurseries: Nurseries | None = None
+    ) -> None:
         """It starts loading `entry` at once. The first call says how that went."""
         self._on_output = on_output
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        environment = os.environ | {
-            **dict(entry.environment),
-            "PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path),
-            "OPENBLAS_NUM_THREADS": "1",  # nothing uses BLAS, whose threads spin after import
-        }
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "ggbench.worker"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._output,
-            env=environment,
+        forked = nurseries.fork(entry, self._output) if nurseries else None
+        self._process = forked or spawn(
+            entry, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._output
         )
         self._reader = threading.Thread(target=self._read_replies, daemon=True)
         self._reader.start()

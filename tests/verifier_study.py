@@ -64,8 +64,8 @@ def is_timed(fault, op, dtype, seed):
             worker.set_up(job_of(work.graph.outputs), Method(samples=3, seed=seed))
             worker._timer.warm_up()
             worker._timer._short = False  # as for a large case, with no opening call
-            for _ in range(3):
-                worker.sample(others_waiting=False)
+            for count in range(3):
+                worker.sample(count == 2, others_waiting=False)
             return worker.call(Session.finish).verified == "sampled"
         except CaseError as error:
             if error.status != "wrong":

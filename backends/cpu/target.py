@@ -8,6 +8,8 @@ from typing import Any
 
 from llvmlite import binding, ir
 
+from ggbench.backends.kept import remember
+
 CACHE_LINE_BYTES = 64
 
 
@@ -49,7 +51,11 @@ class Target:
 
     def compile(self, module: ir.Module) -> MachineCode:
         machine = self._machine()
-        engine = binding.create_mcjit_compiler(self._optimise(module, machine), machine)
+        code = remember(
+            f"{self}{module}", lambda: machine.emit_object(self._optimise(module, machine))
+        )
+        engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+        engine.add_object_file(binding.ObjectFileRef.from_data(code))
         engine.finalize_object()
         return MachineCode(engine)
 

@@ -13,6 +13,7 @@ from ggbench.backends.cuda.runtime import (
     load_cupy,
 )
 from ggbench.backends.devices import Device
+from ggbench.backends.kept import remember
 from ggbench.backends.protocol import Program, in_sequence
 from ggbench.ops.planner import Plan
 
@@ -34,7 +35,8 @@ class CudaProgram(CupyBasedProgram):
         own, self._known = architectures(load_cupy(), device.ordinal)
         self._module = cuda.Module()
         # Machine code would not load on a card newer than NVRTC, but its driver compiles PTX.
-        self._module.load(_compile(self._text, self._known, machine_code=own == self._known))
+        compile_it = partial(_compile, self._text, self._known, machine_code=own == self._known)
+        self._module.load(remember(f"{own} {self._text}", compile_it))
         self._functions = [self._module.get_function(kernel.name) for kernel in self._kernels]
 
     def allocate(self) -> None:

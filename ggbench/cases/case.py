@@ -15,6 +15,7 @@ class Case:
     work: Work
     entry: Entry | None  # None is `auto`
     settings: Settings
+    name: str | None = None  # from a suite
 
     @classmethod
     def of(cls, work: Work, entry: Entry | None, **chosen: Any) -> "Case":

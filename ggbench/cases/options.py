@@ -1,12 +1,13 @@
 """Every option of a request. Commands, suites and `measure` all take these."""
 
 import math
+import re
 import unicodedata
 from typing import Any
 
 from ggbench.ops.declaration import Op
 from ggbench.ops.errors import InputError, quoted, unknown
-from ggbench.ops.options import FLAG, SHAPE, SIZES, Option, Syntax, listed, named, one, whole
+from ggbench.ops.options import FLAG, SHAPE, SIZES, WORDS, Option, Syntax, listed, named, one, whole
 from ggbench.ops.spelling import parse_real
 from ggbench.records.settings import AXES, BASELINE
 
@@ -37,6 +38,18 @@ def _parse_seconds(flag: str, text: str) -> float:
     if not 0 < (seconds := parse_real(flag, text)) <= 1e6:
         raise InputError(f"{flag} is in seconds, above 0 and at most 1,000,000. Try 600.")
     return seconds
+
+
+def _parse_duration(flag: str, text: str) -> float:
+    found = re.fullmatch(r"\s*([0-9]{1,7}(?:\.[0-9]+)?)\s*(s|sec|m|min|h)?\s*", text.lower())
+    seconds = float(found[1]) * {"s": 1, "m": 60, "h": 3600}[(found[2] or "s")[0]] if found else 0
+    if not 0 < seconds <= 1e6:
+        raise InputError(f"{flag} takes a time such as 90s, 5m or 1h, not {quoted(text)}.")
+    return seconds
+
+
+def _parse_rounds(flag: str, text: str) -> int | None:
+    return None if text.strip().lower() == "auto" else whole(1, 1000)(flag, text)
 
 
 def _single(
@@ -74,11 +87,23 @@ KERNEL_FILE = Option(
 )
 SEED = count("seed", 0, 2**63 - 1, "Seed of the input values.", "0")
 FILL = _single("fill", listed(_parse_fill), "Constant inputs instead of seeded ones: 1.5,2.5")
+NAME = _single("name", one("TEXT", parse_name), "What a suite calls the case.")
+ONLY_OPS = Option("op", WORDS, "Only the cases of these ops; expr is chains.")
 LABEL = _single("label", one("TEXT", parse_name), "A name for the saved run.")
 # By their fields in the record.
 METHOD = {
-    "rounds": count("rounds", 1, 1000, "Fresh worker processes per case.", "5"),
-    "samples": count("samples", 1, 10_000, "Timings per round.", "10"),
+    "rounds": _single(
+        "rounds",
+        one("auto|N", _parse_rounds),
+        "Fresh worker processes per case. auto measures until each comparison is decided.",
+        "auto",
+    ),
+    "max_time_s": _single(
+        "max_time",
+        one("TIME", _parse_duration),
+        "When auto gives up: 90s, 5m. [default: 60s, or 6s for each comparison]",
+    ),
+    "samples": count("samples", 1, 10_000, "Timings per round. [default: 10; under auto 5 to 30]"),
     "warmup": count("warmup", 0, 10_000, "Untimed calls per round.", "2"),
     "seed": SEED,
     "verify": _single(

@@ -2,18 +2,20 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from ggbench.cases.case import Case
 from ggbench.cases.options import FILL, LABEL, METHOD
 from ggbench.ops.errors import InputError
 from ggbench.ops.options import Given
 from ggbench.records.archive import LATEST
-from ggbench.records.pairing import Pair, pair_up
+from ggbench.records.pairing import Pair, gated_pairs, pair_up
 from ggbench.records.run import Method
 from ggbench.records.settings import Spelled, no_such_baseline, read_baseline
 from ggbench.units import plural
 
 MAX_NODES = 1000
+_MAX_TIME_S, _MAX_TIME_PER_PAIR_S = 60, 6
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,18 @@ class Request:
     baseline: Spelled  # values that count as first
     label: str | None
     command: str | None
+    given: frozenset[str]  # the method's fields that were not left to us
+
+    @property
+    def max_time_s(self) -> float | None:
+        """None unless the rounds are left to us, and there is something to decide."""
+        if "rounds" in self.given or not self.pairs:
+            return None
+        return self.method.max_time_s or max(_MAX_TIME_S, _MAX_TIME_PER_PAIR_S * len(self.pairs))
+
+    @cached_property
+    def gated_pairs(self) -> list[Pair]:
+        return gated_pairs([case.settings for case in self.cases], self.pairs)
 
     @cached_property
     def pairs(self) -> list[Pair]:
@@ -33,9 +47,13 @@ class Request:
 def read_request(cases: list[Case], given: Given, command: str | None = None) -> Request:
     for case in cases:
         require_measurable(case)
-    values = {field: option.value(given) for field, option in METHOD.items()}
+    values: dict[str, Any] = {field: option.value(given) for field, option in METHOD.items()}
     values["fill"] = _fill(given, max(len(case.work.graph.variables) for case in cases))
-    method = Method(**{field: value for field, value in values.items() if value is not None})
+    values = {field: value for field, value in values.items() if value is not None}
+    if {"rounds", "max_time_s"} <= values.keys():
+        raise InputError(
+            "--max-time limits --rounds auto, but a number is given. Leave one out.", "max_time"
+        )
     if (label := LABEL.value(given)) == LATEST:
         raise InputError(
             "the label 'latest' already names the newest run. Choose another.", "label"
@@ -43,7 +61,7 @@ def read_request(cases: list[Case], given: Given, command: str | None = None) ->
     baseline = read_baseline(given)
     if not any(baseline.items() <= case.settings.spelled.items() for case in cases):
         raise no_such_baseline(baseline, [case.settings for case in cases])
-    return Request(cases, method, baseline, label, command)
+    return Request(cases, Method(**values), baseline, label, command, frozenset(values))
 
 
 def require_measurable(case: Case) -> None:

@@ -3,12 +3,21 @@
 import tomllib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ggbench.cases.case import Case
 from ggbench.cases.expand import expand
-from ggbench.cases.options import EXPRESSION, RUN_OPTIONS, SHAPES, place_options, work_options
+from ggbench.cases.options import (
+    EXPRESSION,
+    NAME,
+    ONLY_OPS,
+    RUN_OPTIONS,
+    SHAPES,
+    place_options,
+    work_options,
+)
 from ggbench.cases.request import Request, read_request, require_measurable
 from ggbench.cases.works import read_works, require_case_count
 from ggbench.listener import Listener
@@ -32,10 +41,14 @@ def read_suite(name: str, given: Given, listener: Listener, command: str | None 
         any_op = [option for op in (None, *OPS.values()) for option in _case_options(op)]
         top = _keys(document, [*any_op, *RUN_OPTIONS])
     given = {key: value for key, value in given.items() if value is not None}
+    for unknown_op in (only := set(ONLY_OPS.values(given))) - {*OPS, "expr"}:
+        raise unknown("op", unknown_op, [*OPS, "expr"])
     for number, table in enumerate(tables, 1):
         with _at(f"{name}, case {number}", [*top, *table]):
             op = _op(table)
-            own = _keys(table, [*_case_options(op), *([] if op else [EXPRESSION])])
+            if only and (op.name if op else "expr") not in only:
+                continue
+            own = _keys(table, [NAME, *_case_options(op), *([] if op else [EXPRESSION])])
             own, usable = _merged(_usable(op, top), own), _usable(op, given)
             if any(shape[1:] != (1, 1, 1) for shape in SHAPES.values(own)):
                 usable.pop("size", None)  # a plain count cannot stand for several axes
@@ -44,6 +57,10 @@ def read_suite(name: str, given: Given, listener: Listener, command: str | None 
                 listener.note(f"{who} cannot take --{key}, and keeps its own.")
             cases += _cases(op, _merged(own, usable))
             require_case_count(len(cases))
+    if not cases:
+        raise InputError(f"{name} has no case of {' or '.join(sorted(only))}. Change --op.")
+    if given.keys() & {"rounds", "max_time"}:
+        top = {key: value for key, value in top.items() if key not in ("rounds", "max_time")}
     with _at(name, top.keys() - given.keys()):
         return read_request(cases, top | given, command)
 
@@ -52,7 +69,7 @@ def _cases(op: type[Op] | None, options: Given) -> list[Case]:
     cases = expand(read_works(op, options), options)
     for case in cases:  # here, so that an error names the entry
         require_measurable(case)
-    return cases
+    return [replace(case, name=NAME.value(options)) for case in cases]
 
 
 def _load(path: Path) -> dict[str, Any]:

@@ -23,7 +23,6 @@ from ggbench.records.gate import Gate
 from ggbench.records.store import Store
 from ggbench.reports.plans import PlanReport
 from ggbench.reports.report import RunReport
-from ggbench.reports.sentences import gate_sentences
 from ggbench.reports.tables import trouble_notes
 
 
@@ -53,7 +52,7 @@ def measure_and_report(
     elif actions.profile is not None:
         tuning.profile(schedule, actions.profile)
     elif reasons := _measure(
-        Measurement(schedule, listener, store), request, listener, gate, destination
+        Measurement(schedule, listener, store, gate.slower), request, listener, gate, destination
     ):
         destination.fail(reasons)
 
@@ -93,7 +92,7 @@ def _measure(
     report = RunReport(run)
     try:
         if gate:
-            report = RunReport(run, gate.judge(run.cases, request.pairs, run.comparisons))
+            report = RunReport(run, gate.judge(run.cases, request.gated_pairs, run.comparisons))
     finally:  # a gate that cannot judge must not cost the table, nor a full disk the run's name
         try:
             destination.send(report)
@@ -102,7 +101,7 @@ def _measure(
     troubled = [row for row in report.rows if row.case.status in ("failed", "wrong", "too_large")]
     reasons = trouble_notes(troubled, report.rows)
     if report.gate and not report.gate.passed:
-        reasons += gate_sentences(report.rows, report.gate)
+        reasons += report.gate_sentences()
     if measurement.save_error and not reasons:
         raise typer.Exit(1)
     return reasons

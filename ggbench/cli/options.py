@@ -42,9 +42,9 @@ RESULTS = Path("results")
 
 @dataclass(frozen=True)
 class OutputOptions:
-    format: Annotated[Text, option("NAME", "table, json, csv or markdown.", OUTPUT, "--format")] = (
-        None
-    )
+    format: Annotated[
+        Text, option("NAME", "table, json, csv, markdown or html.", OUTPUT, "--format")
+    ] = None
     json: Annotated[bool, flag("--json", "Short for --format json.", OUTPUT)] = False
     output: Annotated[
         Path | None,

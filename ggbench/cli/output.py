@@ -13,11 +13,23 @@ from ggbench.cli.options import RESULTS, OutputOptions
 from ggbench.files import require_writable, write_atomically
 from ggbench.ops.errors import InputError, unknown
 from ggbench.records.archive import Archive
+from ggbench.reports import formats
 from ggbench.reports.comparison import ComparisonReport
-from ggbench.reports.formats import FORMATS, Format, Renderable
+from ggbench.reports.formats import Format, Renderable
 from ggbench.reports.report import RunReport
 
 _MAX_REASONS = 10
+
+
+def _as_page(report: Renderable) -> str:
+    from ggbench.cli.progress import ProgressListener
+    from ggbench.reports.page import html_page
+
+    with (listener := ProgressListener()).showing():
+        return html_page(report, listener.progress)
+
+
+FORMATS = formats.FORMATS | {"html": Format(_as_page, (".html", ".htm"))}
 
 
 @dataclass(frozen=True)
@@ -60,7 +72,10 @@ class Destination:
         if self.plot and isinstance(report, RunReport | ComparisonReport) and report.rows:
             from ggbench.reports.plots import results_picture
 
-            write_atomically(self.plot, results_picture(report.rows, self.plot.suffix[1:].lower()))
+            write_atomically(
+                self.plot,
+                results_picture(report.rows, self.plot.suffix[1:].lower(), report.changes),
+            )
             terminal.tell(f"Wrote {self.plot}")
 
     def fail(self, reasons: Sequence[str]) -> NoReturn:

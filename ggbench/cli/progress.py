@@ -57,7 +57,9 @@ class ProgressListener(Listener):
         if now - self._shown < (_LINE_EVERY_S if self._bar.disable else _REDRAW_EVERY_S):
             return
         self._shown = now
-        minutes, seconds = divmod(round((now - self._started) * max(0, 1 / share_done - 1)), 60)
+        minutes, seconds = divmod(
+            round((now - self._started) * max(0, 1 / max(share_done, 1e-3) - 1)), 60
+        )
         text = f"{activity}: {share_done:.0%} done, about {minutes}:{seconds:02} left"
         if self._bar.disable:
             terminal.tell(text)

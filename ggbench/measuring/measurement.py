@@ -1,32 +1,51 @@
-"""Measures a schedule's groups round by round, saving the run after each."""
+"""Measures a schedule's groups round by round, until it has its answers or no time."""
 
 import itertools
+import math
 import random
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ggbench.listener import Listener
 from ggbench.measuring import warnings
 from ggbench.measuring.recording import Recording
 from ggbench.measuring.round import Round
+from ggbench.nursery import Nurseries
 from ggbench.ops.errors import InputError
-from ggbench.planning.schedule import Schedule
+from ggbench.planning.schedule import Group, Schedule
+from ggbench.process import Worker
+from ggbench.records.deciding import FEWEST_ROUNDS, MOST_ROUNDS
 from ggbench.records.run import Run
 from ggbench.records.store import Store
-from ggbench.worker.job import Result
+from ggbench.worker.job import CaseError, Result
+from ggbench.worker.session import MOST_SAMPLES
+from ggbench.worker.timing import MIN_SAMPLE_S
 
-_STEP_OVERHEAD_BYTES = 500e6  # a step's fixed cost, as the traffic that takes about as long
+_ROUND_OVERHEAD_BYTES = 200e6  # a job's fixed cost, as the memory that takes about as long
+_SAVE_EVERY_S = 1.0
+_FEWEST_FOR_INTERVAL = 2
+_TIMED_PER_ROUND_S, _FEWEST_SAMPLES = 0.5, 5
 
 
 class Measurement:
-    def __init__(self, schedule: Schedule, listener: Listener, store: Store | None) -> None:
+    def __init__(
+        self,
+        schedule: Schedule,
+        listener: Listener,
+        store: Store | None,
+        slower: float | None = None,
+    ) -> None:
+        """`slower` is the fraction at which a gate will trip."""
         self._schedule, self._listener, self._store = schedule, listener, store
-        self._jobs, self._method = schedule.jobs, schedule.request.method
-        self.recording = Recording(schedule)
-        self._shuffler = random.Random()  # not the seed: a repeat gets another order
-        self._activity, self._effort_done = "", 0.0
-        per_round = sum(self._round_effort(group.members) for group in schedule.groups)
-        self._effort = per_round * self._method.rounds
+        self._jobs, self._request = schedule.jobs, schedule.request
+        self.recording = Recording(schedule, slower)
+        self._numbers, self._counts = itertools.count(), dict.fromkeys(schedule.groups, 0)
+        self._samples: dict[Group, int] = {}
+        self._kept: dict[int, dict[str, bytes]] = {}
+        self._started, self._saved = time.monotonic(), -math.inf
         self.saved_path: Path | None = None  # it lacks the last rounds if there is a `save_error`
         self.save_error: InputError | None = None
 
@@ -37,39 +56,94 @@ class Measurement:
         self._warn(warnings.before_measuring(self._jobs, self._schedule.groups))
         complete = False
         try:
-            self._run_rounds()
+            with Nurseries() as nurseries:
+                for group, members in (
+                    self._until_decided() if self._request.max_time_s else self._as_asked()
+                ):
+                    self._run_round(group, members, nurseries)
+                    if time.monotonic() - self._saved > _SAVE_EVERY_S:
+                        self._save(complete=False)
             self._warn(warnings.after_measuring(self.recording.so_far(), self._jobs))
             complete = True
         finally:
             run = self._save(complete)
         return run
 
-    def _run_rounds(self) -> None:
-        groups, rounds, numbers = self._schedule.groups, self._method.rounds, itertools.count()
-        for position, group in enumerate(groups, 1):
-            which = f"group {position} of {len(groups)}, " if len(groups) > 1 else ""
-            for count, number in zip(range(1, rounds + 1), numbers, strict=False):
-                self._activity = f"{which}round {count} of {rounds}"
-                effort_after = self._effort_done + self._round_effort(group.members)
-                alive = [index for index in group.members if index not in self.recording.errors]
-                self._shuffler.shuffle(alive)
-                for together in [alive] if group.take_turns else [[index] for index in alive]:
-                    self._run_round(together, number)
-                self._effort_done = effort_after  # a failed job skips its steps
-                self._save(complete=False)
+    def _as_asked(self) -> Iterator[tuple[Group, Sequence[int]]]:
+        for group in self._schedule.groups:
+            yield from [(group, group.members)] * self._request.method.rounds
 
-    def _run_round(self, members: Sequence[int], number: int) -> None:
-        jobs = {index: self._jobs[index] for index in members}
-        current = Round(
-            jobs, self._method, number, self._shuffler, self._step, self._listener.output
-        )
+    def _until_decided(self) -> Iterator[tuple[Group, Sequence[int]]]:
+        """One round of each group in turn, so that a disturbance costs each only a little."""
+        # Our own limit never cuts the first rounds, and the user's leaves two for an interval.
+        least = _FEWEST_FOR_INTERVAL if "max_time_s" in self._request.given else FEWEST_ROUNDS
+        for count in range(MOST_ROUNDS):
+            for group in self._schedule.groups:
+                members = (
+                    group.members if count < FEWEST_ROUNDS else self.recording.undecided(group)
+                )
+                if members and (count < least or self._share_of_time() < 1):
+                    yield group, members
+
+    def _run_round(self, group: Group, members: Sequence[int], nurseries: Nurseries) -> None:
+        number, method, started = next(self._numbers), self._request.method, time.monotonic()
+        alive = [index for index in members if index not in self.recording.errors]
+        random.Random().shuffle(alive)
+        results: dict[int, Result | CaseError] = {}
+        chooses = self.recording.undecided(group) and "samples" not in self._request.given
         try:
-            current.run()
+            for together in [alive] if group.take_turns else [[index] for index in alive]:
+                jobs = {index: self._jobs[index] for index in together}
+                samples = self._samples.get(group) or (self._cheap if chooses else method.samples)
+                start_worker = partial(Worker, on_output=self._listener.output, nurseries=nurseries)
+                current = Round(jobs, method, samples, number, self._kept, start_worker)
+                try:
+                    current.run(partial(self._show_progress, group))
+                finally:
+                    results |= current.results
+                self._samples[group] = current.samples
+                for index, result in current.results.items():
+                    if isinstance(result, Result):
+                        self._kept[index], results[index] = result.kept, replace(result, kept={})
+                        self._warn(warnings.after_round(jobs[index], result, [*jobs.values()]))
         finally:
-            self.recording.add(number, current.results)
-        for index, result in current.results.items():
-            if isinstance(result, Result):
-                self._warn(warnings.after_round(jobs[index], result, [*jobs.values()]))
+            self.recording.add(number, results, time.monotonic() - started)
+        self._show_progress(group, 1)
+        self._counts[group] += 1
+
+    def _cheap(self, call_s: float) -> int:
+        """As many samples as leave most of the time for later rounds."""
+        share_s = (self._request.max_time_s or 0) / (4 * FEWEST_ROUNDS * len(self._jobs))
+        count = int(min(share_s, _TIMED_PER_ROUND_S) / max(call_s, 2 * MIN_SAMPLE_S))
+        return min(max(count, _FEWEST_SAMPLES), MOST_SAMPLES)
+
+    def _share_of_time(self) -> float:
+        return (time.monotonic() - self._started) / (self._request.max_time_s or math.inf)
+
+    def _show_progress(self, group: Group, share_of_round: float) -> None:
+        groups, count, rounds = (
+            self._schedule.groups,
+            self._counts[group],
+            self._request.method.rounds,
+        )
+        which = f"group {groups.index(group) + 1} of {len(groups)}, " if len(groups) > 1 else ""
+        if count >= rounds:
+            open_pairs = sum(not decision.is_done for decision in self.recording.decisions.values())
+            activity = f"round {count + 1}, {open_pairs} undecided"
+            self._listener.progress(min(1, self._share_of_time()), activity)
+            return
+        efforts = {
+            each: sum(_ROUND_OVERHEAD_BYTES + self._jobs[i].plan.size_bytes for i in each.members)
+            for each in groups
+        }
+        done = (
+            sum(efforts[each] * self._counts[each] for each in groups)
+            + efforts[group] * share_of_round
+        )
+        share = done / rounds / sum(efforts.values())
+        if "max_time_s" in self._request.given:
+            share = max(share, min(self._share_of_time(), share * rounds / _FEWEST_FOR_INTERVAL))
+        self._listener.progress(min(1, share), f"{which}round {count + 1} of {rounds}")
 
     def _save(self, complete: bool) -> Run:
         run = self.recording.so_far(complete)
@@ -79,17 +153,8 @@ class Measurement:
                 self.saved_path, self.save_error = self._store.path(run), None
         except InputError as error:  # a full disk must not cost the measurements too
             self.save_error = error
+        self._saved = time.monotonic()
         return run
-
-    def _step_effort(self, index: int) -> float:
-        return _STEP_OVERHEAD_BYTES + self._jobs[index].plan.size_bytes
-
-    def _round_effort(self, members: Sequence[int]) -> float:
-        return sum(map(self._step_effort, members)) * Round.steps_per_job(self._method)
-
-    def _step(self, index: int) -> None:
-        self._effort_done += self._step_effort(index)
-        self._listener.progress(self._effort_done / self._effort, self._activity)
 
     def _warn(self, texts: Iterable[str]) -> None:
         for text in texts:

@@ -11,28 +11,49 @@ from msgspec.structs import asdict, replace
 from ggbench.backends import system
 from ggbench.measuring.environment import capture_environment
 from ggbench.ops.graph import op_of
-from ggbench.planning.schedule import Schedule
+from ggbench.planning.schedule import Group, Schedule
 from ggbench.records import stats
-from ggbench.records.pairing import compare_in_run
-from ggbench.records.run import SCHEMA, CaseRecord, Run
+from ggbench.records.deciding import Decision
+from ggbench.records.pairing import Pair, compare_in_run, unconfirmed
+from ggbench.records.run import SCHEMA, CaseRecord, Comparison, Method, Run
 from ggbench.records.store import new_id
 from ggbench.worker.job import CaseError, Job, Result
 
 
 class Recording:
-    def __init__(self, schedule: Schedule) -> None:
-        self._schedule, self._id = schedule, new_id()
+    def __init__(self, schedule: Schedule, slower: float | None = None) -> None:
+        self._schedule, self._id, request = schedule, new_id(), schedule.request
         self._created, self._environment = datetime.now(UTC), capture_environment()
         self.results: list[dict[int, Result]] = [{} for _ in schedule.jobs]  # by round
         self.errors = {index: job.refusal for index, job in enumerate(schedule.jobs) if job.refusal}
         self.warnings: list[str] = []
+        self._seconds: dict[int, float] = {}  # that each round took
+        gated = {} if slower is None else dict.fromkeys(request.gated_pairs, 1 + slower)
+        self.decisions = {
+            pair: Decision(len(request.pairs), gated.get(pair))
+            for pair in (request.pairs if request.max_time_s else ())
+        }
+        self._drop_broken_pairs()
 
-    def add(self, round_number: int, results: Mapping[int, Result | CaseError]) -> None:
+    def add(self, number: int, results: Mapping[int, Result | CaseError], seconds: float) -> None:
+        self._seconds[number] = seconds
         for index, result in results.items():
             if isinstance(result, CaseError):
                 self.errors[index] = result
             else:
-                self.results[index][round_number] = result
+                self.results[index][number] = result
+        self._drop_broken_pairs()
+        for pair, decision in self.decisions.items():
+            if all(number in self.results[index] for index in pair):
+                samples = (self.results[index][number].samples_s for index in pair)
+                decision.add(number, stats.round_log_ratio(*samples))
+
+    def undecided(self, group: Group) -> list[int]:
+        """The members that a comparison still needs, with their copies."""
+        pairs = (p for p, d in self.decisions.items() if not d.is_done and {*p} <= {*group.members})
+        needed = {index for pair in pairs for index in pair}
+        needed |= {copy for index, copy in self._schedule.copy_of.items() if index in needed}
+        return [index for index in group.members if index in needed]
 
     def planned(self) -> Run:
         """Every case with its memory, before any has run."""
@@ -41,6 +62,33 @@ class Recording:
     def so_far(self, complete: bool = False) -> Run:
         """The cases that have a verified round or a final status."""
         return self._run([*filter(self._is_known, range(len(self._schedule.asked)))], complete)
+
+    def _drop_broken_pairs(self) -> None:
+        self.decisions = {p: d for p, d in self.decisions.items() if not self.errors.keys() & p}
+
+    def _comparison(
+        self, cases: Sequence[CaseRecord], pair: Pair, places: Pair
+    ) -> Comparison | None:
+        paired = all(g.take_turns for g in self._schedule.groups if g.members == pair)
+        if (decision := self.decisions.get(pair)) is None or not decision.counted:
+            return compare_in_run(cases, places, paired)
+        found = compare_in_run(cases, places, paired, [*decision.counted], decision.error_rate)
+        if found and (rounds := decision.rounds_needed()):
+            # At the pace at which it got its last rounds, beside the other groups.
+            numbers = sorted(decision.counted)[-3:]
+            since = sum(self._seconds[n] for n in self._seconds if numbers[0] < n <= numbers[-1])
+            found.time_needed_s = rounds * (
+                since / max(1, len(numbers) - 1) or self._seconds[numbers[0]]
+            )
+        return unconfirmed(found) if found and decision.is_unconfirmed else found
+
+    def _method(self) -> Method:
+        request, done = self._schedule.request, [rounds for rounds in self.results if rounds]
+        method = replace(request.method, max_time_s=request.max_time_s)
+        if not (request.max_time_s and done):
+            return method
+        samples = max(len(result.samples_s) for rounds in done for result in rounds.values())
+        return replace(method, rounds=max(map(len, done)), samples=samples)
 
     def _is_known(self, index: int) -> bool:
         return bool(self.results[index]) or index in self.errors
@@ -57,9 +105,8 @@ class Recording:
         copies = {i: self._case(i) for i in dict.fromkeys(copy_of.values()) if self._is_known(i)}
         cases = [_with_ceiling(self._case(i), copies.get(copy_of.get(i, -1))) for i in included]
         position = {index: number for number, index in enumerate(included)}
-        apart = {group.members for group in self._schedule.groups if not group.take_turns}
         comparisons = [
-            compare_in_run(cases, (position[a], position[b]), paired=(a, b) not in apart)
+            self._comparison(cases, (a, b), (position[a], position[b]))
             for a, b in request.pairs
             if a in position and b in position
         ]
@@ -70,7 +117,7 @@ class Recording:
             created=self._created,
             complete=complete,
             command=request.command,
-            settings=request.method,
+            settings=self._method(),
             environment=self._environment,
             cases=cases,
             comparisons=[comparison for comparison in comparisons if comparison],
@@ -85,6 +132,7 @@ def _planned(job: Job) -> CaseRecord:
         cache_bytes = device.cache_bytes if device.is_card else system.last_level_bytes(job.threads)
     return CaseRecord(
         **asdict(job.settings),
+        name=job.case.name,
         op=work.op,
         shape=work.shape,
         elements=work.elements,

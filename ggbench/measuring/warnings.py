@@ -76,7 +76,7 @@ def after_measuring(run: Run, jobs: Sequence[Job]) -> Iterator[str]:
     for (title, threads), ops in idle.items():
         yield (
             f"{title} kept only one core busy in {', '.join(ops)}, though it was given {threads} "
-            "threads. For a race on equal terms add --threads 1."
+            "threads. If the machine was idle, it uses no more: for equal terms add --threads 1."
         )
     for path, digest in {path: d for job in jobs for path, d in job.files.items()}.items():
         if not Path(path).is_file() or content_hash(Path(path)) != digest:

@@ -13,6 +13,7 @@ from ggbench.records.compare import Matching, match_runs
 from ggbench.records.reading import read_run
 from ggbench.records.run import Run
 from ggbench.records.settings import read_baseline
+from ggbench.records.store import is_id
 from ggbench.units import plural
 
 LATEST = "latest"
@@ -32,7 +33,9 @@ class Archive:
 
     def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
         self.folder, self._warn = expand_home(folder), warn
-        self._damaged: dict[str, InputError] = {}
+        self._damaged: dict[Path, InputError] = {}
+
+        self._saved_at: dict[str, float] = {}
 
     @cached_property
     def runs(self) -> list[Run]:
@@ -41,8 +44,9 @@ class Archive:
         for path in sorted(filter(Path.is_file, self.folder.glob("*.[jJ][sS][oO][nN]"))):
             try:
                 found.append(read_run(path, self._warn))
+                self._saved_at[found[-1].id] = path.stat().st_mtime
             except InputError as error:
-                self._damaged[path.stem] = error
+                self._damaged[path] = error
                 self._warn(f"skipped: {error}")
         # A copy of a run, perhaps taken while it ran, is still that one run.
         found.sort(key=lambda run: (run.complete, sum(len(case.heats) for case in run.cases)))
@@ -75,6 +79,12 @@ class Archive:
         if len(found) == 1 and len(found[0].cases) < 2:
             raise InputError("that run has one case, so it needs another. Name a second run.")
         return match_runs(found, baseline, DRIFT.value(given) or 0)
+
+    def require_no_damage_since(self, run: Run) -> None:
+        """A file that was skipped may be the very run that was meant by `latest`."""
+        for path, error in self._damaged.items():
+            if is_id(path.stem) and path.stat().st_mtime >= self._saved_at.get(run.id, 0):
+                raise InputError(f"the gate cannot tell which run is the latest: {error}")
 
     def protect(self, path: Path | None, named: Sequence[str] = ()) -> None:
         """Refuse to write over a saved run: one in this folder, named by its id, or `named`."""
@@ -117,8 +127,8 @@ class Archive:
             raise InputError("\n".join([head, *lines[-_MAX_CANDIDATES:]]))
         if os.path.exists(path):  # noqa: PTH110  # unlike pathlib, these two never raise
             return read_run(path, self._warn)
-        for stem, error in self._damaged.items():
-            if name and stem.startswith(name):
+        for damaged, error in self._damaged.items():
+            if name and damaged.stem.startswith(name):
                 raise error
         raise InputError(
             f"no run in {self.folder} has the id or label {quoted(name)}, and there is no such "

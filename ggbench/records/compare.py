@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from ggbench.ops.errors import InputError
 from ggbench.records import stats
+from ggbench.records.deciding import error_rate
 from ggbench.records.pairing import (
     Pair,
     compare_in_run,
@@ -131,8 +134,15 @@ def _compare(
     if baseline.status != "ok" or case.status != "ok":
         return None
     if origins[pair[0]] == origins[pair[1]]:
-        took_turns = all(saved.paired for saved in runs[origins[pair[0]]].comparisons)
-        if together := compare_in_run(cases, pair, took_turns):
+        run, first = runs[origins[pair[0]]], origins.index(origins[pair[0]])
+        for saved in (c for c in run.comparisons if (first + c.baseline, first + c.case) == pair):
+            return replace(saved, baseline=pair[0], case=pair[1])
+        took_turns, shared = (
+            all(c.paired for c in run.comparisons),
+            {*baseline.heats} & {*case.heats},
+        )
+        share = error_rate(len(shared)) if run.settings.max_time_s else None
+        if together := compare_in_run(cases, pair, took_turns, error_rate=share):
             return together
     ratio = stats.unpaired_ratio(baseline.samples_s, case.samples_s, drift)
     return comparison(cases, pair, ratio, paired=False)

@@ -26,6 +26,7 @@ class GateResult(Struct):
     findings: list[Finding]
     # As a fraction: a slowdown this large would have tripped the gate in every pair.
     smallest_detectable_slowdown: float | None
+    undecided: list[Finding] = []  # these fail the gate only with --fail-if-inconclusive
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class Gate:
         comparisons: Sequence[Comparison],
         known: Sequence[Finding] = (),
     ) -> GateResult:
-        """`known` are findings about cases outside any pair."""
+        """Only `pairs` are judged. `known` are findings about cases outside any pair."""
+        comparisons = [c for c in comparisons if (c.baseline, c.case) in pairs]
         findings = [
             *known,
             *(Finding("broken", b, a) for a, b in pairs if _broke(cases[a], cases[b])),
@@ -71,15 +73,23 @@ class Gate:
         if self.slower is not None and intervals:
             widest = max(math.sqrt(high / low) for low, high in intervals)
             detectable = (1 + self.slower) * widest - 1
-        return GateResult(not findings, findings, detectable)
+        undecided = [
+            Finding("inconclusive", c.case, c.baseline) for c in comparisons if self._straddles(c)
+        ]
+        return GateResult(not findings, findings, detectable, undecided)
+
+    def _straddles(self, comparison: Comparison) -> bool:
+        if self.slower is None or comparison.interval is None:
+            return False
+        low, high = comparison.interval
+        return 1 + self.slower < high and (comparison.unconfirmed or low <= 1 + self.slower)
 
     def _findings(self, cases: Sequence[CaseRecord], comparison: Comparison) -> Iterator[Finding]:
         pair = comparison.case, comparison.baseline
         undecided = comparison.verdict in (None, "inconclusive")
         if self.slower is not None and comparison.interval:
-            low, high = comparison.interval
-            undecided = low <= 1 + self.slower < high
-            if low > 1 + self.slower:
+            undecided = self._straddles(comparison)
+            if comparison.interval[0] > 1 + self.slower and not undecided:
                 yield Finding("slower", *pair)
         if self.inconclusive and undecided:
             yield Finding("inconclusive", *pair)

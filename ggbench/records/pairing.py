@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from ggbench.records import stats
 from ggbench.records.run import CaseRecord, Comparison
-from ggbench.records.settings import Spelled
+from ggbench.records.settings import Settings, Spelled
 
 Pair = tuple[int, int]  # baseline, case
 
@@ -31,14 +33,30 @@ def differences(a: Spelled, b: Spelled) -> set[str]:
     return {key for key in a.keys() & b.keys() if a[key] != b[key]}
 
 
-def compare_in_run(cases: Sequence[CaseRecord], pair: Pair, paired: bool) -> Comparison | None:
-    """From the rounds that both cases had in the same heats; None if there are none."""
+def compare_in_run(
+    cases: Sequence[CaseRecord],
+    pair: Pair,
+    paired: bool,
+    heats: list[int] | None = None,
+    error_rate: float | None = None,
+) -> Comparison | None:
+    """From `heats`, or all the rounds that the two had together; None if there are none."""
     baseline, case = (dict(zip(cases[i].heats, cases[i].samples_s, strict=True)) for i in pair)
-    shared = [heat for heat in baseline if heat in case]
-    if not shared:
+    if not (shared := [heat for heat in heats or baseline if heat in baseline and heat in case]):
         return None
-    ratio = stats.paired_ratio([baseline[h] for h in shared], [case[h] for h in shared])
-    return comparison(cases, pair, ratio, paired)
+    rounds = [baseline[heat] for heat in shared], [case[heat] for heat in shared]
+    ratio = stats.paired_ratio(*rounds, error_rate or stats.ERROR_RATE)
+    return replace(comparison(cases, pair, ratio, paired), heats=heats, error_rate=error_rate)
+
+
+def unconfirmed(suspect: Comparison) -> Comparison:
+    return replace(suspect, verdict="inconclusive", unconfirmed=True)
+
+
+def gated_pairs(cases: Sequence[Settings], pairs: Sequence[Pair]) -> list[Pair]:
+    """With builds or kernels in a run, a gate is about those, and not about dtypes or peers."""
+    builds = [(a, b) for a, b in pairs if cases[a].build != cases[b].build]
+    return [(a, b) for a, b in builds if cases[a].backend == cases[b].backend] or builds or [*pairs]
 
 
 def comparison(

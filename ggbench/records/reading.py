@@ -12,7 +12,7 @@ import msgspec
 
 from ggbench.ops.errors import InputError
 from ggbench.records import stats
-from ggbench.records.pairing import compare_in_run
+from ggbench.records.pairing import compare_in_run, unconfirmed
 from ggbench.records.run import SCHEMA, CaseRecord, Run
 
 MAX_FILE_BYTES = 512 << 20
@@ -82,8 +82,15 @@ def _rederive(run: Run) -> list[str]:
             stale.append(f"{place}.heats")
             case.heats = list(range(len(case.samples_s)))
     if stale:
-        again = (compare_in_run(run.cases, (c.baseline, c.case), c.paired) for c in run.comparisons)
-        run.comparisons = [comparison for comparison in again if comparison]
+        run.comparisons = [
+            unconfirmed(again) if c.unconfirmed else again
+            for c in run.comparisons
+            if (
+                again := compare_in_run(
+                    run.cases, (c.baseline, c.case), c.paired, c.heats, c.error_rate
+                )
+            )
+        ]
     return stale
 
 

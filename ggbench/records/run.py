@@ -29,8 +29,8 @@ Rounds: TypeAlias = list[Annotated[list[Positive], Meta(min_length=1)]]
 class Method(Struct, kw_only=True, frozen=True):
     """How every case of a run is measured."""
 
-    rounds: int = 5
-    samples: int = 10
+    rounds: int = 5  # if left to us, the most that any case had
+    samples: int = 10  # likewise
     warmup: int = 2
     seed: int = 0
     verify: Literal["auto", "full"] = "auto"
@@ -38,6 +38,7 @@ class Method(Struct, kw_only=True, frozen=True):
     head: int = 0
     timeout_s: float | None = None
     ceiling: bool = False
+    max_time_s: float | None = None  # set if the rounds were left to us
 
 
 class Cache(Struct):
@@ -78,6 +79,7 @@ class CardRound(Struct, kw_only=True):
 
 
 class CaseRecord(Settings, Struct, kw_only=True):
+    name: str | None = None  # from a suite
     op: str
     shape: Annotated[list[Length], Meta(min_length=4, max_length=4)]
     elements: Length
@@ -131,6 +133,11 @@ class Comparison(Struct, kw_only=True):
     verdict: Verdict | None
     memory_ratio: Bound | None = None
     paired: bool = True  # whether the two took turns
+    # These are set if the rounds were left to us.
+    heats: list[int] | None = None  # the rounds that count
+    error_rate: Annotated[float, Meta(gt=0, lt=1)] | None = None  # this look's share of the 5%
+    unconfirmed: bool = False  # a suspect, for which no time was left
+    time_needed_s: Positive | None = None  # roughly, for the whole run to decide it
 
 
 class Run(Struct, kw_only=True):

@@ -9,11 +9,13 @@ from ggbench.records.run import Verdict
 
 SAME_WITHIN = 0.02
 DIFFERENT_BEYOND = 0.01
+ERROR_RATE = 0.05
+_DISTURBED_BEYOND, _DISTURBED_DEVIATIONS = math.log(1.15), 10
 
 
 @dataclass(frozen=True)
 class Ratio:
-    """A time ratio, case over baseline, with the half-width of its 95% interval. Both are logs."""
+    """A time ratio, case over baseline, with the half-width of its interval. Both are logs."""
 
     log: float
     margin: float | None
@@ -41,20 +43,37 @@ class Ratio:
         return "slower" if low > 1 + DIFFERENT_BEYOND else "inconclusive"
 
 
-def paired_ratio(baseline: Sequence[Sequence[float]], case: Sequence[Sequence[float]]) -> Ratio:
-    """From rounds measured together. Samples of one process are not independent; rounds are."""
-    logs = [
-        statistics.median(math.log(ours / theirs) for theirs, ours in zip(*rounds, strict=False))
-        for rounds in zip(baseline, case, strict=True)
-    ]
-    return Ratio(statistics.fmean(logs), _margin(logs))
+def round_log_ratio(baseline: Sequence[float], case: Sequence[float]) -> float:
+    return statistics.median(
+        math.log(ours / theirs) for theirs, ours in zip(baseline, case, strict=False)
+    )
+
+
+def mean_ratio(logs: Sequence[float], error_rate: float = ERROR_RATE) -> Ratio:
+    """Over rounds. Samples of one process are not independent; rounds are."""
+    logs = _undisturbed(logs)
+    if len(logs) < 2:
+        return Ratio(logs[0], None)
+    error = statistics.stdev(logs) / math.sqrt(len(logs))
+    return Ratio(statistics.fmean(logs), _t_quantile(len(logs) - 1, error_rate) * error)
+
+
+def paired_ratio(
+    baseline: Sequence[Sequence[float]],
+    case: Sequence[Sequence[float]],
+    error_rate: float = ERROR_RATE,
+) -> Ratio:
+    """From rounds measured together."""
+    return mean_ratio(
+        [round_log_ratio(*rounds) for rounds in zip(baseline, case, strict=True)], error_rate
+    )
 
 
 def unpaired_ratio(
     baseline: Sequence[Sequence[float]], case: Sequence[Sequence[float]], drift: float
 ) -> Ratio:
     """Welch's interval on the rounds' log medians, widened by `drift`, which no interval sees."""
-    sides = [_log_medians(rounds) for rounds in (baseline, case)]
+    sides = [_undisturbed(_log_medians(rounds)) for rounds in (baseline, case)]
     log = statistics.fmean(sides[1]) - statistics.fmean(sides[0])
     if min(map(len, sides)) < 2:
         return Ratio(log, None)
@@ -68,8 +87,7 @@ def unpaired_ratio(
 
 def time_interval(rounds: Sequence[Sequence[float]]) -> tuple[float, float] | None:
     """A 95% interval for one case's time, over its rounds."""
-    logs = _log_medians(rounds)
-    return Ratio(statistics.fmean(logs), _margin(logs)).interval
+    return mean_ratio(_log_medians(rounds)).interval
 
 
 def spread(samples: Sequence[float]) -> float | None:
@@ -83,13 +101,16 @@ def _log_medians(rounds: Sequence[Sequence[float]]) -> list[float]:
     return [math.log(statistics.median(samples)) for samples in rounds]
 
 
-def _margin(logs: Sequence[float]) -> float | None:
-    if len(logs) < 2:
-        return None
-    return _t_quantile(len(logs) - 1) * statistics.stdev(logs) / math.sqrt(len(logs))
+def _undisturbed(logs: Sequence[float]) -> list[float]:
+    """Less the rounds that lie far from all the others: at most one in five, and none of three."""
+    middle = statistics.median(logs)
+    distances = sorted(abs(log - middle) for log in logs)
+    far = max(_DISTURBED_BEYOND, _DISTURBED_DEVIATIONS * statistics.median(distances))
+    limit = max(far, distances[-1 - (len(logs) + 1) // 5])
+    return [log for log in logs if abs(log - middle) <= limit]
 
 
-def _t_quantile(degrees_of_freedom: float) -> float:
+def _t_quantile(degrees_of_freedom: float, error_rate: float = ERROR_RATE) -> float:
     from scipy.special import stdtrit
 
-    return float(stdtrit(degrees_of_freedom, 0.975))
+    return float(stdtrit(degrees_of_freedom, 1 - error_rate / 2))

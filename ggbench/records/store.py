@@ -1,5 +1,6 @@
 """Saved runs: one JSON file each, named by the run's id."""
 
+import re
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,10 @@ from ggbench.records.run import Run
 def new_id() -> str:
     """Random, so that commands running at once, or on other machines, never share a file."""
     return secrets.token_hex(6)
+
+
+def is_id(text: str) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{12}", text))
 
 
 def encode(record: object) -> bytes:

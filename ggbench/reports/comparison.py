@@ -10,14 +10,14 @@ from ggbench.records.compare import Matching
 from ggbench.records.gate import GateResult
 from ggbench.records.run import SCHEMA, Run
 from ggbench.reports import machine, names, sentences
+from ggbench.reports.changes import Change, bottom_line, changes, gate_sentences, result_blocks
 from ggbench.reports.commands import joint_commands
 from ggbench.reports.formats import Sheet
 from ggbench.reports.layout import MISSING, Block, Heading, Statements, Verbatim
 from ggbench.reports.names import Row
 from ggbench.reports.report import footer
 from ggbench.reports.sheets import case_sheet
-from ggbench.reports.tables import case_tables, status_word
-from ggbench.units import plural
+from ggbench.reports.tables import status_word
 
 
 @dataclass(frozen=True)
@@ -27,20 +27,35 @@ class ComparisonReport:
 
     @cached_property
     def run_names(self) -> list[str]:
-        """A short label where it is unique, else the start of the id."""
+        """A short label where it is unique, else the run's place in time."""
         runs = self.matching.runs
         labels = Counter(run.label for run in runs)
+        in_time = sorted(range(len(runs)), key=lambda n: runs[n].created)
+        places = (
+            ["earlier", "later"] if len(runs) == 2 else [f"run {n + 1}" for n in range(len(runs))]
+        )
         chosen = [
             run.label
             if run.label and labels[run.label] == 1 and len(run.label) <= 16
-            else run.id[:6]
-            for run in runs
+            else places[in_time.index(n)]
+            for n, run in enumerate(runs)
         ]
         return (
             chosen
             if len(set(chosen)) == len(runs)
             else [f"{n}/{i}" for i, n in enumerate(chosen, 1)]
         )
+
+    @cached_property
+    def changes(self) -> list[Change]:
+        return changes(self.rows, self.matching.comparisons, self.gate)
+
+    def gate_sentences(self) -> list[str]:
+        return gate_sentences(self.rows, self.changes, self.gate)
+
+    def warnings(self) -> list[str]:
+        named = zip(self.run_names, self.matching.runs, strict=True)
+        return [f"Warning in {name}: {text}" for name, run in named for text in run.warnings]
 
     @cached_property
     def rows(self) -> list[Row]:
@@ -50,14 +65,15 @@ class ComparisonReport:
 
     def blocks(self, for_sharing: bool) -> list[Block]:
         matching, rows = self.matching, self.rows
-        blocks = [
+        blocks: list[Block] = [
             Statements([self._introduce(n, run) for n, run in enumerate(matching.runs)]),
-            *case_tables(rows),
-            Statements(sentences.comparison_sentences(rows, matching.comparisons)),
-            Statements(self._unmatched()),
+            *result_blocks(rows, self.changes),
+            Statements(self.unmatched()),
+            Statements([*self.warnings(), *sentences.whose_kernels(matching.cases)]),
             *self._environment(),
             *self._drift(),
-            Statements(sentences.gate_sentences(rows, self.gate)),
+            Statements(bottom_line(self.changes)),
+            Statements(self.gate_sentences()),
         ]
         return blocks + [block for run in matching.runs if for_sharing for block in footer(run)]
 
@@ -66,7 +82,8 @@ class ComparisonReport:
         return {
             "schema": SCHEMA,
             "runs": [
-                {"id": run.id, "label": run.label, "created": run.created} for run in matching.runs
+                {"id": run.id, "label": run.label, "created": run.created, "warnings": run.warnings}
+                for run in matching.runs
             ],
             "cases": [
                 structs.asdict(r.case) | {"id": r.run.id, "label": r.run.label} for r in self.rows
@@ -85,11 +102,10 @@ class ComparisonReport:
     def _introduce(self, number: int, run: Run) -> str:
         label = f" ({run.label})" if run.label and run.label != self.run_names[number] else ""
         state = "" if run.complete else ", incomplete"
-        warned = f", with {plural(len(run.warnings), 'warning')}" if run.warnings else ""
-        when = f"{run.created:%Y-%m-%d %H:%M %Z}"
-        return f"{self.run_names[number]}{label}: run {run.id}, {when}{state}{warned}."
+        what = f"{names.measured(run.cases)}, {run.created:%Y-%m-%d %H:%M %Z}"
+        return f"{self.run_names[number]}{label}: {what}, id {run.id}{state}."
 
-    def _unmatched(self) -> list[str]:
+    def unmatched(self) -> list[str]:
         rows, lines = self.rows, []
         context = [trait for trait in names.varying(rows) if trait != "run"] or ["op", "dtype"]
         for run_name in dict.fromkeys(rows[index].run_name for index in self.matching.one_sided):

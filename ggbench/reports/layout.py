@@ -5,19 +5,14 @@ import textwrap
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import TypeAlias
 
 from ggbench.reports.sharing import without_homes
 
 WIDTH = 80
 MISSING = "-"
-_SHORT_TITLES = {
-    "bandwidth": "rate",
-    "host peak": "host",
-    "threads": "thr",
-    "of copy": "copy",
-    "tensors": "plan",
-}
+_CONTINUED_COLUMNS = 3  # so that the memory figures stay together
 
 
 @dataclass(frozen=True)
@@ -35,6 +30,7 @@ class Column:
 class Table:
     columns: list[Column]
     rows: list[list[str]]
+    keys: int = 0  # leading columns that name a row; with them, too wide a table can be split
 
 
 @dataclass(frozen=True)
@@ -107,19 +103,29 @@ def _text_table(table: Table) -> str:
     from rich.cells import cell_len
 
     cells = [list(map(printable, row)) for row in table.rows]
-    # What does not fit is first set closer, and then gets shorter titles.
-    for gap, titles in (("  ", {}), (" ", {}), ("  ", _SHORT_TITLES), (" ", _SHORT_TITLES)):
-        rows = [[titles.get(column.name, column.name) for column in table.columns]]
-        rows += [[c.unit for c in table.columns]] * any(c.unit for c in table.columns) + cells
-        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-        if sum(widths) + len(gap) * (len(widths) - 1) <= WIDTH:
-            break
+    rows = [[column.name for column in table.columns]]
+    if any(column.unit for column in table.columns):
+        rows.append([column.unit for column in table.columns])
+    rows += cells
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    # What does not fit is first set closer, and then continued below.
+    gap = "  " if sum(widths) + 2 * (len(widths) - 1) <= WIDTH else " "
+    fitting = sum(end <= WIDTH + 1 for end in accumulate(width + 1 for width in widths))
+    if table.keys and table.keys < fitting < len(widths):
+        cut = min(fitting, max(table.keys + 1, len(widths) - _CONTINUED_COLUMNS))
+        parts = range(cut), [*range(table.keys), *range(cut, len(widths))]
+        return "\n\n".join(_text_table(_with_columns(table, part)) for part in parts)
 
     def pad(cell: str, column: Column, width: int) -> str:
         padding = " " * (width - cell_len(cell))
         return padding + cell if column.numeric else cell + padding
 
     return "\n".join(gap.join(map(pad, row, table.columns, widths)).rstrip() for row in rows)
+
+
+def _with_columns(table: Table, chosen: Sequence[int]) -> Table:
+    rows = [[row[n] for n in chosen] for row in table.rows]
+    return Table([table.columns[n] for n in chosen], rows, table.keys)
 
 
 def _markdown_block(block: Block) -> str:

@@ -1,6 +1,5 @@
 """Saved runs, one line each."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ggbench.records.run import Run
@@ -25,7 +24,7 @@ class ListingReport:
                 f"{run.created:%Y-%m-%d %H:%M}",
                 cut(run.label or "", 14),
                 cut(machine_name(run), 12),
-                cut(("" if run.complete else "(incomplete) ") + _measured(run), 26),
+                cut(("" if run.complete else "(incomplete) ") + names.measured(run.cases), 26),
             ]
             for run in self.runs
         ]
@@ -44,7 +43,7 @@ class ListingReport:
                 created,
                 run.complete,
                 machine_name(run),
-                _measured(run),
+                names.measured(run.cases),
                 len(run.cases),
             ]
 
@@ -55,17 +54,3 @@ def machine_name(run: Run) -> str:
     """The cards that the run used, then the processor."""
     cards = (case.device_name for case in run.cases if case.device_name and case.device != "cpu")
     return ", ".join(dict.fromkeys([*cards, run.environment.processor]))
-
-
-def _measured(run: Run) -> str:
-    def summary(values: Iterable[str], noun: str) -> str:
-        distinct = list(dict.fromkeys(values))
-        return ",".join(distinct) if len(distinct) <= 3 else f"{len(distinct)} {noun}"
-
-    parts = [
-        summary((case.op for case in run.cases), "ops"),
-        summary((case.dtype for case in run.cases), "dtypes"),
-        summary(map(names.shape_name, run.cases), "sizes"),
-        summary(map(names.backend_name, run.cases), "backends"),
-    ]
-    return " ".join(parts)

@@ -40,6 +40,7 @@ def facts(run: Run) -> dict[str, str]:
         **all_versions(run),
         **_hashes(run),
         **{name: str(getattr(settings, name)) for name in ("rounds", "samples", "warmup", "seed")},
+        **({"rounds": "auto", "samples": "auto"} if settings.max_time_s else {}),
         "fill": settings.fill,
     }
     return {name: str(value) for name, value in known.items() if value}

@@ -1,6 +1,6 @@
 """Short names for cases: only what tells one from the others."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -46,7 +46,7 @@ def _phrase(name: str, row: Row) -> str:
 
 # A build is part of its backend's name.
 TRAITS: dict[str, Callable[[Row], str]] = {
-    "op": lambda row: op_name(row.case),
+    "op": lambda row: row.case.name or op_name(row.case),
     "shape": lambda row: shape_name(row.case),
     "run": lambda row: row.run_name,
     **{name: partial(_phrase, name) for name in AXES if name != "build"},
@@ -74,3 +74,36 @@ def name(row: Row, traits: Sequence[str]) -> str:
 def case_names(rows: Sequence[Row]) -> list[str]:
     traits = varying(rows) or ["dtype", "backend"]
     return [name(row, traits) for row in rows]
+
+
+def work_names(rows: Sequence[Row]) -> list[str]:
+    """What tells each row's work from the others': a suite's name for it, or its op and shape."""
+    params: dict[str, set[str]] = {}
+    shapes: dict[str | None, set[str]] = {}
+    for case in (row.case for row in rows):
+        params.setdefault(case.op, set()).add(op_name(case))
+        shapes.setdefault(case.name, set()).add(shape_name(case))
+    one_op = len({TRAITS["op"](row) for row in rows}) == 1
+
+    def parts(case: CaseRecord) -> list[str]:
+        plain = case.op != "expr" and len(params[case.op]) == 1
+        op = "" if one_op else case.name or (case.op if plain else op_name(case))
+        return [op, shape_name(case) if len(shapes[case.name]) > 1 else ""]
+
+    return [" ".join(filter(None, parts(row.case))) for row in rows]
+
+
+def measured(cases: Sequence[CaseRecord]) -> str:
+    """`add f32,f16 500M cpu`."""
+
+    def summary(values: Iterable[str], noun: str) -> str:
+        distinct = list(dict.fromkeys(values))
+        return ",".join(distinct) if len(distinct) <= 3 else f"{len(distinct)} {noun}"
+
+    parts = [
+        summary((case.op for case in cases), "ops"),
+        summary((case.dtype for case in cases), "dtypes"),
+        summary(map(shape_name, cases), "sizes"),
+        summary(map(backend_name, cases), "backends"),
+    ]
+    return " ".join(parts)

@@ -9,7 +9,7 @@ from ggbench.ops.tensors import Tensor, format_shape
 from ggbench.reports import names
 from ggbench.reports.layout import Block, Column, Heading, Statements, Table
 from ggbench.reports.report import RunReport
-from ggbench.reports.tables import case_tables
+from ggbench.reports.tables import case_tables, notes
 from ggbench.units import format_mib, plural
 
 
@@ -18,7 +18,7 @@ class PlanReport(RunReport):
     plans: list[Plan] = field(default_factory=list)
 
     def blocks(self, for_sharing: bool) -> list[Block]:
-        blocks = case_tables(self.rows)
+        blocks = [*case_tables(self.rows), Statements(notes(self.rows, self.rows))]
         for name, plan in zip(names.case_names(self.rows), self.plans, strict=True):
             if len(plan.graph.nodes) > 1 or isinstance(plan.graph.nodes[0].op, Fused):
                 kernels = plural(len(plan.graph.nodes), "kernel")

@@ -5,6 +5,7 @@ import statistics
 import textwrap
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import matplotlib
@@ -15,6 +16,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from ggbench.records import stats
 from ggbench.records.pairing import peak_bytes
 from ggbench.reports import names
+from ggbench.reports.changes import Change, speed_scale
 from ggbench.reports.layout import printable
 from ggbench.reports.names import Row
 from ggbench.reports.sharing import without_homes
@@ -32,11 +34,12 @@ _STYLE: dict[Any, object] = {
 }
 
 
-def results_picture(rows: Sequence[Row], kind: str) -> bytes:
-    """Bandwidth against size for a sweep; otherwise bars for time and memory."""
+def results_picture(rows: Sequence[Row], kind: str, changes: Sequence[Change] = ()) -> bytes:
+    """For one op, a sweep or bars of time and memory. For several, their ratios or bandwidths."""
     timed = [row for row in rows if row.case.status == "ok"]
-    one_op = len({names.op_name(row.case) for row in timed}) == 1
-    is_sweep = one_op and len({row.case.elements for row in timed}) >= _MIN_SWEEP_SIZES
+    if len({names.op_name(row.case) for row in timed}) > 1:
+        return _render(partial(_ratios, changes) if changes else _bandwidths, rows, kind)
+    is_sweep = len({row.case.elements for row in timed}) >= _MIN_SWEEP_SIZES
     return _render(_sweep if is_sweep else _bars, timed if is_sweep else rows, kind)
 
 
@@ -72,17 +75,66 @@ def _title(rows: Sequence[Row]) -> str:
 
 
 def _name_rows(axes: Axes, rows: Sequence[Row]) -> None:
-    axes.set_yticks(range(len(rows)), [_text(name, 50) for name in names.case_names(rows)])
-    axes.set_ylim(len(rows) - 0.4, -0.6)
+    settings = [trait for trait in names.varying(rows) if trait not in ("op", "shape")]
+    pairs = zip(names.work_names(rows), rows, strict=True)
+    labels = [f"{work} {names.name(row, settings)}".strip() for work, row in pairs]
+    _label_rows(axes, labels if all(labels) else names.case_names(rows))
+
+
+def _label_rows(axes: Axes, labels: Sequence[str]) -> None:
+    axes.set_yticks(range(len(labels)), [_text(label, 50) for label in labels])
+    axes.set_ylim(len(labels) - 0.4, -0.6)
+
+
+def _colours(rows: Sequence[Row]) -> list[str]:
+    """By the settings that vary."""
+    settings = [trait for trait in names.varying(rows) if trait not in ("op", "shape")]
+    kinds = [names.name(row, settings) for row in rows]
+    return [f"C{list(dict.fromkeys(kinds)).index(kind) % 10}" for kind in kinds]
+
+
+def _ratios(changes: Sequence[Change], figure: Figure, rows: Sequence[Row]) -> None:
+    figure.set_size_inches(10, 2 + _ROW_INCHES * len(changes))
+    axes, contrasts, dots = figure.subplots(), list(dict.fromkeys(c.contrast for c in changes)), {}
+    for y, change in enumerate(changes):
+        colour = f"C{contrasts.index(change.contrast) % 10}"
+        axes.hlines(y, *(change.interval or [change.speed] * 2), color=colour, linewidth=2)
+        (dots[_text(change.contrast, 40)],) = axes.plot(change.speed, y, "o", color=colour)
+        text = f" {significant(change.speed)}x, {change.verdict}"
+        axes.text(1, y, text, va="center", transform=axes.get_yaxis_transform())
+    low, high, ticks = speed_scale(changes)
+    axes.set_xscale("log")
+    axes.set_xlim(low, high)
+    axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
+    axes.minorticks_off()
+    axes.axvline(1, color="grey", linewidth=1)
+    axes.grid(axis="x", alpha=0.3)
+    axes.set_xlabel("speed against the baseline, with its 95% interval; right is faster")
+    _label_rows(axes, [change.shared or change.contrast for change in changes])
+    figure.legend(dots.values(), dots, loc="outside lower center", ncols=3, frameon=False)
+
+
+def _bandwidths(figure: Figure, rows: Sequence[Row]) -> None:
+    """Times of different ops would not fit one axis, but their bandwidths do."""
+    axes = figure.subplots()
+    for y, (row, colour) in enumerate(zip(rows, _colours(rows), strict=True)):
+        rate = row.case.bandwidth_gbs
+        axes.barh(y, rate or 0, color=colour)
+        cached = " (in cache)" if row.case.fits_in_cache else ""
+        _annotate(axes, rate or 0, y, significant(rate) + cached if rate else status_word(row.case))
+    _name_rows(axes, rows)
+    axes.set_xlabel("bandwidth (GB/s)")
+    axes.margins(x=0.14)
+    axes.grid(axis="x", alpha=0.3)
 
 
 def _bars(figure: Figure, rows: Sequence[Row]) -> None:
     time_axes, memory_axes = figure.subplots(1, 2, sharey=True)
     times = [row.case.median_s for row in rows if row.case.median_s] or [1e-3]
     unit, scale = time_unit(min(times))
-    backends = list(dict.fromkeys(names.backend_name(row.case) for row in rows))
-    for y, case in enumerate(row.case for row in rows):
-        colour = f"C{backends.index(names.backend_name(case)) % 10}"
+    for y, (case, colour) in enumerate(
+        zip((row.case for row in rows), _colours(rows), strict=True)
+    ):
         if case.median_s is None:
             time_axes.text(
                 0.01, y, status_word(case), va="center", transform=time_axes.get_yaxis_transform()

@@ -8,11 +8,11 @@ from msgspec import structs
 from ggbench.records.gate import GateResult
 from ggbench.records.run import Run
 from ggbench.reports import machine, sentences
+from ggbench.reports.changes import Change, bottom_line, changes, gate_sentences, result_blocks
 from ggbench.reports.formats import Sheet
 from ggbench.reports.layout import Block, Statements, Verbatim
 from ggbench.reports.names import Row
 from ggbench.reports.sheets import case_sheet
-from ggbench.reports.tables import case_tables
 
 
 @dataclass(frozen=True)
@@ -25,15 +25,29 @@ class RunReport:
     def rows(self) -> list[Row]:
         return [Row(self.run, case) for case in self.run.cases]
 
-    def blocks(self, for_sharing: bool) -> list[Block]:
-        run, rows = self.run, self.rows
-        blocks = [
-            *case_tables(rows),
-            Statements(sentences.comparison_sentences(rows, run.comparisons)),
-            Statements([*sentences.ceiling_sentences(run), sentences.method_sentence(run)]),
-            Statements(sentences.gate_sentences(rows, self.gate)),
+    @cached_property
+    def changes(self) -> list[Change]:
+        return changes(self.rows, self.run.comparisons, self.gate)
+
+    def gate_sentences(self) -> list[str]:
+        return gate_sentences(self.rows, self.changes, self.gate)
+
+    def method(self) -> list[str]:
+        run = self.run
+        return [
+            *sentences.ceiling_sentences(run),
+            sentences.method_sentence(run),
+            *sentences.whose_kernels(run.cases),
         ]
-        return blocks + footer(run) if for_sharing or self.with_footer else blocks
+
+    def blocks(self, for_sharing: bool) -> list[Block]:
+        blocks = [
+            *result_blocks(self.rows, self.changes),
+            Statements(self.method()),
+            Statements(bottom_line(self.changes)),
+            Statements(self.gate_sentences()),
+        ]
+        return blocks + footer(self.run) if for_sharing or self.with_footer else blocks
 
     def document(self) -> object:
         return structs.asdict(self.run) | {"gate": self.gate} if self.gate else self.run

@@ -27,7 +27,7 @@ _COMPARISON_COLUMNS = [
 ]
 # Columns are only ever added at the end, so that none changes its place.
 _LATER_SETTINGS = [name for name in AXES if name not in _IDENTITY_COLUMNS]
-_LATER_COLUMNS = ["flops", "busy_cores", *_LATER_SETTINGS]
+_LATER_COLUMNS = ["flops", "busy_cores", "name", "warnings", *_LATER_SETTINGS]
 
 
 def case_sheet(rows: Sequence[Row], comparisons: Sequence[Comparison]) -> Sheet:
@@ -66,6 +66,7 @@ def _cells(row: Row, number: int) -> dict[str, Cell]:
         "created": run.created.isoformat(timespec="seconds"),
         "complete": run.complete,
         "processor": run.environment.processor,
+        "warnings": " ".join(run.warnings),
         "case": number,
         "shape": "x".join(map(str, case.shape)),
         "params": " ".join(f"{k}={spell_param(case.op, k, v)}" for k, v in case.params.items()),

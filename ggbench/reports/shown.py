@@ -30,13 +30,18 @@ class _Shown:
         return as_markdown(self._report().blocks(for_sharing=False))
 
 
+class _WithWarnings(RunReport):
+    def method(self) -> list[str]:
+        return [*super().method(), *(f"Warning: {text}" for text in self.run.warnings)]
+
+
 class ShownRun(_Shown, Run):
     @classmethod
     def of(cls, run: Run) -> "ShownRun":
         return cls(**asdict(run))
 
     def _report(self) -> Renderable:
-        return RunReport(self)
+        return _WithWarnings(self)
 
 
 @dataclass(frozen=True, repr=False)

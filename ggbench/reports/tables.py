@@ -6,25 +6,30 @@ from operator import attrgetter
 from ggbench.records.run import CaseRecord
 from ggbench.records.settings import AXES
 from ggbench.reports import names
-from ggbench.reports.layout import MISSING, Block, Column, Heading, Statements, Table
+from ggbench.reports.layout import MISSING, Block, Column, Heading, Table
 from ggbench.reports.names import Row
 from ggbench.units import format_mib, plural, significant, time_unit
 
+_MAX_SECTIONS = 2
 Field = tuple[Column, Callable[[Row], str]]
 _OTHER_SETTINGS = [name for name in AXES if name not in ("dtype", "backend", "build")]
 
 
 def case_tables(rows: Sequence[Row]) -> list[Block]:
-    """One table for each op with its parameters."""
+    """A table for each op with its parameters; or one for all, if there are many."""
     sections: dict[str, list[Row]] = {}
     for row in rows:
-        sections.setdefault(names.op_name(row.case), []).append(row)
+        sections.setdefault(names.TRAITS["op"](row), []).append(row)
     blocks: list[Block] = []
-    for section in sections.values():
-        fields = _identity(section) + _figures(section)
+    for section in [rows] if len(sections) > _MAX_SECTIONS else sections.values():
+        keys = _identity(section)
+        fields = keys + _figures(section)
         cells = [[cell(row) for _, cell in fields] for row in section]
-        blocks += [Heading(_title(section)), Table([column for column, _ in fields], cells)]
-    return [*blocks, Statements(_notes(rows))]
+        blocks += [
+            Heading(title(section)),
+            Table([column for column, _ in fields], cells, len(keys)),
+        ]
+    return blocks
 
 
 def status_word(case: CaseRecord) -> str:
@@ -35,12 +40,19 @@ def _distinct(rows: Sequence[Row], value: Callable[[CaseRecord], object]) -> lis
     return list(dict.fromkeys(value(row.case) for row in rows if value(row.case) is not None))
 
 
-def _title(rows: Sequence[Row]) -> str:
-    case, parts = rows[0].case, [names.op_name(rows[0].case)]
+def title(rows: Sequence[Row]) -> str:
+    """What the rows share."""
+    case, ops = rows[0].case, {names.TRAITS["op"](row) for row in rows}
+    parts = [
+        ops.pop() if len(ops) == 1 else plural(len({row.case.work for row in rows}), "workload")
+    ]
     if len(_distinct(rows, names.shape_name)) == 1:
         shape = names.shape_name(case)
         parts[0] += f" of {plural(case.elements, 'element')}"
         parts[0] += "" if shape == str(case.elements) else f" ({shape})"
+    if ops:  # no table of several ops has a column for what they share
+        each = ({*map(names.TRAITS[trait], rows)} for trait in ("dtype", "backend"))
+        parts += [shared.pop() for shared in each if len(shared) == 1]
     for name in (name for name in _OTHER_SETTINGS if name != "device"):
         values, option = _distinct(rows, attrgetter(name)), AXES[name].option
         if len(values) == 1 and values != option.values({}):
@@ -55,13 +67,17 @@ def _identity(rows: Sequence[Row]) -> list[Field]:
     def differs(value: Callable[[CaseRecord], object]) -> bool:
         return len(_distinct(rows, value)) > 1
 
+    several = len({names.TRAITS["op"](row) for row in rows}) > 1
+    works = dict(zip(rows, names.work_names(rows), strict=True))
     flat = all(row.case.shape[0] == row.case.elements for row in rows)
     size: Field = Column("elements", numeric=True), lambda row: f"{row.case.elements:,}"
+    shape: Field = size if flat else (Column("shape"), names.TRAITS["shape"])
     candidates: list[tuple[bool, Field]] = [
-        (differs(names.shape_name), size if flat else (Column("shape"), names.TRAITS["shape"])),
+        (several, (Column("work"), works.__getitem__)),
+        (not several and differs(names.shape_name), shape),
         (any(row.run_name for row in rows), (Column("run"), names.TRAITS["run"])),
-        (True, (Column("dtype"), names.TRAITS["dtype"])),
-        (True, (Column("backend"), names.TRAITS["backend"])),
+        (not several or differs(attrgetter("dtype")), (Column("dtype"), names.TRAITS["dtype"])),
+        (not several or differs(names.backend_name), (Column("backend"), names.TRAITS["backend"])),
         *((differs(attrgetter(name)), _setting(name, rows)) for name in _OTHER_SETTINGS),
     ]
     return [field for shown, field in candidates if shown]
@@ -112,14 +128,19 @@ def _figures(rows: Sequence[Row]) -> list[Field]:
         return significant(row.case.elements_per_s / 1e9) if row.case.elements_per_s else MISSING
 
     cases = [row.case for row in rows]
+    # Among several ops, the columns that only one of them needs would crowd the table.
+    one_op = len({case.op for case in cases}) == 1
     candidates: list[tuple[bool, Field]] = [
         (True, (Column("time", unit, numeric=True), time)),
         (True, (Column("spread", numeric=True), spread)),
         (any(c.kernel_median_s for c in cases), (Column("kernel", unit, numeric=True), kernel)),
         (True, (Column("bandwidth", "GB/s", numeric=True), bandwidth)),
         (any(c.ceiling_share for c in cases), (Column("of copy", numeric=True), share)),
-        (any(c.elements_per_s for c in cases), (Column("elements", "G/s", numeric=True), rate)),
-        (any(c.op in ("expr", "graph") for c in cases), memory("moved", lambda c: c.bytes_moved)),
+        (
+            one_op and any(c.elements_per_s for c in cases),
+            (Column("results", "G/s", numeric=True), rate),
+        ),
+        (one_op and cases[0].op in ("expr", "graph"), memory("moved", lambda c: c.bytes_moved)),
         (True, tensors),
         (True, memory("host peak", lambda case: case.host_peak_bytes)),
         (True, memory("VRAM", lambda case: case.vram_peak_bytes)),
@@ -142,17 +163,18 @@ def trouble_notes(troubled: Sequence[Row], among: Sequence[Row]) -> list[str]:
     return [f"{subject} - {trouble}" for subject, trouble in zip(subjects, troubles, strict=True)]
 
 
-def _notes(rows: Sequence[Row]) -> list[str]:
-    notes = []
-    if any(_is_cached(row.case) for row in rows):
-        notes.append("* The tensors fit in the last-level cache: this is not memory's bandwidth.")
-    notes += _card_notes([row.case for row in rows if row.case.vram_source])
-    notes += trouble_notes([row for row in rows if row.case.reason], rows)
+def notes(rows: Sequence[Row], shown: Sequence[Row]) -> list[str]:
+    """About the figures in the table of the `shown` rows, and about any row's trouble."""
+    lines = []
+    if any(_is_cached(row.case) for row in shown):
+        lines.append("* The tensors fit in the last-level cache: this is not memory's bandwidth.")
+    lines += _card_notes([row.case for row in shown if row.case.vram_source])
+    lines += trouble_notes([row for row in rows if row.case.reason], rows)
     for name, case in zip(names.case_names(rows), (row.case for row in rows), strict=True):
         if case.head:
             values = (value if isinstance(value, str) else f"{value:.7g}" for value in case.head)
-            notes.append(f"First results of {name}: {' '.join(values)}")
-    return notes
+            lines.append(f"First results of {name}: {' '.join(values)}")
+    return lines
 
 
 def _card_notes(cases: Sequence[CaseRecord]) -> list[str]:

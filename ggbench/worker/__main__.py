@@ -1,13 +1,20 @@
-"""A worker process's entry point: answers pickled calls until its input closes."""
+"""A worker process's entry point: answers pickled calls until its input closes.
 
+Given modules to import, it is first a nursery, and each of its forks becomes a worker.
+"""
+
+import contextlib
+import importlib
+import mmap
 import os
 import pickle
+import random
 import signal
+import socket
 import sys
 
 
-def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C does
+def serve() -> None:
     # Before any native library loads: whatever is printed must stay out of the replies.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
@@ -34,4 +41,36 @@ def main() -> None:
         replies.flush()
 
 
-main()
+def nurse(modules: list[str]) -> None:
+    """Returns in each fork. It loads no backend, so it has no context and no threads to inherit."""
+    from ggbench.backends import system
+
+    system.die_with_parent()
+    for module in ("ggbench.worker.session", "numpy.random", *modules):
+        with contextlib.suppress(Exception):  # the worker will say what is wrong
+            importlib.import_module(module)
+    if len(os.listdir("/proc/self/task")) > 1:  # noqa: PTH208
+        sys.exit()
+    with socket.socket(fileno=os.dup(0)) as parent:
+        while (request := socket.recv_fds(parent, 64, 3))[0]:
+            message, streams, *_ = request
+            if not streams:
+                pid, status = os.waitpid(int(message), os.WNOHANG)
+                parent.send(str(os.waitstatus_to_exitcode(status) if pid else None).encode())
+            elif pid := os.fork():
+                parent.send(str(pid).encode())
+            for number, stream in enumerate(streams):
+                if pid == 0:
+                    os.dup2(stream, number)
+                os.close(stream)
+            if streams and pid == 0:
+                return
+    sys.exit()
+
+
+signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C does
+if sys.argv[1:]:
+    nurse(sys.argv[1:])
+    # Forks share their addresses. This moves all that is mapped later, as a new process would.
+    _padding = [mmap.mmap(-1, mmap.PAGESIZE * random.randint(1, 512)) for _ in range(8)]
+serve()

@@ -93,3 +93,4 @@ class Result:
     weakness: Literal["not finite", "wide bound"] | None  # why verifying said little
     busy_cores: float | None
     started_processes: bool
+    kept: dict[str, bytes]  # for the next round's worker

@@ -3,6 +3,7 @@
 import gc
 import math
 import os
+import pickle
 import time
 from collections.abc import Callable, Collection
 from contextlib import closing
@@ -12,13 +13,15 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 import psutil
 
-from ggbench.backends import system
+from ggbench.backends import kept, system
 from ggbench.backends.devices import Device
 from ggbench.backends.protocol import UnavailableError, one_line
 from ggbench.backends.registry import Entry
 from ggbench.files import content_hash
 from ggbench.ops.declaration import Trial
+from ggbench.ops.dtypes import Array
 from ggbench.ops.planner import guarded
+from ggbench.ops.tensors import Tensor
 from ggbench.records.run import HeadValue, Method
 from ggbench.worker.card import CardWatch
 from ggbench.worker.inputs import input_blocks
@@ -31,6 +34,7 @@ Arguments = ParamSpec("Arguments")
 Answer = TypeVar("Answer")
 # On a card the guards add exactly what the driver rounds to, so they come off the VRAM whole.
 _CARD_GRANULE_BYTES = 2 << 20
+MOST_SAMPLES = 30  # in a round, when their number is left to us
 
 
 class Session:
@@ -96,7 +100,14 @@ class Session:
         with closing(self.backend.prepare(job.plan, job.on, job.threads)) as program:
             return program.listings()
 
-    def set_up(self, job: Job, method: Method, round_number: int = 0) -> None:
+    def set_up(
+        self,
+        job: Job,
+        method: Method,
+        round_number: int = 0,
+        from_earlier: dict[str, bytes] | None = None,
+    ) -> None:
+        kept.kept = dict(from_earlier or {})
         device, self._method = job.on, method
         plan, guards = guarded(job.plan, _CARD_GRANULE_BYTES if device.is_card else 0)
         self._samples_s: list[float] = []
@@ -108,9 +119,11 @@ class Session:
         self._host_guard_bytes = 0 if device.is_card else guard_bytes
         if self._watch:
             self._watch.take_baseline(program, guard_bytes)
-        blocks = input_blocks(job.graph, method.seed, method.fill)
+        blocks = _input_blocks(job, method)
         tolerances, seed = self.backend.tolerances(job.graph, device), [method.seed, round_number]
-        self._verifier = Verifier(plan, guards, blocks, tolerances, seed, 2 * method.samples + 8)
+        self._verifier = Verifier(
+            plan, guards, blocks, tolerances, seed, 2 * max(method.samples, MOST_SAMPLES) + 8
+        )
         gc.disable()
         self._children_s = sum(os.times()[2:4])
         self._resident = system.ResidentPeak()
@@ -136,12 +149,14 @@ class Session:
         self._program.synchronize()
         return (time.perf_counter() - start) / calls
 
-    def get_ready(self) -> None:
+    def get_ready(self) -> float:
+        """About how many seconds one call takes."""
         self._timer.choose_batch()
         self._pass_turn()
+        return self._timer.call_s
 
-    def sample(self, others_waiting: bool) -> None:
-        if len(self._samples_s) == self._method.samples - 1:
+    def sample(self, is_last: bool, others_waiting: bool) -> None:
+        if is_last:
             self._verifier.poison(self._program)  # only now, lest a warm-up's result be verified
         suspensions = None
         while suspensions != system.Suspensions.count:
@@ -161,7 +176,7 @@ class Session:
         host_peak_bytes = self._resident.stop()  # before the verifier takes its scratch
         full_up_to = None if method.verify == "full" else FULL_UP_TO_ELEMENTS
         verified = verifier.check(program, timer.warm_up, full_up_to)
-        if timer.gains_from_repeats():
+        if kept.remember("gains from repeats", lambda: bytes(timer.gains_from_repeats())):
             raise WrongResultError(
                 "it is far quicker when its inputs are the last call's, so it reuses that answer"
             )
@@ -182,11 +197,21 @@ class Session:
             else verifier.weakness,
             settled=self._settled,
             kernel_samples_s=self._kernel_samples_s,
+            kept=kept.kept or {},
             card=self._watch.report(self._flush) if self._watch else None,
         )
 
     def _pass_turn(self) -> None:
         self._settled = settle() and self._settled
+
+
+def _input_blocks(job: Job, method: Method) -> dict[Tensor, Array]:
+    """A chain's take a search to find. A lone op's are quick to make, and can be large."""
+    make = partial(input_blocks, job.graph, method.seed, method.fill)
+    if len(job.graph.nodes) == 1:
+        return make()
+    blocks = kept.remember("inputs", lambda: pickle.dumps([*make().values()]))
+    return dict(zip(job.graph.inputs, pickle.loads(blocks), strict=True))
 
 
 def _spell(value: float) -> HeadValue:

@@ -34,7 +34,7 @@ class Timer:
         self._flush, self._short, self._clock = flush, False, clock
         self._chance, self.calls_per_sample = random.Random(), 1
         self._cpu_clock: Callable[[], float] = time.process_time
-        self._cpu_s = self._wall_s = 0.0
+        self.call_s = self._cpu_s = self._wall_s = 0.0
 
     @property
     def busy_cores(self) -> float | None:
@@ -42,13 +42,14 @@ class Timer:
         return self._cpu_s / self._wall_s if self._wall_s else None
 
     def warm_up(self) -> None:
-        self._short = self._time(1) < SHORT_CALL_S
+        self.call_s = self._time(1)
+        self._short = self.call_s < SHORT_CALL_S
 
     def choose_batch(self) -> None:
         # On a card, queued calls would overlap their launches and find their data in L2.
         if self._short and self._restore is None and self._program.card is None:
-            # The least of two, so that one stall does not end the search early.
-            while min(self._time(self.calls_per_sample) for _ in range(2)) < MIN_SAMPLE_S:
+            # Twice, so that one stall does not end the search early.
+            while any(self._time(self.calls_per_sample) < MIN_SAMPLE_S for _ in range(2)):
                 self.calls_per_sample *= 2
         self._cpu_clock = system.cpu_clock()  # now that its threads exist
 
@@ -132,15 +133,12 @@ class Timer:
 
 
 def settle() -> bool:
-    """Wait until this process's CPU time stops rising; False if it never does.
+    """Wait until this process's other threads rest; False if they never do.
 
     OpenMP's and ggml's threads spin after their work, and would slow the next case's turn.
     """
-    window_s = 1.25 * system.cpu_time_resolution_s()
     deadline = time.monotonic() + _MAX_SETTLE_S
     while time.monotonic() < deadline:
-        before = time.process_time()
-        time.sleep(window_s)
-        if time.process_time() - before < 0.1 * window_s:
+        if not system.threads_are_running():
             return True
     return False

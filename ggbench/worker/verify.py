@@ -1,10 +1,12 @@
 """Checks what a program did against the reference, in bounded memory."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, NoReturn
 
 import numpy as np
 
+from ggbench.backends import kept
 from ggbench.backends.protocol import POISONS, Program
 from ggbench.ops.bounds import Expected, wide
 from ggbench.ops.dtypes import Array, bits
@@ -22,6 +24,7 @@ _SEEDED_WINDOWS = 32
 _SUSPECTS = 4096  # of one result
 _SCAN_CHUNK = 1 << 22
 _PROBE_SPACING = 1021  # prime, so that the probes drift through every lane and column
+_PROBES_PER_ROW = 8  # one could be right by chance, as a relu's zero is
 _GUARD_NAN = 0xFFC1  # each guard has its own, or an overrun could carry one's NaN to another unseen
 
 
@@ -41,9 +44,9 @@ class Verifier:
         seed: Sequence[int],
         calls: int,
     ) -> None:
-        """`calls` is how many will be challenged."""
+        """`seed` is the run's, and then the round's. `calls` is how many will be challenged."""
         self._plan, self._blocks, self._tolerances, self._seed = plan, blocks, tolerances, seed
-        self.challenges = Challenges(plan, blocks, seed, calls)
+        self.challenges = Challenges(plan, blocks, seed[:1], calls)
         self._costliness = max(1, plan.graph.reference_reads // _USUAL_READS)
         self._poisons = {tensor: _nans(tensor, POISONS[0]) for tensor in plan.graph.results}
         self._guards = {guard: _nans(guard, _GUARD_NAN + n % 16) for n, guard in enumerate(guards)}
@@ -81,14 +84,19 @@ class Verifier:
         """
         self._check_untouched(program, full_up_to)
         limit = full_up_to and max(1, full_up_to // self._costliness)
-        for tensor in self._plan.graph.results:
-            for indexes, actual in self._pieces(program, tensor, limit, self._costliness):
-                expected = self._compare(tensor, indexes, actual, self.challenges.patches)
-                self._note(tensor, indexes, actual, expected, errors)
+        sampled = limit and any(tensor.elements > limit for tensor in self._plan.graph.results)
+        # A result that equals, bit for bit, one verified in an earlier round needs no reference.
+        digest = None if sampled or kept.kept is None else self._digest(program)
+        if digest is None or digest not in (kept.kept or {}):
+            for tensor in self._plan.graph.results:
+                for indexes, actual in self._pieces(program, tensor, limit, self._costliness):
+                    expected = self._compare(tensor, indexes, actual, self.challenges.patches)
+                    self._note(tensor, indexes, actual, expected, errors)
         if self._suspects:
             self._clear_suspects(program, rerun)
+        elif digest and kept.kept is not None:
+            kept.kept[digest] = b""
         self.check_answers()
-        sampled = limit and any(tensor.elements > limit for tensor in self._plan.graph.results)
         return "sampled" if sampled else "full"
 
     def check_answers(self) -> None:
@@ -107,6 +115,16 @@ class Verifier:
         self._compare(result, np.arange(len(values)), values, [])
         return values
 
+    def _digest(self, program: Program) -> str:
+        digest = hashlib.sha256()
+        for _, start, values in self.challenges.patches:
+            digest.update(start.to_bytes(8) + values.tobytes())
+        for tensor in self._plan.graph.results:
+            for start in range(0, tensor.size_bytes, _SCAN_CHUNK):
+                size = min(_SCAN_CHUNK, tensor.size_bytes - start)
+                digest.update(program.read_bytes(tensor, start, size).data)
+        return digest.hexdigest()
+
     def _destroyed(self, program: Program) -> Sequence[Tensor]:
         """A library that places its own tensors may take any input for a result in place."""
         plan = self._plan
@@ -121,13 +139,26 @@ class Verifier:
         for number, tensor in enumerate(self._plan.graph.inputs):
             if tensor in self._destroyed(program):
                 continue
-            for offsets, actual in self._pieces(program, tensor, full_up_to):
+            sampled = full_up_to and tensor.elements > full_up_to
+            pieces = (
+                self._pieces(program, tensor, full_up_to)
+                if sampled
+                else self._unlike_block(program, tensor)
+            )
+            for offsets, actual in pieces:
                 held = input_values(tensor, self._blocks[tensor], self.challenges.patches, offsets)
                 if len(changed := offsets[bits(actual) != bits(held)]):
                     name = tensor.name or f"{number} ({format_shape(tensor.shape)})"
                     raise WrongResultError(
                         f"it changed its input {name} at {_place(tensor, changed[0])}"
                     )
+
+    def _unlike_block(self, program: Program, tensor: Tensor) -> Iterator[tuple[Array, Array]]:
+        block = bits(self._blocks[tensor])
+        for start in range(0, tensor.elements, len(block)):
+            actual = program.read(tensor, start, min(len(block), tensor.elements - start))
+            if len(unlike := np.flatnonzero(bits(actual) != block[: len(actual)])):
+                yield start + unlike, actual[unlike]
 
     def _around(self, guard: Tensor) -> str:
         offset = self._plan.offset
@@ -149,12 +180,13 @@ class Verifier:
         for start in starts:
             stop = min(start + window, tensor.elements)
             yield np.arange(start, stop), program.read(tensor, start, stop - start)
-        spacing = min(_PROBE_SPACING, next((n for n in tensor.shape if n > 1), 1))
-        if 2 < spacing < _PROBE_SPACING:
-            spacing -= 1  # lest all lie in one column
+        row = next((length for length in tensor.shape if length > 1), 1)
+        spacing = min(_PROBE_SPACING, max(1, row - 1))  # not `row`, or all would lie in one column
+        run = np.arange(min(spacing, -(-_PROBES_PER_ROW * spacing // row)))
         for start in range(0, tensor.elements if sampled else 0, _SCAN_CHUNK):
             chunk = program.read(tensor, start, min(_SCAN_CHUNK, tensor.elements - start))
-            chosen = np.arange(-start % spacing, len(chunk), spacing)
+            chosen = (np.arange(-start % spacing, len(chunk), spacing)[:, None] + run).ravel()
+            chosen = chosen[chosen < len(chunk)]
             poison = bits(self._poisons[tensor])[0] if tensor in self._poisons else None
             if poison and bits(chunk).max() >= poison:  # quicker than a search; only NaNs get here
                 chosen = np.append(np.flatnonzero(bits(chunk) == poison)[:_SUSPECTS], chosen)

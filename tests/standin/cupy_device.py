@@ -6,6 +6,8 @@ goes through the real NVRTC, but what runs is the host build of it.
 """
 
 import ctypes
+import hashlib
+import json
 import os
 import re
 import sys
@@ -45,7 +47,7 @@ class Machine:
         self.visible = [
             int(n) for n in os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",") if n
         ]
-        self.current, self.blocks, self.handles, self.sources = 0, {}, [None], {}
+        self.current, self.blocks, self.handles = 0, {}, [None]
         self.contexts = set()
 
     def fact(self, name, ordinal=None):
@@ -77,9 +79,13 @@ class Machine:
     def capability(self, ordinal=None):
         return self.fact("capability", ordinal) or 86
 
+    def source_file(self, binary):
+        """On disk, because a later worker loads what an earlier one compiled."""
+        return self.root / f"source-{hashlib.sha256(binary).hexdigest()}"
+
     def load_module(self, binary):
         """Machine code runs within its own generation; the driver compiles PTX for any later."""
-        text, (kind, architecture) = self.sources[binary]
+        text, (kind, architecture) = json.loads(self.source_file(binary).read_text())
         other_generation = int(architecture) // 10 != self.capability() // 10
         if int(architecture) > self.capability() or (kind == "sm" and other_generation):
             die("CUDA_ERROR_NO_BINARY_FOR_GPU: no kernel image is available")
@@ -299,7 +305,7 @@ def note_sources(machine):
 
     def get(name, program):
         binary = real[name](program)
-        machine.sources[binary] = texts[program], targets[program]
+        machine.source_file(binary).write_text(json.dumps([texts[program], targets[program]]))
         return binary
 
     nvrtc.createProgram, nvrtc.compileProgram = create, compile_program

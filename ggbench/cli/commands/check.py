@@ -1,11 +1,11 @@
 from dataclasses import replace
 
-from ggbench.cases.options import GGML_LIB, KERNEL_FILE, SEED, axis_options, count
+from ggbench.cases.options import GGML_LIB, KERNEL_FILE, ONLY_OPS, SEED, axis_options, count
 from ggbench.cli.options import OutputOptions, taking
 from ggbench.ops.catalog import CHECKED, trials
 from ggbench.ops.dtypes import DType
 from ggbench.ops.errors import InputError, unknown
-from ggbench.ops.options import WORDS, Option, listed
+from ggbench.ops.options import Option, listed
 
 EXAMPLES = (
     "",
@@ -13,7 +13,6 @@ EXAMPLES = (
     "--ggml-lib new=build",
     "--op add --kernel-file mine=add.py",
 )
-_OP = Option("op", WORDS, "Only these ops; expr is chains.")
 _DTYPE = Option("dtype", listed(lambda _, name: DType.parse(name)), "Only these dtypes.")
 _CASE = count("case", 1, 10**6, "Only this case of each op and dtype.")
 _BACKEND, *_PLACE = axis_options("place", None)
@@ -21,7 +20,12 @@ _BACKEND, *_PLACE = axis_options("place", None)
 
 @taking(
     {
-        "The cases": [_OP, _DTYPE, _CASE, replace(SEED, help="Seed of the shapes and values.")],
+        "The cases": [
+            ONLY_OPS,
+            _DTYPE,
+            _CASE,
+            replace(SEED, help="Seed of the shapes and values."),
+        ],
         "Where they run": [
             replace(_BACKEND, help="[default: cpu, and cuda where it works]"),
             *_PLACE,
@@ -39,7 +43,7 @@ def command(output: OutputOptions, **given: object) -> None:
 
     seed, names, number = (
         SEED.value(given) or 0,
-        dict.fromkeys(_OP.values(given)),
+        dict.fromkeys(ONLY_OPS.values(given)),
         _CASE.value(given),
     )
     for name in names.keys() - CHECKED:

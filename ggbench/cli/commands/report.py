@@ -6,14 +6,17 @@ from ggbench.cli import terminal
 from ggbench.cli.options import (
     RESULTS,
     Everything,
+    OutputOptions,
     ResultsDir,
     Runs,
     option,
 )
-from ggbench.files import require_writable, write_atomically
+from ggbench.cli.output import Destination
 from ggbench.ops.errors import InputError
 from ggbench.records.archive import Archive
 from ggbench.reports.comparison import ComparisonReport
+from ggbench.reports.export import ExportReport
+from ggbench.reports.formats import Renderable
 
 EXAMPLES = ("old new -o report.html",)
 
@@ -27,16 +30,14 @@ def command(
     results_dir: ResultsDir = RESULTS,
 ) -> None:
     """By default the latest."""
-    from ggbench.reports.page import html_page
-
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"the report is a web page, so {output} should end in .html.")
-    require_writable(output)
+    options = OutputOptions(output=output)
+    destination = Destination.choose(options, results_dir=results_dir, runs=runs or [])
     saved = Archive(results_dir, terminal.warn)
-    saved.protect(output, runs or [])
-    chosen, comparison = saved.chosen(runs or [], everything), None
+    chosen = saved.chosen(runs or [], everything)
+    report: Renderable = ExportReport(chosen)
     if len(chosen) > 1:
         with contextlib.suppress(InputError):  # runs of different work still make a page
-            comparison = ComparisonReport(saved.match(chosen, {}))
-    write_atomically(output, html_page(chosen, comparison).encode())
-    terminal.tell(f"Wrote {output}")
+            report = ComparisonReport(saved.match(chosen, {}))
+    destination.send(report)

@@ -2,14 +2,21 @@ from typing import Annotated
 
 import typer
 
-from ggbench.cases.options import INPUT
+from ggbench.cases.options import INPUT, ONLY_OPS
 from ggbench.cli.commands.op import panels
 from ggbench.cli.options import ActionOptions, GateOptions, OutputOptions, taking
 
-EXAMPLES = "quick", "llm --backend cpu,ggml"
+EXAMPLES = (
+    "quick",
+    "llm --backend cpu,ggml",
+    "quick --op add,silu --ggml-lib old=a --ggml-lib new=b",
+)
 
 
-@taking({title: [o for o in options if o is not INPUT] for title, options in panels(None).items()})
+_PANELS = {title: [o for o in options if o is not INPUT] for title, options in panels(None).items()}
+
+
+@taking(_PANELS | {"The work": [ONLY_OPS, *_PANELS["The work"]]})
 def command(
     name: Annotated[
         str, typer.Argument(metavar="NAME_OR_FILE", help="quick, dtypes, llm or a TOML file.")

@@ -56,7 +56,7 @@ def test_it_is_filled_timed_metered_and_verified_like_ours(fake_cuda):
     out = ops.div(ops.tensor("bf16", (1024, 256)), ops.tensor("bf16", (1024, 256)))
     session.set_up(job_of(out, card, inplace=True), Method(samples=1))
     session.warm_up()
-    session.sample(others_waiting=False)
+    session.sample(is_last=True, others_waiting=False)
     result = session.finish()
     assert (result.verified, result.kernel_samples_s) == ("full", [0.002])
     assert (result.card.vram_peak_bytes, result.card.l2_flushed) == (1 << 20, True)

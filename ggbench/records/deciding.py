@@ -1,0 +1,94 @@
+"""When a comparison has had enough rounds. This sees numbers only.
+
+Stopping at the first verdict would inflate false ones. So a comparison is looked at only after
+planned numbers of rounds, and those looks share the error rate.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+from ggbench.records import stats
+
+# Rounds, and each look's share. These add up to less than `stats.ERROR_RATE`.
+LOOKS = {5: 0.01, 8: 0.007, 12: 0.006, 18: 0.005, 27: 0.004, 40: 0.004, 60: 0.004, 90: 0.003}
+LOOKS |= {135: 0.002, 200: 0.0015, 300: 0.001, 450: 0.001, 675: 0.0005, 1000: 0.0005}
+FEWEST_ROUNDS, MOST_ROUNDS = min(LOOKS), max(LOOKS)
+FEW_COMPARISONS = 2
+_BEYOND_DOUBT = math.log(1.25)
+
+
+def error_rate(rounds: int) -> float:
+    """Rounds that end between two looks, as time runs out, take the later one's place."""
+    return next((share for look, share in LOOKS.items() if look >= rounds), LOOKS[MOST_ROUNDS])
+
+
+@dataclass
+class Decision:
+    """Among many comparisons, a difference is only a suspect until fresh rounds alone show it."""
+
+    comparisons: int  # in the whole run
+    threshold: float | None = None  # a gate's, as a time ratio: then only that needs deciding
+    rounds: dict[int, float] = field(default_factory=dict)  # each one's log ratio, by its number
+    first_rounds: dict[int, float] | None = None  # of a suspect
+    is_done: bool = False
+
+    def add(self, number: int, log_ratio: float) -> None:
+        if self.is_done:
+            return
+        self.rounds[number] = log_ratio
+        if len(self.rounds) not in LOOKS or not self._decides(ratio := self.ratio):
+            self.is_done = len(self.rounds) == MOST_ROUNDS
+        elif self._is_suspect(ratio):
+            self.first_rounds, self.rounds = self.rounds, {}
+        else:
+            self.is_done = True
+
+    @property
+    def counted(self) -> dict[int, float]:
+        """The fresh rounds, once there are enough of them."""
+        few = len(self.rounds) < FEWEST_ROUNDS
+        return self.first_rounds if self.first_rounds and few else self.rounds
+
+    @property
+    def error_rate(self) -> float:
+        # A false verdict must pass both stages, so up to 20 comparisons need no smaller share.
+        confirming = self.first_rounds is not None and self.counted is self.rounds
+        return error_rate(len(self.counted)) / (max(1, self.comparisons / 20) if confirming else 1)
+
+    @property
+    def ratio(self) -> stats.Ratio:
+        return stats.mean_ratio(list(self.counted.values()), self.error_rate)
+
+    @property
+    def is_unconfirmed(self) -> bool:
+        return self.counted is self.first_rounds or self._is_suspect(self.ratio)
+
+    def rounds_needed(self) -> int | None:
+        """Roughly, in all, if the ratio and the noise are as they seem. None once it is decided."""
+        ratio, so_far = self.ratio, len(self.rounds) + len(self.first_rounds or ())
+        if self.is_unconfirmed:
+            return 2 * len(self.counted) + FEWEST_ROUNDS
+        if self._decides(ratio):
+            return None
+        size = abs(ratio.log)
+        room = max(math.log1p(stats.SAME_WITHIN) - size, size - math.log1p(stats.DIFFERENT_BEYOND))
+        if self.threshold:
+            room = max(abs(ratio.log - math.log(self.threshold)), 0.005)
+        # The interval also narrows as the noise becomes better known, so start from the noise.
+        usual = stats.mean_ratio(list(self.counted.values()), error_rate=0.32).margin or room
+        needed = math.ceil(len(self.counted) * (3 * usual / room) ** 2)
+        return max(2 * so_far, FEWEST_ROUNDS, needed)
+
+    def _decides(self, ratio: stats.Ratio) -> bool:
+        if self.threshold and ratio.interval:
+            return not ratio.interval[0] <= self.threshold < ratio.interval[1]
+        return ratio.verdict not in (None, "inconclusive")
+
+    def _is_suspect(self, ratio: stats.Ratio) -> bool:
+        trips = self.threshold and ratio.interval and ratio.interval[0] > self.threshold
+        if self.comparisons <= FEW_COMPARISONS or self.first_rounds is not None:
+            return False
+        if not trips and ratio.verdict not in ("faster", "slower"):
+            return False
+        strict = stats.mean_ratio(list(self.rounds.values()), self.error_rate / self.comparisons)
+        return abs(strict.log) - (strict.margin or 0) < _BEYOND_DOUBT

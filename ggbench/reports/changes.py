@@ -1,0 +1,297 @@
+"""Comparisons in words: a sentence each if they are few, else one table and a bottom line."""
+
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ggbench.records.deciding import FEW_COMPARISONS
+from ggbench.records.gate import MEMORY_NOISE_BYTES, Finding, GateResult
+from ggbench.records.pairing import Pair, gated_pairs, peak_bytes
+from ggbench.records.run import Comparison
+from ggbench.reports import names, tables
+from ggbench.reports.layout import MISSING, Block, Column, Heading, Statements, Table
+from ggbench.reports.names import Row
+from ggbench.units import format_duration, significant, time_unit
+
+_WIDEST_INTERVAL = 4  # its high end over its low, beyond which the ends mean nothing
+_MOST_TICKS = 6
+_LONGEST_ADVISED_S = 3600
+_VERBS = {
+    "faster": "{case} is faster than {baseline}",
+    "slower": "{case} is slower than {baseline}",
+    "same": "{case} is the same as {baseline}",
+    "inconclusive": "{case} against {baseline} is inconclusive",
+    None: "{case} against {baseline}",
+}
+
+
+@dataclass(frozen=True)
+class Change:
+    """A comparison with its names. People think in speed, which is the time ratio's inverse."""
+
+    comparison: Comparison
+    case: str
+    baseline: str
+    shared: str  # what the two have in common and others do not
+
+    @property
+    def contrast(self) -> str:
+        return f"{self.case} against {self.baseline}"
+
+    @property
+    def about(self) -> str:
+        return self.contrast + (f" ({self.shared})" if self.shared else "")
+
+    @property
+    def pair(self) -> Pair:
+        return self.comparison.baseline, self.comparison.case
+
+    @property
+    def speed(self) -> float:
+        return 1 / self.comparison.time_ratio
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """None too if it is too wide to mean anything."""
+        if (ends := self.comparison.interval) is None or ends[1] > _WIDEST_INTERVAL * ends[0]:
+            return None
+        return 1 / ends[1], 1 / ends[0]
+
+    @property
+    def interval_text(self) -> str:
+        if self.interval:
+            return " to ".join(map(significant, self.interval))
+        if (ends := self.comparison.interval) is None:
+            return MISSING
+        bounds = {
+            "faster": f"over {significant(1 / ends[1])}",
+            "slower": f"under {significant(1 / ends[0])}",
+        }
+        return bounds.get(str(self.comparison.verdict), "too wide")
+
+    @property
+    def verdict(self) -> str:
+        return "unconfirmed" if self.comparison.unconfirmed else self.comparison.verdict or MISSING
+
+    def sentence(self) -> str:
+        comparison = self.comparison
+        text = _VERBS[comparison.verdict].format(case=self.case, baseline=self.baseline)
+        text += f" ({self.shared})" if self.shared else ""
+        text += f": {significant(self.speed)}x as fast"
+        if self.interval_text == "too wide":
+            text += ", but the rounds disagree too much for an interval"
+        elif comparison.interval:
+            text += f" (95%: {self.interval_text})"
+        if comparison.memory_ratio:
+            text += f", with {significant(comparison.memory_ratio)}x the memory"
+        known = (
+            f" It is {_at_worst([self])}."
+            if comparison.verdict == "inconclusive" and self.interval
+            else ""
+        )
+        return f"{text}.{known}"
+
+
+def changes(
+    rows: Sequence[Row], comparisons: Sequence[Comparison], gate: GateResult | None = None
+) -> list[Change]:
+    """With a gate, the worst come first."""
+    naming = _Naming(rows)
+    found = [
+        Change(comparison, *naming.pair(comparison.baseline, comparison.case))
+        for comparison in comparisons
+    ]
+    failed = {(finding.baseline, finding.case) for finding in gate.findings} if gate else set()
+    if gate:
+        found.sort(key=lambda change: (change.pair not in failed, change.speed))
+    return found
+
+
+def result_blocks(rows: Sequence[Row], found: Sequence[Change]) -> list[Block]:
+    """Among many ops, a case that is compared stands in the comparisons' table only."""
+    if len(found) <= FEW_COMPARISONS:
+        sentences = [change.sentence() for change in found]
+        return [
+            *tables.case_tables(rows),
+            Statements(tables.notes(rows, rows)),
+            Statements(sentences + _advice(found)),
+        ]
+    if len({names.TRAITS["op"](row) for row in rows}) == 1:
+        table = _table(rows, found, with_times=False)
+        return [*tables.case_tables(rows), Statements(tables.notes(rows, rows)), table]
+    tabled = _of_builds(rows, found) or found
+    compared = {index for change in tabled for index in change.pair}
+    others = [row for n, row in enumerate(rows) if n not in compared and row.case.status == "ok"]
+    blocks: list[Block] = []
+    for contrast, own in _by_contrast(tabled).items():
+        blocks += [Heading(f"{contrast}: {tables.title(rows)}"), _table(rows, own, with_times=True)]
+    return [*blocks, *tables.case_tables(others), Statements(tables.notes(rows, others))]
+
+
+def bottom_line(found: Sequence[Change]) -> list[str]:
+    """A mean over different contrasts would say nothing, so each has its own."""
+    if len(found) <= FEW_COMPARISONS:
+        return []
+    lines = []
+    for contrast, own in _by_contrast(found).items():
+        speed = significant(statistics.geometric_mean(change.speed for change in own))
+        mean = " (geometric mean)" if len(own) > 1 else ""
+        lines.append(f"{contrast}: {_counts(own)}; {speed}x as fast{mean}.")
+    return [*_advice(found), *lines, *([f"In all: {_counts(found)}."] if len(lines) > 1 else [])]
+
+
+def gate_sentences(
+    rows: Sequence[Row], found: Sequence[Change], gate: GateResult | None
+) -> list[str]:
+    if gate is None:
+        return []
+    by_pair = {change.pair: change for change in found}
+    lines = [f"Gate failed: {_finding(rows, by_pair, finding)}" for finding in gate.findings]
+    undecided = [by_pair[f.baseline, f.case] for f in gate.undecided if f.baseline is not None]
+    if gate.passed and len(undecided) > FEW_COMPARISONS:
+        lines = [f"Gate undecided in {len(undecided)} comparisons: {_at_worst(undecided)}."]
+    elif gate.passed:
+        lines = [f"Gate undecided: {c.about} is {_at_worst([c])}." for c in undecided]
+    if (slowdown := gate.smallest_detectable_slowdown) is not None and slowdown < _WIDEST_INTERVAL:
+        detected = f"The smallest slowdown that this gate could have detected is {slowdown:.1%}."
+        return [*(lines or ["Gate passed."]), detected]
+    return lines or ["Gate passed."]
+
+
+def speed_scale(found: Sequence[Change]) -> tuple[float, float, list[float]]:
+    """The ends and ticks of a logarithmic axis that holds 1 and every interval."""
+    values = [1, *(end for change in found for end in change.interval or [change.speed])]
+    margin = max(1.03, (max(values) / min(values)) ** 0.08)
+    low, high = min(values) / margin, max(values) * margin
+    scales = [[n / 100 for n in range(step, 400, step)] for step in (2, 5, 10, 20, 50)]
+    scales += [[float(base) ** n for n in range(-20, 21)] for base in (2, 4, 10, 1000)]
+    tick_lists = (
+        [tick for tick in scale if low <= tick <= high] for scale in scales if scale[-1] >= high
+    )
+    return low, high, next((ticks for ticks in tick_lists if len(ticks) <= _MOST_TICKS), [1])
+
+
+class _Naming:
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self._rows, self._works = rows, names.work_names(rows)
+        self._settings = [trait for trait in names.varying(rows) if trait not in ("op", "shape")]
+        self._many_runs = len({row.run_name for row in rows}) > 2
+
+    def pair(self, first: int, second: int) -> tuple[str, str, str]:
+        """The case, its baseline, and what the two share that others do not."""
+        baseline, case = self._rows[first], self._rows[second]
+        differing = [trait for trait in names.varying([baseline, case]) if trait != "op"]
+        if "backend" in differing:  # unequal threads or devices must not pass unseen
+            differing += [
+                trait
+                for trait in ("device", "threads")
+                if len({names.TRAITS[trait](row) for row in (baseline, case)} - {""}) > 1
+            ]
+        common = [t for t in self._settings if names.TRAITS[t](baseline) == names.TRAITS[t](case)]
+        shared = " ".join(filter(None, [self._works[second], names.name(case, common)]))
+        if not differing:
+            return "the repeat", "the first measurement", shared
+        if len(differing) == 1 or "run" not in differing:
+            return names.name(case, differing), names.name(baseline, differing), shared
+        differing.remove("run")
+        sides = [
+            names.name(row, differing)
+            + (f" in {row.run_name}" if self._many_runs or row.run.label else "")
+            for row in (case, baseline)
+        ]
+        return sides[0], sides[1], shared
+
+
+def _finding(rows: Sequence[Row], by_pair: Mapping[Pair, Change], finding: Finding) -> str:
+    if finding.baseline is None:
+        name = names.case_names(rows)[finding.case]
+        return f"{name} {'is not ok' if finding.kind == 'broken' else 'was never reached'}."
+    if (change := by_pair.get((finding.baseline, finding.case))) is None:
+        case, baseline, shared = _Naming(rows).pair(finding.baseline, finding.case)
+        status = tables.status_word(rows[finding.case].case)
+        return f"{case} is {status}{f' ({shared})' if shared else ''}, unlike {baseline}."
+    if finding.kind == "larger":
+        return f"{change.about} takes more memory than allowed."
+    if finding.kind == "slower":
+        return f"{change.about} is {change.comparison.time_ratio - 1:.1%} slower."
+    return f"{change.about} is inconclusive, and {_at_worst([change])}."
+
+
+def _by_contrast(found: Sequence[Change]) -> dict[str, list[Change]]:
+    contrasts: dict[str, list[Change]] = {}
+    for change in found:
+        contrasts.setdefault(change.contrast, []).append(change)
+    return contrasts
+
+
+def _of_builds(rows: Sequence[Row], found: Sequence[Change]) -> list[Change]:
+    """A run of several builds is about those. Its other contrasts stand in the bottom line."""
+    if len({row.run_name for row in rows}) > 1:
+        return []
+    pairs = gated_pairs([row.case for row in rows], [change.pair for change in found])
+    return [change for change in found if change.pair in pairs]
+
+
+def _table(rows: Sequence[Row], found: Sequence[Change], with_times: bool) -> Table:
+    times = [[rows[index].case.median_s or 0 for index in change.pair] for change in found]
+    unit, scale = time_unit(min(map(min, times)))
+    peaks = [sorted(peak_bytes(rows[index].case) or 0 for index in c.pair) for c in found]
+    memory_differs = any(high - low > max(low / 20, MEMORY_NOISE_BYTES) for low, high in peaks)
+    memory = [change.comparison.memory_ratio for change in found if memory_differs]
+    one_contrast = len({change.contrast for change in found}) == 1
+    sides = (found[0].baseline, found[0].case) if one_contrast else ("baseline", "case")
+    if max(map(len, sides)) > len("the repeat") + 2:
+        sides = "baseline", "case"
+    columns = {
+        Column("work"): [change.shared for change in found],
+        Column("comparison"): [] if one_contrast else [change.contrast for change in found],
+        **{
+            Column(side, unit, numeric=True): [significant(pair[n] * scale) for pair in times]
+            for n, side in enumerate(sides)
+            if with_times
+        },
+        Column("speed", numeric=True): [f"{significant(change.speed)}x" for change in found],
+        Column("95% interval"): [change.interval_text for change in found],
+        Column("memory", numeric=True): [
+            f"{significant(ratio)}x" if ratio else MISSING for ratio in memory
+        ],
+        Column("verdict"): [change.verdict for change in found],
+    }
+    filled = {column: cells for column, cells in columns.items() if any(cells)}
+    return Table(list(filled), [list(row) for row in zip(*filled.values(), strict=True)])
+
+
+def _counts(found: Sequence[Change]) -> str:
+    counts = Counter(change.comparison.verdict for change in found)
+    text = f"{counts['faster']} faster, {counts['slower']} slower, {counts['same']} the same"
+    open_count = counts["inconclusive"] + counts[None]
+    return f"{text}, {open_count} inconclusive" if open_count else text
+
+
+def _at_worst(found: Sequence[Change]) -> str:
+    """What is known without a verdict."""
+    if not all(change.interval for change in found):
+        return "too noisy to say more"
+    slowest = max(change.comparison.interval[1] for change in found if change.comparison.interval)
+    return f"no more than {slowest - 1:.1%} slower" if slowest > 1 else "not slower"
+
+
+def _advice(found: Sequence[Change]) -> list[str]:
+    if any(change.comparison.verdict is None for change in found):
+        return ["One round gives no interval and no verdict. Leave out --rounds."]
+    undecided = [c for c in found if c.comparison.verdict == "inconclusive"]
+    lines = []
+    if undecided and len(found) > FEW_COMPARISONS:
+        lines.append(f"What is inconclusive is {_at_worst(undecided)}.")
+    if any(change.comparison.unconfirmed for change in found):
+        lines.append("Unconfirmed is a difference that fresh rounds have yet to show again.")
+    if needed := [c.comparison.time_needed_s for c in found if c.comparison.time_needed_s]:
+        time = format_duration(min(max(needed), _LONGEST_ADVISED_S))
+        advice = f"about {time}: try --max-time {time}, or an idle machine"
+        if max(needed) > _LONGEST_ADVISED_S:
+            advice = f"over {time} at this noise: try an idle machine, or a larger size"
+        lines.append(f"Time ran out. Deciding would take {advice}.")
+    elif any(c.comparison.paired and c.comparison.heats is None for c in undecided):
+        lines.append("To measure until that is decided, use --rounds auto.")
+    return lines
