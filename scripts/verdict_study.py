@@ -1,27 +1,34 @@
-"""How often are verdicts wrong? Repeats whole runs.
+"""How often are verdicts wrong? Repeats whole runs with the default options.
 
-    python scripts/verdict_study.py [STUDY ...]
+    python scripts/verdict_study.py [STUDY ...] [--trials N] [--released DIR]
 
-It writes results/reference/studies/STUDY.json, and takes about ten minutes.
+Each study writes results/reference/studies/STUDY.json. `commands` needs a checkout of the first
+release. Run nothing else meanwhile.
 """
 
+import argparse
 import json
-import shutil
+import math
+import os
+import random
+import shlex
+import statistics
+import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from ggbench import ops
-from ggbench.backends import registry
 from ggbench.backends.cpu.backend import CpuBackend, CpuProgram
 from ggbench.backends.cpu.target import Target
 from ggbench.backends.cpu.tuning import Tuning
 from ggbench.backends.devices import Device
-from ggbench.backends.ggml.locate import default_library
 from ggbench.backends.protocol import Program
-from ggbench.backends.registry import Entry
+from ggbench.backends.registry import BACKENDS, Entry
 from ggbench.cases.case import Case
 from ggbench.cases.request import read_request
 from ggbench.listener import Listener
@@ -30,14 +37,23 @@ from ggbench.ops.graph import Graph
 from ggbench.ops.planner import Plan
 from ggbench.ops.work import Work
 from ggbench.planning.schedule import Schedule
+from ggbench.records import stats
+from ggbench.records.deciding import Decision
+from ggbench.records.gate import Gate
+from ggbench.records.run import Run
 from ggbench.reports.machine import machine_sentence
 
-SHAPE = 4096, 1024
-SLOWDOWN = 0.10
+STUDIES = Path(__file__).parents[1] / "results/reference/studies"
+SLOWDOWN = GATE = 0.05
+SUITE_PAIRS, SIMULATED_TRIALS = 20, 5000
+COMMANDS = "add --size 4M --backend cpu,cpu --rounds 30", "add --dtype f32,f16 --size 500M"
+CPU = BACKENDS["cpu"]
+SLOWED = Entry("slowed", "verdict_study:SlowedBackend")  # workers import this file by its name
+Summary = dict[str, Any]
 
 
 class SlowedProgram(CpuProgram):
-    """Each call really lasts 10% longer: it spins for a tenth of the time that its work took."""
+    """Each call really lasts longer: it spins for a share of the time that its work took."""
 
     def allocate(self) -> None:
         super().allocate()
@@ -58,34 +74,128 @@ class SlowedBackend(CpuBackend):
         return SlowedProgram(plan, Target.host(), Tuning.for_host(threads))
 
 
-def study(name: str, entries: list[Entry], trials: int, rounds: int) -> None:
-    graph = Graph.of(ops.add(ops.tensor("f32", SHAPE), ops.tensor("f32", SHAPE)))
-    cases = [Case.of(Work.of(graph), entry, device="cpu") for entry in entries]
-    request = read_request(cases, {"rounds": rounds})
-    verdicts: Counter[str] = Counter()
-    ratios = []
-    for trial in range(1, trials + 1):
-        run = Measurement(Schedule.of(request, Listener()), Listener(), None).run()
-        verdicts[str(run.comparisons[0].verdict)] += 1
-        ratios.append(round(run.comparisons[0].time_ratio, 4))
-        print(f"{name}: {trial} of {trials}, {dict(verdicts)}", flush=True)
-    summary = {"trials": trials, "rounds": rounds, "verdicts": verdicts, "time_ratios": ratios}
-    summary["machine"] = machine_sentence(run.environment)
-    Path(f"results/reference/studies/{name}.json").write_text(json.dumps(summary) + "\n")
+def race(other: Entry, sizes: Sequence[int], gate: float | None = None, **options: int) -> Run:
+    graphs = [Graph.of(ops.add(*(ops.tensor("f32", (size,)) for _ in "ab"))) for size in sizes]
+    cases = [Case.of(Work.of(g), entry, device="cpu") for g in graphs for entry in (CPU, other)]
+    schedule = Schedule.of(read_request(cases, options), Listener())
+    return Measurement(schedule, Listener(), None, gate).run()
+
+
+def repeated(trials: int, trial: Callable[[], tuple[Run, str]]) -> Summary:
+    outcomes: Counter[str] = Counter()
+    rounds, seconds = [], []
+    for _ in range(trials):
+        start = time.monotonic()
+        run, outcome = trial()
+        outcomes[outcome] += 1
+        rounds.append(run.settings.rounds)
+        seconds.append(round(time.monotonic() - start, 1))
+        print(dict(outcomes), f"{rounds[-1]} rounds, {seconds[-1]} s", flush=True)
+    machine = machine_sentence(run.environment)
+    return {"outcomes": outcomes, "rounds": rounds, "seconds": seconds, "machine": machine}
+
+
+def one_pair(other: Entry) -> tuple[Run, str]:
+    run = race(other, [4 << 20])
+    return run, str(run.comparisons[0].verdict)
+
+
+def gated_suite() -> tuple[Run, str]:
+    run = race(CPU, [n << 18 for n in range(1, SUITE_PAIRS + 1)], GATE)
+    pairs = [(c.baseline, c.case) for c in run.comparisons]
+    result = Gate(slower=GATE).judge(run.cases, pairs, run.comparisons)
+    return run, "tripped" if not result.passed else "undecided" if result.undecided else "passed"
+
+
+def record_noise(rounds: int) -> Summary:
+    """Each round's log ratio of equal code, and the rounds that fit the default time."""
+    start = time.monotonic()
+    run = race(CPU, [4 << 20], rounds=rounds, samples=30)
+    sides = zip(*(case.samples_s for case in run.cases), strict=True)
+    return {
+        "log_ratios": [round(stats.round_log_ratio(*samples), 5) for samples in sides],
+        "rounds_a_minute": int(60 * rounds / (time.monotonic() - start)),
+    }
+
+
+def simulate(trials: int) -> Summary:
+    """Draws stretches of the recorded rounds, since neighbours may share a disturbance."""
+    noise, chance = json.loads((STUDIES / "noise.json").read_text()), random.Random(0)
+    logs, most = noise["log_ratios"], noise["rounds_a_minute"]
+
+    def decide(slowdown: float, pairs: int, rounds: int, gate: float | None = None) -> Decision:
+        decision = Decision(pairs, gate and 1 + gate)
+        for number in range(rounds):
+            if number % 5 == 0:
+                start = chance.randrange(len(logs))
+            decision.add(number, logs[(start + number) % len(logs)] + math.log1p(slowdown))
+            if decision.is_done:
+                break
+        return decision
+
+    def suite() -> str:
+        decisions = (
+            decide(0, SUITE_PAIRS, 2 * most // SUITE_PAIRS, GATE) for _ in range(SUITE_PAIRS)
+        )
+        ends = [(d.ratio.interval or (0, math.inf), d.is_unconfirmed) for d in decisions]
+        if any(low > 1 + GATE and not suspect for (low, _), suspect in ends):
+            return "tripped"
+        return "undecided" if any(high > 1 + GATE for (_, high), _ in ends) else "passed"
+
+    return {
+        "equal": Counter(decide(0, 1, most).ratio.verdict for _ in range(trials)),
+        "slowed": Counter(decide(SLOWDOWN, 1, most).ratio.verdict for _ in range(trials)),
+        "suite": Counter(suite() for _ in range(trials)),
+    }
+
+
+def whole_commands(released: Path, trials: int) -> Summary:
+    """Median seconds from start to finish. The two versions take turns."""
+
+    def seconds(checkout: Path, command: str) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            start = time.monotonic()
+            subprocess.run(
+                [sys.executable, "-m", "ggbench", *shlex.split(command)],
+                env=os.environ | {"PYTHONPATH": str(checkout.absolute())},
+                cwd=folder,
+                check=True,
+                capture_output=True,
+            )
+            return time.monotonic() - start
+
+    summary: Summary = {}
+    for command in COMMANDS:
+        times = [
+            [seconds(c, command) for c in (released, STUDIES.parents[2])] for _ in range(trials)
+        ]
+        before, now = (round(statistics.median(side), 2) for side in zip(*times, strict=True))
+        summary[command] = {"released": before, "now": now, "trials": trials}
+    return summary
 
 
 def main() -> None:
-    wanted, cpu = sys.argv[1:] or ["equal", "slowed", "equal-ggml"], registry.BACKENDS["cpu"]
-    if "equal" in wanted:
-        study("equal", [cpu, cpu], trials=60, rounds=5)
-    if "slowed" in wanted:  # workers import this file by its name
-        study("slowed", [cpu, Entry("slowed", "verdict_study:SlowedBackend")], trials=30, rounds=10)
-    if "equal-ggml" in wanted:
-        with tempfile.TemporaryDirectory() as folder:
-            library = default_library()
-            copies = [shutil.copytree(library.parent, Path(folder, n, "lib")) for n in "ab"]
-            builds = [registry.ggml_build(c.parent.name, str(c / library.name)) for c in copies]
-            study("equal-ggml", builds, trials=20, rounds=5)
+    parser = argparse.ArgumentParser(description=__doc__)
+    studies: dict[str, tuple[int, Callable[[int], Summary]]] = {
+        "equal": (30, lambda trials: repeated(trials, lambda: one_pair(CPU))),
+        "slowed": (20, lambda trials: repeated(trials, lambda: one_pair(SLOWED))),
+        "suite": (20, lambda trials: repeated(trials, gated_suite)),
+        "noise": (200, record_noise),
+        "simulated": (SIMULATED_TRIALS, simulate),
+        "commands": (3, lambda trials: whole_commands(options.released, trials)),
+    }
+    parser.add_argument("studies", nargs="*", default=[*studies][:-1], help=", ".join(studies))
+    parser.add_argument("--trials", type=int)
+    parser.add_argument("--released", type=Path)
+    options = parser.parse_args()
+    if unknown := set(options.studies) - set(studies):
+        parser.error(f"no such study: {', '.join(unknown)}")
+    if "commands" in options.studies and not options.released:
+        parser.error("`commands` needs --released")
+    for name in options.studies:
+        trials, study = studies[name]
+        print(name, text := json.dumps(study(options.trials or trials)), flush=True)
+        (STUDIES / f"{name}.json").write_text(text + "\n")
 
 
 if __name__ == "__main__":

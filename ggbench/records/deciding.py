@@ -76,8 +76,8 @@ class Decision:
             room = max(abs(ratio.log - math.log(self.threshold)), 0.005)
         # The interval also narrows as the noise becomes better known, so start from the noise.
         usual = stats.mean_ratio(list(self.counted.values()), error_rate=0.32).margin or room
-        needed = math.ceil(len(self.counted) * (3 * usual / room) ** 2)
-        return max(2 * so_far, FEWEST_ROUNDS, needed)
+        needed = math.ceil(len(self.counted) * (3.5 * usual / room) ** 2)
+        return max(2 * so_far, next((look for look in LOOKS if look >= needed), needed))
 
     def _decides(self, ratio: stats.Ratio) -> bool:
         if self.threshold and ratio.interval:

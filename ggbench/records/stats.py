@@ -10,7 +10,7 @@ from ggbench.records.run import Verdict
 SAME_WITHIN = 0.02
 DIFFERENT_BEYOND = 0.01
 ERROR_RATE = 0.05
-_DISTURBED_BEYOND, _DISTURBED_DEVIATIONS = math.log(1.15), 10
+_DISTURBED_BEYOND, _DISTURBED_FACTOR = math.log(1.15), 6
 
 
 @dataclass(frozen=True)
@@ -104,9 +104,8 @@ def _log_medians(rounds: Sequence[Sequence[float]]) -> list[float]:
 def _undisturbed(logs: Sequence[float]) -> list[float]:
     """Less the rounds that lie far from all the others: at most one in five, and none of three."""
     middle = statistics.median(logs)
-    distances = sorted(abs(log - middle) for log in logs)
-    far = max(_DISTURBED_BEYOND, _DISTURBED_DEVIATIONS * statistics.median(distances))
-    limit = max(far, distances[-1 - (len(logs) + 1) // 5])
+    farthest_usual = sorted(abs(log - middle) for log in logs)[-1 - (len(logs) + 1) // 5]
+    limit = max(_DISTURBED_BEYOND, _DISTURBED_FACTOR * farthest_usual)
     return [log for log in logs if abs(log - middle) <= limit]
 
 

@@ -242,8 +242,10 @@ class Pool(Op):
         width, rows = x.shape[0], Window(min(2, x.shape[1]))
         if _MAX_SWEPT_WIDTH < width < 256:
             return []
-        windows = [Window(min(2, width))] + ([] if x.base else [Window(width, width)])
-        return [cls.over(mode, w, rows)(x) for mode in ("avg", "max") for w in windows]
+        windows = [(Window(min(2, width)), rows)]
+        if not x.base:  # Mesa's software device cuts a shader's loops short at 65,535 turns
+            windows.append((Window(width, width), rows if width < 256 else Window()))
+        return [cls.over(mode, *window)(x) for mode in ("avg", "max") for window in windows]
 
     @classmethod
     def trials(cls, chance: random.Random, dtype: DType) -> Iterator[Trial]:

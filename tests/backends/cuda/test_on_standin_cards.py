@@ -71,7 +71,7 @@ def test_throttling_and_other_processes_are_warned_of(cards, cli):
 def test_a_delta_that_disagrees_with_the_plan_is_warned_of(cards, cli, monkeypatch):
     monkeypatch.setenv("STANDIN_GRANULE", str(128 * MIB))
     message = cli(f"add --size 2M --backend cuda {QUICK}").message
-    assert "took 128 MiB of VRAM where the plan has 24" in message
+    assert "took 126 MiB of VRAM where the plan has 24" in message  # less the guards
 
 
 def test_a_case_too_large_for_the_card_is_refused_before_allocating(cards, cli):

@@ -60,7 +60,8 @@ def test_a_replaced_file_keeps_its_mode(cli):
 
 
 def test_a_run_that_outgrows_the_file_limit_is_printed_and_its_part_is_named():
-    done = shell(f"ulimit -f 5; {GGBENCH} add --size 1K --backend numpy --rounds 3 --samples 40")
+    limit = "ulimit -f 5; PYTHONDONTWRITEBYTECODE=1"  # Python would leave its bytecode cut short
+    done = shell(f"{limit} {GGBENCH} add --size 1K --backend numpy --rounds 3 --samples 40")
     (partial,) = Path("results").iterdir()
     assert (done.returncode, "Medians of 3 rounds" in done.stdout) == (1, True)
     assert (partial.name in done.stderr, "large" in done.stderr) == (True, True)
@@ -96,9 +97,9 @@ def test_no_temporary_folder_is_one_line(cli, monkeypatch):
 def test_a_system_error_keeps_the_finished_rounds(cli, monkeypatch):
     from ggbench.measuring.round import Round
 
-    def run_once(self, real=Round.run):
-        real(self)
-        monkeypatch.setattr(Round, "run", lambda _: os.close(-1))
+    def run_once(self, on_step, real=Round.run):
+        real(self, on_step)
+        monkeypatch.setattr(Round, "run", lambda *_: os.close(-1))
 
     monkeypatch.setattr(Round, "run", run_once)
     result = cli("add --size 1K --backend numpy --rounds 3")
@@ -110,7 +111,7 @@ def test_whatever_fails_says_why_on_stderr(cli):
     save(case(0.1))
     save(case(0.2))
     for line, reason in (
-        ("compare --fail-if-slower 5%", "slower than allowed"),
+        ("compare --fail-if-slower 5%", "later against earlier is 100.0% slower"),
         (f"add --size 1K --backend numpy,idle {QUICK}", "never written"),
         ("check --op neg --dtype f32 --case 1 --backend idle", "never written"),
     ):

@@ -61,7 +61,7 @@ def test_drift_is_not_taken_for_change(cli):
     save(case(0.100))
     save(case(0.108))
     text = cli("compare").text
-    assert "is inconclusive: 1.08x" in text
+    assert "is inconclusive: 0.926x as fast" in text
     assert "widened by 10%" in text
     assert "measure them together" in text
     assert cli("compare --drift 0% --json").json["comparisons"][0]["verdict"] == "slower"
@@ -127,7 +127,9 @@ def test_the_gate(cli, new, options, finding):
     result = cli(f"compare {options} --json")
     assert [found["kind"] for found in result.json["gate"]["findings"]] == [finding] * bool(finding)
     assert result.code == bool(finding)
-    assert ("Gate failed" if finding else "Gate passed") in cli(f"compare {options}").out
+    straddled = options in ("--fail-if-slower 25%", "--fail-if-slower 5")
+    word = "Gate failed" if finding else "Gate undecided" if straddled else "Gate passed"
+    assert word in cli(f"compare {options}").out
 
 
 def test_the_smallest_detectable_slowdown_is_the_one_that_trips_the_gate(cli):

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -112,23 +113,52 @@ def test_plots_are_bars_or_a_sweep_with_the_caches_marked(cli):
     assert cli("show --plot out.jpg").code == 2
 
 
+def test_any_measuring_command_writes_the_page(cli):
+    cli("add --size 1K --dtype f32,f16 --backend numpy --rounds 2 --samples 2 -o x.html")
+    page = Path("x.html").read_text(encoding="utf-8")
+    assert "<h1>f16 against f32</h1>" in page
+    assert page.index("as fast") < page.index("<figure>") < page.index("<details>")
+
+
+@pytest.mark.parametrize("name", ["out.txt", "out.md", "out.csv", "out.html"])
+def test_warnings_stay_visible_when_runs_are_compared(cli, name):
+    save(warnings=["the fan fell off"])
+    save()
+    cli(f"compare -o {name}")
+    assert "the fan fell off" in Path(name).read_text(encoding="utf-8")
+
+
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_the_page_shows_its_tables_and_pictures_in_a_browser(cli, tmp_path):
-    save(label=HOSTILE)
-    save(case(0.05, dtype="f16"))
-    cli("report --all")
+def test_the_page_fits_a_phone_and_shows_its_pictures_in_a_browser(cli, tmp_path):
+    save(case(), sized(64), sized(128), label=HOSTILE)
+    save(
+        *(
+            make(dtype="f16", time_s=0.05)
+            for make in (case, partial(sized, 64), partial(sized, 128))
+        )
+    )
+    cli("compare -o report.html")
     page = Path("report.html").read_text(encoding="utf-8")
     assert not re.search(r"""(src|href)=["'](?!data:|#)|<script""", page)
-    probe = (
-        "<script>onload = () => document.title = "
-        "[...document.images].map(image => image.naturalWidth > 0)</script>"
+    probe = """<iframe width="360" srcdoc="PAGE" onload="
+        const page = this.contentDocument, root = page.documentElement;
+        const folded = page.querySelectorAll('details:not([open])');
+        folded.forEach(details => details.open = true);
+        const drawn = [...page.images].filter(image => image.naturalWidth > 0);
+        const dots = page.querySelectorAll('.track .dot');
+        document.title = [folded.length, drawn.length, dots.length,
+            root.scrollWidth <= root.clientWidth, page.body.innerText]"></iframe>"""
+    Path("probed.html").write_text(
+        f"<meta charset=utf-8>{probe}".replace("PAGE", html.escape(page)), encoding="utf-8"
     )
-    Path("probed.html").write_text(re.sub("<meta http-equiv.*", probe, page), encoding="utf-8")
     quiet = ["background-networking", "component-update", "sync", "gpu", "quic"]
     command = ["chromium", "--headless", "--no-first-run", *(f"--disable-{name}" for name in quiet)]
     command += [f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
     command += ["--dump-dom", (tmp_path / "probed.html").as_uri()]
     dom = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120).stdout
-    assert f"<title>{','.join(['true'] * 5)}</title>" in dom
-    assert HOSTILE in html.unescape(dom)
-    assert "is faster than" in dom
+    seen = html.unescape(re.search("<title>(.*?)</title>", dom, re.S)[1])
+    assert seen.startswith("3,4,3,true,")
+    assert (HOSTILE in seen, "3 faster, 0 slower, 0 the same; 2.00x as fast" in seen) == (
+        True,
+        True,
+    )

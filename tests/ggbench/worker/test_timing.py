@@ -1,7 +1,10 @@
+import hashlib
+import threading
 import time
 
 import pytest
 
+from ggbench.backends import system
 from ggbench.worker import timing
 from ggbench.worker.timing import MIN_SAMPLE_S, Timer
 
@@ -76,13 +79,17 @@ def test_in_place_is_never_batched_and_is_restored_outside_the_timing():
 
 
 def test_the_turn_waits_for_spinning_threads(monkeypatch):
-    readings = iter([0, 1, 1, 2, 2, 2])
-    monkeypatch.setattr(time, "process_time", lambda: next(readings))
+    readings = iter([True, True, False])
+    monkeypatch.setattr(system, "threads_are_running", lambda: next(readings))
     assert timing.settle()
     assert next(readings, None) is None
 
 
-def test_threads_that_never_rest_are_reported(monkeypatch):
-    monkeypatch.setattr(time, "process_time", time.monotonic)
+def test_a_thread_that_never_rests_is_reported(monkeypatch):
     monkeypatch.setattr(timing, "_MAX_SETTLE_S", 0.05)
+    arguments = "sha256", b"", b"", 3_000_000  # a second or so, without the GIL
+    busy = threading.Thread(target=hashlib.pbkdf2_hmac, args=arguments)
+    busy.start()
+    time.sleep(0.02)
     assert not timing.settle()
+    busy.join()
