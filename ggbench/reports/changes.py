@@ -115,18 +115,23 @@ def result_blocks(rows: Sequence[Row], found: Sequence[Change]) -> list[Block]:
         return [
             *tables.case_tables(rows),
             Statements(tables.notes(rows, rows)),
-            Statements(sentences + _advice(found)),
+            Statements(sentences + advice(found)),
         ]
     if len({names.TRAITS["op"](row) for row in rows}) == 1:
-        table = _table(rows, found, with_times=False)
-        return [*tables.case_tables(rows), Statements(tables.notes(rows, rows)), table]
+        return [
+            *tables.case_tables(rows),
+            Statements(tables.notes(rows, rows)),
+            _table(rows, found, with_times=False),
+            Statements(advice(found)),
+        ]
     tabled = _of_builds(rows, found) or found
     compared = {index for change in tabled for index in change.pair}
     others = [row for n, row in enumerate(rows) if n not in compared and row.case.status == "ok"]
     blocks: list[Block] = []
     for contrast, own in _by_contrast(tabled).items():
         blocks += [Heading(f"{contrast}: {tables.title(rows)}"), _table(rows, own, with_times=True)]
-    return [*blocks, *tables.case_tables(others), Statements(tables.notes(rows, others))]
+    notes = [*tables.notes(rows, others), *advice(found)]
+    return [*blocks, *tables.case_tables(others), Statements(notes)]
 
 
 def bottom_line(found: Sequence[Change]) -> list[str]:
@@ -138,7 +143,7 @@ def bottom_line(found: Sequence[Change]) -> list[str]:
         speed = significant(statistics.geometric_mean(change.speed for change in own))
         mean = " (geometric mean)" if len(own) > 1 else ""
         lines.append(f"{contrast}: {_counts(own)}; {speed}x as fast{mean}.")
-    return [*_advice(found), *lines, *([f"In all: {_counts(found)}."] if len(lines) > 1 else [])]
+    return [*lines, f"In all: {_counts(found)}."] if len(lines) > 1 else lines
 
 
 def gate_sentences(
@@ -277,7 +282,7 @@ def _at_worst(found: Sequence[Change]) -> str:
     return f"no more than {slowest - 1:.1%} slower" if slowest > 1 else "not slower"
 
 
-def _advice(found: Sequence[Change]) -> list[str]:
+def advice(found: Sequence[Change]) -> list[str]:
     if any(change.comparison.verdict is None for change in found):
         return ["One round gives no interval and no verdict. Leave out --rounds."]
     undecided = [c for c in found if c.comparison.verdict == "inconclusive"]

@@ -9,7 +9,7 @@ import jinja2
 
 from ggbench.records.deciding import FEW_COMPARISONS
 from ggbench.reports import machine, names, tables
-from ggbench.reports.changes import Change, bottom_line, speed_scale
+from ggbench.reports.changes import Change, advice, bottom_line, speed_scale
 from ggbench.reports.comparison import ComparisonReport
 from ggbench.reports.export import ExportReport
 from ggbench.reports.formats import Renderable
@@ -66,16 +66,18 @@ def _summary(
     label = rows[0].run.label if isinstance(report, RunReport) else None
     what = tables.title(rows)
     dates = dict.fromkeys(f"{row.run.created:%Y-%m-%d}" for row in (rows[0], rows[-1]))
+    varied = " and ".join(t for t in names.varying(rows) if t not in ("op", "shape"))
     troubles = tables.trouble_notes([row for row in rows if row.case.reason], rows)
-    title = label or (" and ".join(contrasts) if 0 < len(contrasts) <= FEW_COMPARISONS else None)
+    few = len(contrasts) <= FEW_COMPARISONS
+    title = label or (" and ".join(contrasts) if few else f"Compared by {varied}")
     incomplete = (
         [] if all(row.run.complete for row in rows) else ["This is from an incomplete run."]
     )
     return {
         "title": title or what,
         "subtitle": f"{what}, {' to '.join(dates)}" if title else " to ".join(dates),
-        "conclusion": [*report.gate_sentences(), *_conclusion(report)],
-        "warnings": [*incomplete, *troubles, *notes, *warnings],
+        "conclusion": [*_conclusion(report), *report.gate_sentences()],
+        "warnings": [*incomplete, *troubles, *advice(found), *notes, *warnings],
         "chart": _chart(found, contrasts) if found else None,
     }
 
