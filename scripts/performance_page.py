@@ -1,8 +1,11 @@
 """Writes docs/performance.md and its plots from the runs in results/reference/."""
 
 import json
+import statistics
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from gpu_record import Record
 from gpu_targets import OURS, Target, targets, title, vram_excess
@@ -31,8 +34,8 @@ is `same`. A target is unknown if no case missed it, but some case has no figure
 _VERDICT_MARKS = {"same": " (same)", "inconclusive": " (?)"}
 _STUDIES = {
     "equal": "our kernel against itself",
-    "equal-ggml": "two copies of one ggml build",
-    "slowed": "our kernel against itself, slowed by 10%",
+    "slowed": "against itself slowed by 5%",
+    "suite": "20 equal pairs under a 5% gate",
 }
 
 
@@ -113,13 +116,35 @@ def losses(runs: Sequence[Run], ours: str = "cpu") -> str:
     return bullets(lines) or "In these runs no peer took less time than our kernels."
 
 
+def study(name: str) -> Any:
+    return json.loads((REFERENCE / f"studies/{name}.json").read_text())
+
+
 def study_table() -> str:
-    rows = []
-    for name, about in _STUDIES.items():
-        study = json.loads((REFERENCE / f"studies/{name}.json").read_text())
-        counts = [study["verdicts"].get(v, 0) for v in ("faster", "slower", "same", "inconclusive")]
-        rows.append([about, *map(str, (study["rounds"], study["trials"], *counts))])
-    return table(["pair", "rounds", "trials", "faster", "slower", "same", "inconclusive"], rows, 1)
+    def counted(outcomes: dict[str, int]) -> str:
+        return ", ".join(f"{count:,} {name}" for name, count in Counter(outcomes).most_common())
+
+    rows = [
+        [
+            about,
+            counted(study(name)["outcomes"]),
+            counted(study("simulated")[name]),
+            f"{statistics.median(study(name)['seconds']):.0f}",
+        ]
+        for name, about in _STUDIES.items()
+    ]
+    return table(["pair", "real runs", "simulated", "median s"], rows, 3)
+
+
+def command_table() -> str:
+    rows = [
+        [
+            command,
+            *(significant(t) for t in (s["released"], s["now"], s["released"] / s["now"])),
+        ]
+        for command, s in study("commands").items()
+    ]
+    return table(["command", "first release (s)", "now (s)", "times as fast"], rows, 1)
 
 
 def transcript(name: str) -> str:
@@ -194,7 +219,7 @@ def page(cards: dict[str, Record] | None = None) -> str:
     cards = load_cards() if cards is None else cards
     sections = [_ABOUT_CARDS, *(card_section(cards[name]) for name in sorted(cards))]
     main, (demo,) = read_run(REFERENCE / "main.json"), load("demo")
-    whole_s = json.loads((REFERENCE / "studies/whole-command.json").read_text())["seconds"]
+    whole_s = study("whole-command")["seconds"]
     versions = {
         k: v for run in load("peers", "sweep") for k, v in machine.all_versions(run).items()
     }
@@ -207,7 +232,9 @@ def page(cards: dict[str, Record] | None = None) -> str:
         .format(
             scope=_WITH_CARDS if cards else _NO_CARD,
             cards="".join(f"\n\n{section}" for section in sections) if cards else "",
-            machine=machine.machine_sentence(main.environment),
+            machines=bullets(
+                [*dict.fromkeys(machine.machine_sentence(r.environment) for r in load(""))]
+            ),
             versions=machine.versions_text(versions),
             arithmetic=speed_table(load("binary", "peers")),
             halving=significant(demo.comparisons[0].time_ratio),
@@ -222,7 +249,10 @@ def page(cards: dict[str, Record] | None = None) -> str:
             whole_ratio=round(whole_s / (main.cases[0].median_s or 0)),
             losses=losses(load("")),
             studies=study_table(),
-            **json.loads((REFERENCE / "studies/faults.json").read_text()),
+            study_machine=study("equal")["machine"],
+            noise=statistics.stdev(study("noise")["log_ratios"]),
+            commands=command_table(),
+            **study("faults"),
             builds=transcript("builds"),
         )
     )
