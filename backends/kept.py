@@ -16,3 +16,13 @@ def remember(description: str, make: Callable[[], bytes]) -> bytes:
     if (key := hashlib.sha256(description.encode()).hexdigest()) not in kept:
         kept[key] = make()
     return kept[key]
+
+
+def once(description: str, check: Callable[[], None]) -> None:
+    """Run a check, unless it passed in an earlier round."""
+
+    def passed() -> bytes:
+        check()
+        return b""
+
+    remember(description, passed)

@@ -1,5 +1,6 @@
 """What the harness asks of a backend."""
 
+import copy
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ from ggbench.ops.dtypes import Array, DType
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.graph import Graph, op_of
 from ggbench.ops.planner import Plan
+from ggbench.ops.rowwise import RowOp
 from ggbench.ops.tensors import Tensor
 from ggbench.ops.tolerance import Tolerance
 
@@ -58,6 +60,7 @@ class Program(ABC):
     # Starts the graph once, and may return before the work is done. `allocate` sets it. As an
     # attribute it can be a native call itself, with no Python frame to show in a short timing.
     run: Step
+    plan: Plan
     card: Card | None = None
     follows_plan = True  # False if the library places the tensors itself
     form: str | None = None  # what `tune` chose
@@ -65,6 +68,13 @@ class Program(ABC):
     @abstractmethod
     def allocate(self) -> None:
         """Take the tensors' memory and touch every page of it."""
+
+    def twin(self, plan: Plan) -> "Program":
+        """The same code and threads on memory of its own. Release it, but close only this one."""
+        twin = copy.copy(self)
+        twin.plan = plan
+        twin.allocate()
+        return twin
 
     def tune(self) -> None:  # noqa: B027
         """Choose between ways to run, now that the inputs hold real values. It may run them."""
@@ -182,9 +192,8 @@ class Backend(ABC):
         own = {node: self._tolerance(node, device) for node in graph.nodes}
         if not self.rounds_every_step:
             read = {source.storage for node in graph.nodes for source in node.sources}
-            for each in (
-                t for t in read if isinstance(t.op, Elementwise) or t.constant is not None
-            ):
+            fusible = (t for t in read if isinstance(t.op, Elementwise | RowOp))
+            for each in (*fusible, *(t for t in read if t.constant is not None)):
                 usual = own.get(each) or getattr(each.op, "tolerance", None) or Tolerance()
                 own[each] = replace(usual, may_stay_wide=True)
         return {node: tolerance for node, tolerance in own.items() if tolerance}

@@ -1,6 +1,7 @@
 """The backends by name. Each is imported only when chosen."""
 
 import pkgutil
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,6 +18,7 @@ class Entry:
     factory: str  # module:class
     extra: str | None = None  # the pip extra that installs what it imports
     process_mib: int = 150  # what a worker takes before any tensor, for deciding what fits
+    compile_s: float = 0  # that a worker may stay silent, beyond the usual time
     fuses: bool = False  # whether it takes fused graphs
     needs_card: bool = False
     # For a ggml build or a user's kernel: the user's name for it, and the factory's arguments.
@@ -51,6 +53,13 @@ BACKENDS = {
         Entry("cuda", "ggbench.backends.cuda.backend:CudaBackend", fuses=True, needs_card=True),
         Entry("numpy", "ggbench.backends.peers.numpy_peer:NumpyBackend"),
         Entry("torch", "ggbench.backends.peers.torch_peer:TorchBackend", "torch", process_mib=350),
+        Entry(
+            "torch-compile",
+            "ggbench.backends.peers.torch_compile:TorchCompileBackend",
+            "torch",
+            process_mib=900,
+            compile_s=240,
+        ),
         Entry("cupy", "ggbench.backends.peers.cupy_peer:CupyBackend", needs_card=True),
         Entry("ggml", "ggbench.backends.ggml.backend:GgmlBackend"),
     )
@@ -84,7 +93,7 @@ def user_kernel(name: str, path: str, backend: str) -> Entry:
 
 def find_backend(spelling: str) -> Entry | None:
     """None for `auto`."""
-    name = str(spelling).strip().lower()
+    name = re.sub("[._]", "-", str(spelling).strip().lower())
     if name != AUTO and name not in BACKENDS:
         raise unknown("backend", str(spelling), [AUTO, *BACKENDS])
     return BACKENDS.get(name)

@@ -1,9 +1,13 @@
 """Tensors and ops with ggml's meaning. The names listed here are public; the modules are not."""
 
 from ggbench.ops.definitions.binary import add, div, mul, sub
+from ggbench.ops.definitions.casting import cast
 from ggbench.ops.definitions.copying import cont
 from ggbench.ops.definitions.embedding import timestep_embedding
+from ggbench.ops.definitions.gates import geglu, swiglu
 from ggbench.ops.definitions.pooling import pool_1d, pool_2d
+from ggbench.ops.definitions.reductions import norm, rms_norm, soft_max, sum_rows
+from ggbench.ops.definitions.rope import rope
 from ggbench.ops.definitions.rows import get_rows
 from ggbench.ops.definitions.unary import (
     abs,
@@ -24,23 +28,31 @@ __all__ = [
     "Tensor",
     "abs",
     "add",
+    "cast",
     "cont",
     "div",
     "exp",
+    "geglu",
     "gelu",
     "get_rows",
     "log",
     "mul",
     "neg",
+    "norm",
     "permute",
     "pool_1d",
     "pool_2d",
     "relu",
+    "rms_norm",
+    "rope",
     "sigmoid",
     "silu",
+    "soft_max",
     "sqr",
     "sqrt",
     "sub",
+    "sum_rows",
+    "swiglu",
     "tanh",
     "tensor",
     "timestep_embedding",

@@ -1,12 +1,12 @@
 """Transcendental functions in f32 arithmetic without branches, for every code generator.
 
-Each reduces its argument to a small range, where a short Taylor series is exact enough.
+Each reduces its argument to a small range, where a short series is exact enough.
 """
 
 import math
 from collections.abc import Callable, Sequence
 
-from ggbench.ops.formula import Term, call, constant, evaluate, operand, rebuilt
+from ggbench.ops.formula import Term, call, constant, evaluate, operand, operands_of, rebuilt, terms
 
 # Adding this rounds to a whole number, and leaves that number in the sum's lowest bits.
 _ROUNDER = 1.5 * 2**23
@@ -14,12 +14,22 @@ _LN2_HIGH = 355 / 512  # so few bits that its product with any exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _PI_HIGH = 3294199 / 2**20
 _SIGN_BIT = 0x8000_0000
+# Fitted for the least largest relative error within ln 2 / 2, which is 3.1e-9.
+_EXP_SERIES = 1, 1, 0.49999994, 0.166665211, 0.041668389, 0.00836874545, 0.00138145406
+
+
+def cost(formula: Term) -> int:
+    """About how many instructions it takes."""
+    (lowered,) = lower([formula], max(operands_of(formula), default=0) + 1)
+    return sum(bool(term.arguments) for term in terms(lowered))
 
 
 def lower(formulas: Sequence[Term], operands: int) -> list[Term]:
     """The same formulas in primitives that a processor has."""
 
     def expand(term: Term, arguments: list[Term]) -> Term:
+        if term.primitive == "div" and term.arguments[1].primitive == "logistic_divisor":
+            return call("quotient", *arguments)
         function = _FUNCTIONS.get(term.primitive)
         return function(*arguments) if function else rebuilt(term, arguments)
 
@@ -32,6 +42,12 @@ def exp(x: Term) -> Term:
     k = call("int_sub", rounded, _ROUNDER)
     half = _shift("shift_right", k, 1)
     return _exp_near_zero(fraction) * _two_to(half) * _two_to(call("int_sub", k, half))
+
+
+def decay(x: Term) -> Term:
+    """At -88 the power of two has an exponent field of zero, which makes it zero."""
+    rounded, fraction = _split_exponential(call("below", x, -88, -88, x))
+    return _exp_near_zero(fraction) * _two_to(rounded)
 
 
 def logistic_divisor(x: Term) -> Term:
@@ -86,7 +102,7 @@ def _split_exponential(x: Term) -> tuple[Term, Term]:
 
 
 def _exp_near_zero(r: Term) -> Term:
-    return _series(r, [1 / math.factorial(n) for n in range(8)])
+    return _series(r, _EXP_SERIES)
 
 
 def _two_to(k: Term) -> Term:
@@ -116,5 +132,5 @@ def _bits(pattern: int) -> Term:
 
 
 _FUNCTIONS: dict[str, Callable[[Term], Term]] = {
-    function.__name__: function for function in (exp, log, tanh, logistic_divisor)
+    function.__name__: function for function in (exp, decay, log, tanh, logistic_divisor)
 }

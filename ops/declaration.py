@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from ggbench.ops.dtypes import FLOATS, Array, DType, Kind
+from ggbench.ops.dtypes import FLOATS, Array, DType
 from ggbench.ops.errors import InputError
 from ggbench.ops.graph import Graph
 from ggbench.ops.options import Option
@@ -31,7 +31,18 @@ if TYPE_CHECKING:
     from ggbench.ops.reference import Reference
 
 DEFAULT_SIZE = "64M"
+SPECIAL_VALUES = "special", "extreme"  # the kinds of trial that a peer may treat otherwise
 OPS: dict[str, type[Op]] = {}  # every op with a command; importing `ggbench.ops` fills it
+
+
+def op_named(spelling: str) -> str:
+    """The op's own name for `rms_norm` or `SoftMax`. Any other word comes back in lower case."""
+
+    def letters(name: str) -> str:
+        return name.replace("-", "").replace("_", "")
+
+    word = spelling.strip().lower()
+    return next((name for name in OPS if letters(name) == letters(word)), word)
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,7 @@ class Operand:
     option: Option[Any] | None = None
     # From the node: generated values that reveal this op's faults better than the usual ones.
     draw: Callable[[Tensor], ValueRange | Pattern | None] = lambda node: None
+    is_data: bool = True  # a mask is not: its values are always drawn, and --dtype is not its own
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +80,7 @@ class Trial:
     outputs: Tensor | Sequence[Tensor]
     inplace: bool = False
     # special: infinities, NaN, zeros and subnormals too. extreme: also every magnitude.
-    values: Literal["ordinary", "special", "extreme"] = "ordinary"
+    values: Literal["ordinary", "near 100", "near 500", "special", "extreme"] = "ordinary"
     threads: int | None = None  # however many the machine has
     systematic: bool = False  # many separate nodes, whose shapes owe nothing to the seed
     # The catalog sets these.
@@ -92,10 +104,12 @@ class Op:
     name: ClassVar[str]
     summary: ClassVar[str]  # declaring one gives the op a command
     examples: ClassVar[tuple[str, ...]]  # options, as typed after the name
-    operands: ClassVar[tuple[Operand, ...]]
+    operands: ClassVar[tuple[Operand, ...]]  # a node may lack the last, as softmax may its mask
+    default_dtype: ClassVar[str | None] = None  # if not the usual one
     parameters: ClassVar[tuple[Option[Any], ...]] = ()  # the instance's fields
     verified_by: ClassVar[Literal["element", "row"]] = "element"
     compute_bound: ClassVar[bool] = False  # so elements per second say more than bandwidth
+    mostly_reads: ClassVar[bool] = False  # so its ceiling is a plain read, not a copy
 
     def __init_subclass__(cls) -> None:
         if "summary" in vars(cls):
@@ -129,6 +143,15 @@ class Op:
         """Of each source."""
         return 1
 
+    def reduced_length(self, node: Tensor) -> int:
+        """Of the rows that the reference must read whole, even for one result."""
+        return 1
+
+    def dtypes(self, node: Tensor) -> list[DType]:
+        """Those that `--dtype` speaks of."""
+        pairs = zip(self.operands, node.sources, strict=False)
+        return [s.dtype for operand, s in pairs if operand.is_data and s.dtype in FLOATS]
+
     def bytes_moved(self, node: Tensor) -> int:
         """Each distinct byte read, once, and each byte written, once."""
         return node.size_bytes + sum(t.size_bytes for t in {s.storage for s in node.sources})
@@ -160,7 +183,7 @@ class Op:
     def operand_params(self, node: Tensor) -> Params:
         """What tells this work from other work on the same first input."""
         params: Params = {}
-        for number, (operand, source) in enumerate(zip(self.operands, node.sources, strict=True)):
+        for number, (operand, source) in enumerate(zip(self.operands, node.sources, strict=False)):
             prefix = f"{operand.name}_" if number else ""
             if source.storage.shape != node.sources[0].storage.shape:
                 params[f"{prefix}shape"] = list(source.storage.shape)
@@ -170,7 +193,7 @@ class Op:
 
     def require_operands(self, sources: Sequence[Tensor]) -> None:
         require_tensors(self.name, *sources)
-        for operand, source in zip(self.operands, sources, strict=True):
+        for operand, source in zip(self.operands, sources, strict=False):
             if source.dtype not in operand.dtypes:
                 raise InputError(
                     f"{self.name} takes {' or '.join(operand.dtypes)} as {operand.name}, not "
@@ -184,7 +207,7 @@ class Op:
     @classmethod
     def dtype_count(cls) -> int:
         """How many operands `--dtype` speaks of."""
-        return sum(operand.dtypes[0].kind is not Kind.INTEGER for operand in cls.operands)
+        return sum(operand.is_data and operand.dtypes[0] in FLOATS for operand in cls.operands)
 
 
 def shuffled_view(chance: random.Random, dtype: DType, shape: Sequence[int]) -> Tensor:

@@ -3,21 +3,32 @@
 import ast
 import math
 import random
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from ggbench.ops.declaration import OPS, Trial
+from ggbench.ops.declaration import OPS, Op, Trial, op_named
+from ggbench.ops.definitions.casting import Cast
+from ggbench.ops.definitions.unary import Unary
 from ggbench.ops.dtypes import DType
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.errors import InputError, unknown
+from ggbench.ops.rowwise import RowOp
+from ggbench.ops.spelling import parse_real
 from ggbench.ops.tensors import Tensor, tensor
 
 MAX_LENGTH = 1000
-MAX_DEPTH = 100
+MAX_DEPTH = 100  # of brackets and functions; a flat sum does not nest
+_FRAMES = 10_000  # Python walks even a flat sum by recursion
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
-_FUNCTIONS = {name: op() for name, op in OPS.items() if issubclass(op, Elementwise)}
-_UNARY = [name for name, op in _FUNCTIONS.items() if len(op.operands) == 1]
+_FUNCTIONS = {
+    name.replace("-", "_"): op
+    for name, op in OPS.items()
+    if issubclass(op, Elementwise | RowOp) and op is not Cast
+}
+_UNARY = [name for name, op in _FUNCTIONS.items() if issubclass(op, Unary)]
+_RESERVED = *_UNARY, *_OPERATORS.values()  # the others, such as norm, may also name an input
 _LOOKALIKES = str.maketrans(
     "\N{MINUS SIGN}\N{MULTIPLICATION SIGN}\N{NO-BREAK SPACE}\n\r\t", "-*    "
 )
@@ -27,7 +38,9 @@ _ALLOWED = "Use names, numbers, + - * /, brackets and functions such as silu(a).
 class Expression:
     def __init__(self, text: str) -> None:
         self._source = text.translate(_LOOKALIKES).strip()
+        sys.setrecursionlimit(max(_FRAMES, sys.getrecursionlimit()))
         self._tree = self._parse()
+        self.has_rows = False  # whether it has a row op
         self._names: dict[str, None] = {}
         self._check(self._tree, depth=1)
         if not self._names or isinstance(self._tree, ast.Name):
@@ -84,35 +97,51 @@ class Expression:
         if depth > MAX_DEPTH:
             raise self._error(node, f"nesting is limited to {MAX_DEPTH} levels. Split it.")
         if isinstance(node, ast.Name):
-            if node.id in _FUNCTIONS:
+            if node.id in _RESERVED:
                 raise self._error(node, f"{node.id} is a function. Write {node.id}(a).")
             self._names[node.id] = None
         elif isinstance(node, ast.Constant):
             if type(node.value) not in (int, float) or not math.isfinite(float(str(node.value))):
                 raise self._error(node, "this is not a finite real number. Write it like 0.5.")
         else:
-            for argument in self._application(node)[1]:
-                self._check(argument, depth + 1)
+            op, arguments = self._application(node)
+            self.has_rows |= isinstance(op, RowOp)
+            for argument in arguments:
+                self._check(argument, depth + (argument is not getattr(node, "left", None)))
 
-    def _application(self, node: ast.expr) -> tuple[Elementwise, list[ast.expr]]:
+    def _application(self, node: ast.expr) -> tuple[Op, list[ast.expr]]:
         match node:
             case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
-                return _FUNCTIONS[_OPERATORS[type(operator)]], [left, right]
+                return _FUNCTIONS[_OPERATORS[type(operator)]](), [left, right]
             case ast.BinOp(left, operator):
                 after = self._source[left.end_col_offset :].lstrip(" )")
                 powers = isinstance(operator, ast.Pow | ast.BitXor)
                 hint = "For a square write sqr(a)." if powers else _ALLOWED
                 raise self._error(len(self._source) - len(after), f"unknown operator. {hint}")
             case ast.UnaryOp(ast.USub(), argument):
-                return _FUNCTIONS["neg"], [argument]
-            case ast.Call(ast.Name(name), arguments, []):
-                if name not in _FUNCTIONS:
+                return _FUNCTIONS["neg"](), [argument]
+            case ast.Call(ast.Name(name), arguments, keywords):
+                if (op := _FUNCTIONS.get(op_named(name).replace("-", "_"))) is None:
                     raise self._error(node, str(unknown("function", name, _FUNCTIONS)))
-                if len(arguments) != len(_FUNCTIONS[name].operands):
-                    example = f"{name}(a)" if name in _UNARY else f"{name}(a, b)"
-                    raise self._error(node, f"wrong number of arguments. Write {example}.")
-                return _FUNCTIONS[name], arguments
+                node.func = ast.Name(name := op.name.replace("-", "_"))
+                if not (needed := op.dtype_count()) <= len(arguments) <= len(op.operands):
+                    example = ", ".join([*"ab"[:needed], *(f"{p.name}=1" for p in op.parameters)])
+                    raise self._error(node, f"wrong number of arguments. Write {name}({example}).")
+                return self._with_parameters(op, keywords), arguments
         raise self._error(node, f"this is not part of an expression. {_ALLOWED}")
+
+    def _with_parameters(self, op: type[Op], keywords: list[ast.keyword]) -> Op:
+        options, values = {option.name: option for option in op.parameters}, {}
+        for keyword in keywords:
+            if keyword.arg not in options or keyword.arg in values:
+                takes = f"only {' and '.join(options)}, once" if options else "no keyword"
+                raise self._error(keyword.col_offset, f"{op.name} takes {takes}. Remove this.")
+            try:
+                values[keyword.arg] = parse_real(keyword.arg, ast.unparse(keyword.value))
+                op(**values)
+            except InputError as error:
+                raise self._error(keyword.value, str(error)) from None
+        return op(**values)
 
     def _error(self, place: ast.expr | int, cause: str) -> InputError:
         column = place if isinstance(place, int) else place.col_offset
@@ -124,9 +153,13 @@ class Expression:
         )
 
 
-def _apply(op: Elementwise, operands: list[Tensor | float]) -> Tensor | float:
+def _apply(op: Op, operands: list[Tensor | float]) -> Tensor | float:
     """The result is like the larger operand, the left on a tie. A number takes its dtype."""
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    if not isinstance(op, Elementwise):
+        if len(tensors) < len(operands):
+            raise InputError("this takes rows, not a number. Give it an input.")
+        return op(*tensors)
     if not tensors:
         return _fold(op, operands)
     larger = max(tensors, key=lambda operand: operand.elements)
@@ -167,6 +200,14 @@ def trials(chance: random.Random, dtype: DType) -> Iterator[Trial]:
     yield Trial("a bias row, in place", built("gelu(c+a*b)", c=(width,)), inplace=True)
     yield Trial("tiles that do not nest", built("a*b+exp(c)*a", b=(2,), c=(3, 2)))
     yield Trial("special values", built("relu(a*b)-sqr(c)"), values="extreme")
+    for text, shapes in (
+        ("rms_norm(a+b)*c", {"c": (width,)}),
+        ("gelu(norm(a*b,eps=0.1)+c)*a", {"b": (1, 6)}),
+        ("soft_max(a*b,c,scale=0.5)", {}),
+        ("a/sum_rows(exp(a)*b)", {}),
+        ("norm(rms_norm(a)*b)+c", {"c": (2,)}),
+    ):
+        yield Trial(text, built(text, **shapes))
     for _ in range(6):
         text = random_text(chance, chance.randint(2, 4))
         yield Trial(text, built(text, c=chance.choice([(width, 6), (width,), (1, 6)])))

@@ -6,8 +6,10 @@ The reference and every code generator walk the same terms, each with its own pr
     below, at_most (a, b, x, y)     x if a < b (or a <= b), else y; y when either is NaN
     round_f16, round_bf16           to that dtype and back
     exp log tanh logistic_divisor   the generators get these through `approximations.lower`
+    decay                           likewise: e^x for x <= 0, and 0 where that is subnormal
 
-Approximations also use fma, which may round once or twice, and these on a value's 32 bits:
+Approximations also use fma, which may round once or twice; quotient, a division by 1 or more
+that may be an ulp off and take 2^126 for infinity; and these on a value's 32 bits:
 bits (a constant), bit_and, bit_xor, int_add, int_sub, shift_left, shift_right (arithmetic, by
 the literal) and int_to_float.
 """
@@ -74,3 +76,15 @@ def evaluate(
 
 def rebuilt(term: Term, arguments: list[Term]) -> Term:
     return Term(term.primitive, tuple(arguments), term.literal)
+
+
+def terms(formula: Term) -> set[Term]:
+    found, pending = {formula}, [formula]
+    while pending:
+        pending += (new := set(pending.pop().arguments) - found)
+        found |= new
+    return found
+
+
+def operands_of(formula: Term) -> set[int]:
+    return {int(term.literal) for term in terms(formula) if term.primitive == "operand"}

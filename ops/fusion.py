@@ -1,4 +1,4 @@
-"""The pass that joins chains of element-wise ops into single kernels."""
+"""The pass that joins chains of element-wise ops, around at most one row op, into kernels."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
+from ggbench.ops.declaration import Op
 from ggbench.ops.dtypes import Array, DType
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.formula import Term, call, evaluate, operand, rebuilt
 from ggbench.ops.graph import Graph
-from ggbench.ops.tensors import Tensor
+from ggbench.ops.rowwise import RowFormula, RowOp
+from ggbench.ops.tensors import Shape, Tensor
 
 if TYPE_CHECKING:
     from ggbench.ops.bounds import Expected
@@ -20,11 +22,10 @@ if TYPE_CHECKING:
 _MAX_MEMBERS = 64  # keeps compile times, and a card's argument list, short
 
 
-@dataclass(frozen=True, eq=False)
-class Fused(Elementwise):
+@dataclass(eq=False)
+class Fused(Op):
     name = "fused"
 
-    formula: Term
     members: tuple[Tensor, ...]  # nodes of the original graph; the last is the result
 
     def reference(self, node: Tensor, indexes: Array, reference: Reference) -> Expected:
@@ -32,8 +33,24 @@ class Fused(Elementwise):
         return reference.stored(self.members[-1], indexes)
 
 
+@dataclass(eq=False)
+class FusedElements(Fused, Elementwise):
+    formula: Term
+
+
+@dataclass(eq=False)
+class FusedRows(Fused, RowOp):
+    whole: RowFormula
+
+    def formula(self, node: Tensor) -> RowFormula:
+        return self.whole
+
+    def domain(self, node: Tensor) -> Shape:
+        return _domain(self.members[-1])
+
+
 def fuse(graph: Graph) -> Graph:
-    """An equivalent graph, bit for bit, with the same inputs and fewer nodes."""
+    """A graph with the same inputs and roundings, and fewer nodes."""
     replacement: dict[Tensor, Tensor] = {tensor: tensor for tensor in graph.inputs}
 
     def redirect(tensor: Tensor) -> Tensor:
@@ -50,7 +67,7 @@ def fuse(graph: Graph) -> Graph:
             operands = list(
                 dict.fromkeys(s for m in members for s in m.sources if s not in members)
             )
-            op = Fused(_formula(members, operands), members)
+            op = _fused(members, operands)
             replacement[root] = replace(root, op=op, sources=tuple(map(redirect, operands)))
     nodes = tuple(replacement[members[-1]] for members in groups)
     return Graph(graph.inputs, nodes, tuple(map(redirect, graph.outputs)))
@@ -73,28 +90,43 @@ def _groups(graph: Graph) -> list[tuple[Tensor, ...]]:
 
 
 def _can_join(node: Tensor, members: Sequence[Tensor]) -> bool:
-    root = members[0]
-    shapes = [source.shape for member in (node, *members) for source in member.sources]
+    group, domain = (node, *members), _domain(members[0])
+    shapes = [source.shape for member in group for source in member.sources]
     # One loop nest serves tiles only if each divides the next: 2 and 4, but not 2 and 3.
     tiles_nest = all(
         larger % smaller == 0
         for lengths in zip(*shapes, strict=True)
         for smaller, larger in pairwise(sorted(lengths))
     )
+    row_ops = sum(isinstance(member.op, RowOp) for member in group)
     return (
-        isinstance(node.op, Elementwise)
-        and isinstance(root.op, Elementwise)
-        and node.shape == root.shape  # a smaller value would be recomputed for each repeat
+        all(isinstance(member.op, Elementwise | RowOp) for member in group)
+        and node.shape == domain  # a smaller value would be recomputed for each repeat
+        and not (isinstance(node.op, RowOp) and node.op.collapses)
+        and (row_ops == 0 or (row_ops == 1 and all(s[0] in (1, domain[0]) for s in shapes)))
         and len(members) < _MAX_MEMBERS
         and tiles_nest
     )
 
 
-def _formula(members: Sequence[Tensor], operands: Sequence[Tensor]) -> Term:
+def _domain(node: Tensor) -> Shape:
+    return node.op.domain(node) if isinstance(node.op, RowOp) else node.shape
+
+
+def _fused(members: tuple[Tensor, ...], operands: Sequence[Tensor]) -> Fused:
     terms = {tensor: operand(position) for position, tensor in enumerate(operands)}
+    rows: RowFormula | None = None
     for member in members:
-        assert isinstance(member.op, Elementwise)
-        (term,) = evaluate([member.op.formula], [terms[s] for s in member.sources], rebuilt)
+        arguments = [terms[source] for source in member.sources]
+        if isinstance(member.op, RowOp):
+            rows = member.op.formula(member)
+            rows = replace(rows, before=evaluate([rows.before], arguments, rebuilt)[0])
+            if rows.after is None:
+                return FusedRows(members, rows)
+            (term,) = evaluate([rows.after], [*arguments, operand(len(operands))], rebuilt)
+        else:
+            assert isinstance(member.op, Elementwise)
+            (term,) = evaluate([member.op.formula], arguments, rebuilt)
         stored_anyway = member.dtype is DType.F32 or member is members[-1]
         terms[member] = term if stored_anyway else call(f"round_{member.dtype}", term)
-    return terms[members[-1]]
+    return FusedRows(members, replace(rows, after=term)) if rows else FusedElements(members, term)

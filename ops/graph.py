@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ggbench.ops.dtypes import Kind
@@ -38,12 +39,16 @@ class Graph:
         inputs = tuple(tensor for tensor in ordered if tensor.op is None)
         return cls(inputs, tuple(tensor for tensor in ordered if tensor.op), wanted)
 
-    @property
+    @cached_property
     def variables(self) -> tuple[Tensor, ...]:
-        """The inputs that may hold any value: neither numbers of an expression, nor ids."""
-        return tuple(
-            t for t in self.inputs if t.constant is None and t.dtype.kind is not Kind.INTEGER
-        )
+        """The inputs that may hold any value: not the numbers of an expression, ids or masks."""
+        data = {output.storage for output in self.outputs}
+        for node in self.nodes:
+            operands = getattr(node.op, "operands", ())  # a fused op declares none
+            masks = {n for n, operand in enumerate(operands) if not operand.is_data}
+            data |= {source.storage for n, source in enumerate(node.sources) if n not in masks}
+        floats = (t for t in self.inputs if t.dtype.kind is not Kind.INTEGER)
+        return tuple(t for t in floats if t.constant is None and t in data)
 
     @property
     def results(self) -> tuple[Tensor, ...]:
@@ -59,6 +64,10 @@ class Graph:
         """Roughly how many elements the reference's costliest step reads for one result."""
         most = max(node.elements * op_of(node).reads_per_result(node) for node in self.nodes)
         return max(1, most // max(result.elements for result in self.results))
+
+    @property
+    def longest_reduction(self) -> int:
+        return max(op_of(node).reduced_length(node) for node in self.nodes)
 
     @property
     def bytes_moved(self) -> int:

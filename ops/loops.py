@@ -49,13 +49,18 @@ class Transposition:
     others: list[CopiedAxis]
 
 
-def transposition(node: Tensor) -> Transposition | None:
-    """None if copying `node`'s one source keeps its rows contiguous."""
+def copied_axes(node: Tensor) -> list[CopiedAxis]:
+    """Of copying `node`'s one source, in the result's order."""
     axes, result_stride = [], 1
     for loop in loop_nest(node):
         axes.append(CopiedAxis(loop.length, loop.strides[0], result_stride))
         result_stride *= loop.length
-    written, *rest = axes
+    return axes
+
+
+def transposition(node: Tensor) -> Transposition | None:
+    """None if copying `node`'s one source keeps its rows contiguous."""
+    written, *rest = copied_axes(node)
     if written.source_stride == 1:
         return None
     read, *others = sorted(rest, key=lambda axis: axis.source_stride)

@@ -28,12 +28,21 @@ class Reference:
         blocks: Mapping[Tensor, Array],
         tolerances: Mapping[Tensor, Tolerance] | None = None,
         patches: Sequence[Patch] = (),
+        summaries: dict[Tensor, Array] | None = None,
     ) -> None:
-        """Each input is its flat block, repeated. `tolerances` replace some nodes' own."""
+        """Each input is its flat block, repeated. `tolerances` replace some nodes' own.
+
+        References to the same inputs may share the `summaries` that row ops make of their rows.
+        """
+        self.summaries = {} if summaries is None else summaries
         self._blocks, self.tolerances, self._patches = blocks, tolerances or {}, patches
         self.last_read: dict[Tensor, Array] = {}  # offsets into each input
         self._known: dict[Tensor, tuple[Array, Expected]] = {}
         self._offsets: dict[tuple[Shape, Shape, Shape, int], tuple[Array, Array]] = {}
+
+    def afresh(self) -> "Reference":
+        """For a batch that is not worth keeping."""
+        return Reference(self._blocks, self.tolerances, self._patches, self.summaries)
 
     def forget(self) -> None:
         """After a batch that is not worth keeping."""

@@ -13,7 +13,9 @@ class Tolerance:
 
     ulps: float = 0  # of f32, at the true value
     absolute: float = 0
-    per_input: float = 0  # times the first operand's magnitude, capped at INPUT_CAP
+    # Times the first operand's magnitude, capped at INPUT_CAP. For rope it adds to the angle's
+    # error, and for norm, times the squared mean, to the variance's.
+    per_input: float = 0
     precision: DType | None = None  # a peer's result passes through this narrower dtype
     may_stay_wide: bool = False  # a fused kernel need not round this value at all
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ggbench.ops.declaration import OPS
+from ggbench.ops.definitions.casting import Cast
 from ggbench.ops.dtypes import Kind, dtype_label
 from ggbench.ops.graph import Graph, op_of
 from ggbench.ops.options import PERMUTATION, SHAPE
@@ -28,6 +29,7 @@ class Work:
         if len(graph.nodes) != 1 or len((node := graph.nodes[0]).sources) > len(graph.inputs):
             return cls(graph, "graph", dtype, shape, {"graph": listing(graph)})
         op = op_of(node)
+        dtype = dtype_label(op.dtypes(node))
         return cls(graph, op.name, dtype, shape, op.params | op.operand_params(node))
 
     @property
@@ -53,7 +55,7 @@ def spell_param(op: str, name: str, value: Any) -> str:
 
 
 def listing(graph: Graph) -> str:
-    """The graph on one line, without its dtypes: `t0=[6]; t1=[2]; t2=add(t0,t1); return t2`."""
+    """On one line, without the inputs' dtypes: `t0=[6]; t1=[2]; t2=add(t0,t1); return t2`."""
     names = {tensor: f"t{number}" for number, tensor in enumerate(graph.inputs + graph.nodes)}
 
     def use(tensor: Tensor) -> str:
@@ -63,6 +65,7 @@ def listing(graph: Graph) -> str:
     lines = [f"{names[tensor]}=[{format_shape(tensor.shape)}]" for tensor in graph.inputs]
     for node in graph.nodes:
         params = [f"{key}={value}" for key, value in op_of(node).params.items()]
+        params += [node.dtype] if isinstance(node.op, Cast) else []
         lines.append(
             f"{names[node]}={op_of(node).name}({','.join([*map(use, node.sources), *params])})"
         )

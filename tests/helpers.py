@@ -19,7 +19,7 @@ from ggbench.backends.registry import Entry
 from ggbench.cases.case import Case
 from ggbench.cli.main import main
 from ggbench.ops.catalog import CHECKED, trials
-from ggbench.ops.declaration import OPS
+from ggbench.ops.declaration import OPS, SPECIAL_VALUES
 from ggbench.ops.dtypes import DType, bits
 from ggbench.ops.graph import Graph
 from ggbench.ops.work import Work
@@ -55,6 +55,7 @@ def job_of(outputs, device=None, threads=2, fuses=True, **settings):
 def chosen_trials(op, seed=0, small_only=False, compiles=True):
     """Compiling every shape takes minutes, so each generator gets them for one op and dtype."""
     swept = {("add", "f16"), ("cont", "f16"), ("pool1d", "f32"), ("timestep-embedding", "f32")}
+    swept |= {("soft-max", "f16")}
     return [
         trial
         for trial in trials(seed, [op])
@@ -69,7 +70,9 @@ def conform(backend, op, fuses, seed=0, device=None, small_only=False, compiles=
     for trial in chosen_trials(op, seed, small_only, compiles):
         if backend.unsupported(trial.graph, device):
             unsupported.append(trial)
-        elif trial.values == "ordinary" or not backend.special_values_differ(trial.graph, device):
+        elif trial.values not in SPECIAL_VALUES or not backend.special_values_differ(
+            trial.graph, device
+        ):
             job = job_of(
                 trial.outputs,
                 device,

@@ -16,6 +16,7 @@ from ggbench.ops.formula import Term, evaluate
 
 F16, F32 = ir.HalfType(), ir.FloatType()
 _FLOAT_INSTRUCTIONS = {name: f"f{name}" for name in ("add", "sub", "mul", "div", "neg")}
+_FLOAT_INSTRUCTIONS["quotient"] = "fdiv"
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "fma": "fmuladd"}
 _INTEGER_INSTRUCTIONS = {
     "bit_and": "and_",

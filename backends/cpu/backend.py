@@ -9,8 +9,11 @@ from llvmlite import binding, ir
 from ggbench.backends.cpu.code import I8, I64, POINTER, Code
 from ggbench.backends.cpu.elementwise import elementwise_kernel
 from ggbench.backends.cpu.embedding import embedding_kernel
+from ggbench.backends.cpu.gather import get_rows_kernel
 from ggbench.backends.cpu.kernel import Kernel, Units
 from ggbench.backends.cpu.pooling import pool_kernel
+from ggbench.backends.cpu.rope import rope_kernel
+from ggbench.backends.cpu.rows import row_kernel
 from ggbench.backends.cpu.target import MachineCode, Target
 from ggbench.backends.cpu.threads import Task, ThreadPool
 from ggbench.backends.cpu.transpose import cont_kernel
@@ -23,13 +26,19 @@ from ggbench.ops.declaration import Op
 from ggbench.ops.definitions.copying import Cont
 from ggbench.ops.definitions.embedding import TimestepEmbedding
 from ggbench.ops.definitions.pooling import Pool
+from ggbench.ops.definitions.rope import Rope
+from ggbench.ops.definitions.rows import GetRows
 from ggbench.ops.dtypes import Array
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.graph import op_of
 from ggbench.ops.planner import Plan
+from ggbench.ops.rowwise import RowOp
 
 LOWERINGS: dict[type[Op], Lowering[Callable[[Kernel], Units]]] = {
     Elementwise: Lowering(elementwise_kernel),
+    RowOp: Lowering(row_kernel),
+    Rope: Lowering(rope_kernel),
+    GetRows: Lowering(get_rows_kernel),
     Cont: Lowering(cont_kernel),
     Pool: Lowering(pool_kernel),
     TimestepEmbedding: Lowering(embedding_kernel),

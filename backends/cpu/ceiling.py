@@ -1,22 +1,28 @@
-"""The fastest copy that we can run on the CPU: the yardstick for `--ceiling`.
+"""The fastest copy or read that we can run on the CPU: the yardstick for `--ceiling`.
 
-It takes one graph, a `cont` of a contiguous tensor. No way of copying is best at every size, so
-it tries each.
+It takes two graphs: a `cont` of a contiguous tensor, and sums of long rows. No way of doing either
+is best at every size, so it tries each.
 """
 
 from dataclasses import replace
+from functools import reduce
 
 from llvmlite import ir
 
 from ggbench.backends.cpu.backend import CpuBackend, CpuProgram, generate
 from ggbench.backends.cpu.code import I1, VOID, raw
 from ggbench.backends.cpu.kernel import Kernel
+from ggbench.backends.cpu.pieces import pieces
+from ggbench.backends.cpu.rows import Total
 from ggbench.backends.cpu.target import Target
 from ggbench.backends.cpu.tuning import Tuning
 from ggbench.backends.devices import Device
 from ggbench.backends.protocol import Program
 from ggbench.backends.racing import fastest
+from ggbench.ops.graph import op_of
 from ggbench.ops.planner import Plan
+
+_STREAMS, _AHEAD_BYTES = 4, 1024
 
 
 class CpuCopyBackend(CpuBackend):
@@ -27,11 +33,18 @@ class CpuCopyBackend(CpuBackend):
 class _CpuCopyProgram(CpuProgram):
     def __init__(self, plan: Plan, target: Target, tuning: Tuning) -> None:
         super().__init__(plan, target, tuning)
-        modules = {
-            "streamed stores": generate(plan, target, replace(tuning, last_level_bytes=0))[0],
-            "plain stores": generate(plan, target, replace(tuning, last_level_bytes=2**63))[0],
-            "memcpy": _memcpy_module(plan, target, tuning, *self.kernels),
-        }
+        far, near = (
+            generate(plan, target, replace(tuning, last_level_bytes=size))[0] for size in (0, 2**63)
+        )
+        (node,), (name,), other = plan.graph.nodes, self.kernels, ir.Module("other")
+        kernel = Kernel(other, name, node, plan, target, tuning)
+        if op_of(node).mostly_reads:
+            _read_in_streams(kernel)
+            modules = {"prefetched read": far, "plain read": near, "read in streams": other}
+        else:
+            _memcpy(kernel)
+            modules = {"streamed stores": far, "plain stores": near, "memcpy": other}
+        kernel.finish()
         self._libraries = {form: target.compile(module) for form, module in modules.items()}
 
     def tune(self) -> None:
@@ -40,12 +53,21 @@ class _CpuCopyProgram(CpuProgram):
         self.run = runs[self.form]
 
 
-def _memcpy_module(plan: Plan, target: Target, tuning: Tuning, name: str) -> ir.Module:
+def _memcpy(kernel: Kernel) -> None:
     """Each thread's range goes to the C library's memcpy."""
-    module, (node,) = ir.Module("memcpy"), plan.graph.nodes
-    kernel = Kernel(module, name, node, plan, target, tuning)
     pointers = ((memory + kernel.begin).pointer for memory in (kernel.result, *kernel.sources))
-    size_bytes = (kernel.end - kernel.begin) * node.dtype.itemsize
+    size_bytes = (kernel.end - kernel.begin) * kernel.node.dtype.itemsize
     kernel.code.intrinsic("llvm.memcpy.p0.p0.i64", VOID, *pointers, raw(size_bytes), I1(0))
-    kernel.finish()
-    return module
+
+
+def _read_in_streams(kernel: Kernel) -> None:
+    """Distant parts of a row at once, which keeps more of the memory's banks busy."""
+    part = kernel.node.sources[0].shape[0] // _STREAMS
+    with kernel.code.count(kernel.begin, kernel.end) as row:
+        total = Total(kernel, "sum", kernel.width, part)
+        starts = [kernel.sources[0] + (row * _STREAMS + n) * part for n in range(_STREAMS)]
+        for piece in pieces(kernel, part):
+            for start in starts:
+                piece.prefetch(start, _AHEAD_BYTES)
+            total.add(piece, reduce(kernel.code.builder.fadd, map(piece.load, starts)))
+        (kernel.result + row).store(total.get())

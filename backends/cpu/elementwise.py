@@ -4,13 +4,16 @@ import math
 from collections.abc import Sequence
 
 from ggbench.backends.cpu.code import Index, Value, Variable
-from ggbench.backends.cpu.kernel import MIN_STREAMED_ROW_BYTES, Kernel, Memory, Units
+from ggbench.backends.cpu.kernel import Kernel, Memory, Units, padded_length, resized
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
+from ggbench.ops.approximations import cost
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.loops import loop_nest
 
-_INTERLEAVED_REGISTERS = 4  # independent vectors per step, to hide latency
 _MAX_CELL_ELEMENTS = 31
+_MAX_UNROLLED_COST = 400  # of all the copies of a formula in one step; more would compile slowly
+_STAGED_BYTES = _MAX_PREFETCHED_ROW_BYTES = 4096
+_MIN_UNSTAGED_ROW_BYTES = 2048  # shorter rows, unless aligned, are mostly edges
 
 
 def elementwise_kernel(kernel: Kernel) -> Units:
@@ -37,40 +40,64 @@ class _RowWalker:
                 for offsets, stride in zip(self.cell_offsets, inner.strides, strict=True)
             ]
         self.row, *self.outer = loops
-        itemsize = self.node.dtype.itemsize
-        self.width = max(_INTERLEAVED_REGISTERS * kernel.target.lanes, CACHE_LINE_BYTES // itemsize)
+        op, itemsize, self.width = self.node.op, self.node.dtype.itemsize, kernel.width
         self.step = self.width // math.gcd(self.width, self.cell)  # cells that fill whole vectors
-        self.rows_aligned = not self.outer or self.row.length % self.step == 0
-        long_rows = self.row.length * self.cell * itemsize >= MIN_STREAMED_ROW_BYTES
-        self.streams = kernel.streams and (self.rows_aligned or long_rows)
+        self.cost = cost(op.formula) if isinstance(op, Elementwise) else 0
+        if self.cost * self.step * self.cell > _MAX_UNROLLED_COST * self.width:
+            self.step = max(1, self.width // self.cell)
+        line = CACHE_LINE_BYTES // itemsize
+        self.granule = line // math.gcd(line, self.cell)  # cells that fill whole lines
+        self.rows_aligned = not self.outer or self.row.length % self.granule == 0
+        long_rows = self.row.length * self.cell * itemsize >= _MIN_UNSTAGED_ROW_BYTES
+        steps_aligned = self.step % self.granule == 0
+        self.streams = kernel.streams and steps_aligned and (self.rows_aligned or long_rows)
 
     def generate(self) -> Units:
-        code, end = self.code, self.kernel.end
-        cursor = code.variable(self.kernel.begin)
+        kernel, cells = self.kernel, self.node.elements // self.cell
+        if self.streams or not kernel.streams:
+            self._walk(kernel.result, kernel.begin, kernel.end)
+            return Units(cells, granule=max(self.granule, self.step))
+        cell_bytes = self.cell * self.node.dtype.itemsize
+        is_short = self.row.length * cell_bytes < _MIN_UNSTAGED_ROW_BYTES
+        batch = math.lcm(self.row.length if is_short else self.step, self.granule)
+        batch *= max(1, _STAGED_BYTES // (batch * cell_bytes))
+        with kernel.staged(self.cell, batch) as (result, first, stop):
+            self._walk(result, first, stop)
+        return Units(cells, granule=batch)
+
+    def _walk(self, result: Memory, begin: Index, end: Index) -> None:
+        code, cursor, self.result = self.code, self.code.variable(begin), result
         with code.forever() as leave:
             leave.unless(cursor.get() < end)
             row = cursor.get() // self.row.length
             stop = ((row + 1) * self.row.length).at_most(end)
             origins = self._origins(row)
             if self.streams and not self.rows_aligned:
-                self._edge(origins, cursor, cursor.get().rounded_up(self.step).at_most(stop))
+                self._edge(origins, cursor, cursor.get().rounded_up(self.granule).at_most(stop))
             if self.row.length >= self.step:
                 with code.advance(cursor, stop, self.step) as position:
-                    self._prefetch(origins, position)
                     self._cells(origins, position, self.step, self.streams)
-            if self.row.length % self.step:
-                self._edge(origins, cursor, stop)
-        return Units(self.node.elements // self.cell, granule=self.step)
+            if self.streams and not self.rows_aligned:
+                with code.advance(cursor, stop, self.granule) as position:
+                    self._cells(origins, position, self.granule, stream=True)
+            elif rest := self.row.length % self.step:  # a row's usual end, all at once
+                with code.when((stop - cursor.get()).equals(rest)):
+                    whole_lines = self.streams and rest % self.granule == 0
+                    self._cells(origins, cursor.get(), rest, whole_lines)
+                    cursor.set(stop)
+            self._edge(origins, cursor, stop)
 
     def _compute(self, operands: Sequence[Value], lanes: int) -> Value:
         """The result's stored values from the operands'."""
         if not isinstance(self.node.op, Elementwise):  # a plain copy
             return operands[0]
-        arithmetic = self.kernel.arithmetic(lanes)
-        pairs = zip(operands, self.node.sources, strict=True)
+        arithmetic = self.kernel.arithmetic(padded := padded_length(lanes))
+        pairs = zip(
+            (resized(self.code, x, padded) for x in operands), self.node.sources, strict=True
+        )
         widened = [arithmetic.widen(stored, source.dtype) for stored, source in pairs]
         (value,) = arithmetic.evaluate([self.node.op.formula], widened)
-        return arithmetic.narrow(value, self.node.dtype)
+        return resized(self.code, arithmetic.narrow(value, self.node.dtype), lanes)
 
     def _origins(self, row: Index) -> list[Memory]:
         """For each operand, the address from which this row's cell p lies p strides on."""
@@ -84,13 +111,15 @@ class _RowWalker:
         return origins
 
     def _edge(self, origins: list[Memory], cursor: Variable, stop: Index) -> None:
-        """Less than a step: single vectors, then single cells."""
-        for cells in sorted({max(1, self.kernel.target.lanes // self.cell), 1}, reverse=True):
+        """Less than a step: short vectors, then single cells."""
+        for cells in sorted({max(1, 4 // self.cell), 1}, reverse=True):
             with self.code.advance(cursor, stop, cells) as position:
                 self._cells(origins, position, cells, stream=False)
 
     def _cells(self, origins: list[Memory], position: Index, cells: int, stream: bool) -> None:
         elements = cells * self.cell
+        if elements >= self.kernel.target.lanes:
+            self._prefetch(origins, position, cells)
         for first in range(0, elements, self.width):
             lanes = range(first, min(first + self.width, elements))
             operands = [
@@ -101,16 +130,19 @@ class _RowWalker:
                     origins, self.row.strides, self.cell_offsets, strict=True
                 )
             ]
-            destination = self.kernel.result + (position * self.cell + first)
+            destination = self.result + (position * self.cell + first)
             (destination.stream if stream else destination.store)(
                 self._compute(operands, len(lanes))
             )
 
-    def _prefetch(self, origins: list[Memory], position: Index) -> None:
-        for source, origin, stride in zip(
-            self.node.sources, origins, self.row.strides, strict=True
-        ):
-            ahead = self.kernel.tuning.prefetch_bytes(source)
-            if ahead and stride == self.cell:
-                for line in range(0, self.step * stride * origin.itemsize, CACHE_LINE_BYTES):
-                    (origin + position * stride).prefetch(ahead + line)
+    def _prefetch(self, origins: list[Memory], position: Index, cells: int) -> None:
+        for which, (source, origin) in enumerate(zip(self.node.sources, origins, strict=True)):
+            ahead, stride = self.kernel.tuning.prefetch_bytes(source), self.row.strides[which]
+            if not ahead or stride != self.cell:
+                continue
+            row_bytes = self.row.length * stride * origin.itemsize
+            if self.outer and row_bytes <= _MAX_PREFETCHED_ROW_BYTES:  # the next may lie far away
+                pitch = self.outer[0].strides[which] * origin.itemsize
+                ahead = math.ceil(4 * ahead / row_bytes) * pitch
+            for line in range(0, cells * stride * origin.itemsize, CACHE_LINE_BYTES):
+                (origin + position * stride).prefetch(ahead + line)

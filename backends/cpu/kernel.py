@@ -16,6 +16,7 @@ from ggbench.ops.tensors import Tensor
 
 # Elements that lie this close together are loaded at once and shuffled, not fetched one by one.
 _MAX_SHUFFLED_SPREAD = 4
+_INTERLEAVED_REGISTERS = 4  # independent vectors per step, to hide latency
 MIN_STREAMED_ROW_BYTES = 16 * CACHE_LINE_BYTES  # shorter rows, unless aligned, are mostly edges
 
 
@@ -69,9 +70,10 @@ class Memory:
 
     def prefetch(self, ahead_bytes: int) -> None:
         address = self.code.offset(self.pointer, ahead_bytes)
-        for_reading, into_all_levels, as_data = I32(0), I32(3), I32(1)
+        # The first level is too small to hold a row that is fetched while another is worked on.
+        for_reading, into_second_level, as_data = I32(0), I32(2), I32(1)
         self.code.intrinsic(
-            "llvm.prefetch.p0", VOID, address, for_reading, into_all_levels, as_data
+            "llvm.prefetch.p0", VOID, address, for_reading, into_second_level, as_data
         )
 
     def _vector(self, count: int) -> ir.VectorType:
@@ -81,6 +83,19 @@ class Memory:
 def shuffle(code: Code, first: Value, second: Value, lanes: Sequence[int]) -> Value:
     mask = ir.Constant(ir.VectorType(I32, len(lanes)), [I32(lane) for lane in lanes])
     return code.builder.shuffle_vector(first, second, mask)
+
+
+def padded_length(count: int) -> int:
+    """A power of two. LLVM is slow to compile arithmetic on other lengths, and splits it badly."""
+    return 1 << (count - 1).bit_length()
+
+
+def resized(code: Code, vector: Value, lanes: int) -> Value:
+    """Cut, or padded with zeros."""
+    count, zeros = vector.type.count, ir.Constant(vector.type, None)
+    if count == lanes:
+        return vector
+    return shuffle(code, vector, zeros, [min(lane, count) for lane in range(lanes)])
 
 
 class Kernel:
@@ -102,6 +117,12 @@ class Kernel:
         in_place = any(plan.overwrites(node, source) for source in node.sources)
         # In place the lines are in the cache already, so streaming has nothing to save.
         self.streams = not in_place and tuning.streams(node)
+
+    @property
+    def width(self) -> int:
+        """The lanes of one step, which fills whole lines of the result."""
+        line = CACHE_LINE_BYTES // self.node.dtype.itemsize
+        return max(_INTERLEAVED_REGISTERS * self.target.lanes, line)
 
     def arithmetic(self, lanes: int) -> Arithmetic:
         return Arithmetic(self.code, self.target, lanes)

@@ -6,11 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 
-from llvmlite import ir
-
 from ggbench.backends.cpu.arithmetic import F32
 from ggbench.backends.cpu.code import I32, Code, Index, Value
-from ggbench.backends.cpu.kernel import Kernel, Memory, Units, shuffle
+from ggbench.backends.cpu.kernel import Kernel, Memory, Units, padded_length, resized, shuffle
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.definitions.pooling import Pool
 
@@ -56,6 +54,8 @@ class _WindowWalker:
         wide = self.step == 1 and size >= 8 and stride > 2 and not self.shuffles
         # At a long stride, a block of a whole line would not fit in registers.
         most = 1 if wide else 4 if self.shuffles and stride > 4 else _LINE
+        if self.shuffles and stride == 2:  # the span's odd end then wastes less of a vector
+            most = max(most, 2 * kernel.target.lanes)
         self.lanes = min(most, 1 << max(1, len(self.inner)).bit_length() - 1)
         self.prefetches = self.step == 1 and kernel.tuning.exceeds_cache(self.source.size_bytes)
 
@@ -63,7 +63,7 @@ class _WindowWalker:
         node, rows, strides = self.kernel.node, self.op.rows, self.source.strides
         width, height, depth, _ = node.shape
         with (
-            self.kernel.staged(1, _BATCH, margin=_LINE) as (result, begin, end),
+            self.kernel.staged(1, _BATCH, margin=2 * _LINE) as (result, begin, end),
             self.code.count(begin // width, (end - 1) // width + 1) as row,
         ):
             top, plane = row % height * rows.stride - rows.padding, row // height
@@ -226,7 +226,7 @@ class _WindowWalker:
             yield band.first + n * self.source.strides[1]
 
     def _accumulator(self, lanes: int) -> "_Accumulator":
-        start = self.kernel.arithmetic(1 << (lanes - 1).bit_length()).constant(self.op.start)
+        start = self.kernel.arithmetic(padded_length(lanes)).constant(self.op.start)
         return _Accumulator(self.code, start, lanes, self._combine)
 
 
@@ -242,10 +242,9 @@ class _Accumulator:
 
     def get(self) -> Value:
         padded = self._code.builder.load(self._slot, typ=self._type)
-        return shuffle(self._code, padded, padded, range(self._lanes))
+        return resized(self._code, padded, self._lanes)
 
     def add(self, value: Value) -> None:
-        lanes = [min(lane, self._lanes) for lane in range(self._type.count)]
-        padded = shuffle(self._code, value, ir.Constant(value.type, None), lanes)
+        padded = resized(self._code, value, self._type.count)
         total = self._combine(self._code.builder.load(self._slot, typ=self._type), padded)
         self._code.builder.store(total, self._slot)

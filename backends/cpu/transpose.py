@@ -1,29 +1,41 @@
 """The kernel for cont. Where rows do not stay contiguous, it transposes tile by tile."""
 
 import math
+from typing import NamedTuple
 
-from ggbench.backends.cpu.code import Index, Value
+from ggbench.backends.cpu.code import Index, Value, Variable
 from ggbench.backends.cpu.elementwise import elementwise_kernel
 from ggbench.backends.cpu.kernel import MIN_STREAMED_ROW_BYTES, Kernel, Memory, Units, shuffle
+from ggbench.backends.cpu.shuffled_rows import shuffled_rows_kernel, shuffles_rows
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.loops import Transposition, transposition
 
 _SQUARE_BYTES = 16  # every vector unit shuffles quickly within this width
 _READ_RUN_BYTES = 1024
 _WRITTEN_RUN_BYTES = 512
-_PREFETCHED_STRIPS = 2
+_PREFETCHED_COLUMNS = 16
 
 
 def cont_kernel(kernel: Kernel) -> Units:
     turn, side = transposition(kernel.node), _SQUARE_BYTES // kernel.node.dtype.itemsize
+    if shuffles_rows(kernel):
+        return shuffled_rows_kernel(kernel)
     if turn is None or min(turn.written.length, turn.read.length) < side:
         return elementwise_kernel(kernel)
     return _TileWalker(kernel, turn).generate()
 
 
+class _Tile(NamedTuple):
+    source: Memory
+    target: Index  # of its first row, at column 0
+    first_column: Index
+    buffer: Memory
+
+
 class _TileWalker:
     """A tile is turned in registers into a buffer, and leaves it as whole cache lines.
 
+    One tile is written out while the next is read, so that memory works in both directions.
     Columns run along the axis that is contiguous in the result, rows along the source's.
     """
 
@@ -32,6 +44,8 @@ class _TileWalker:
         itemsize = kernel.node.dtype.itemsize
         self.side, self.line = _SQUARE_BYTES // itemsize, CACHE_LINE_BYTES // itemsize
         self.columns, self.rows = turn.written.length, turn.read.length
+        if kernel.target.has("avx512f") and min(self.columns, self.rows) >= kernel.target.lanes:
+            self.side = kernel.target.lanes  # it shuffles across a whole register just as quickly
         aligned = self.columns % self.line == 0
         self.streams = kernel.streams and (
             aligned or self.columns * itemsize >= MIN_STREAMED_ROW_BYTES
@@ -46,43 +60,57 @@ class _TileWalker:
         self.strip_rows = min(self.line, 1 << self.tile_rows.bit_length() - 1)
         # The line in front takes a last square that moved back, and keeps the pitch off 2^n.
         self.pitch = self.line + self.tile_columns + 2 * self.skew
-        self.buffer = kernel.scratch(self.pitch * self.tile_rows, itemsize) + self.line
+        self.column_tiles = math.ceil(self.columns / self.tile_columns)
+        self.buffers = kernel.scratch(2 * self.pitch * self.tile_rows, itemsize) + self.line
 
     def generate(self) -> Units:
-        column_tiles = math.ceil(self.columns / self.tile_columns)
-        with self.code.count(self.kernel.begin, self.kernel.end) as tile:
-            row = (tile % self.row_tiles * self.tile_rows).at_most(self.rows - self.tile_rows)
-            column = tile // self.row_tiles % column_tiles * self.tile_columns
-            rest = tile // (self.row_tiles * column_tiles)
-            source, target = self.kernel.sources[0] + row, row * self.turn.read.result_stride
-            for axis in self.turn.others:
-                source += rest % axis.length * axis.source_stride
-                target += rest % axis.length * axis.result_stride
-                rest //= axis.length
-            self._turn_tile(source, column)
-            with self.code.count(0, self.tile_rows) as line:
-                start = target + line * self.turn.read.result_stride
-                self._write_row(self.buffer + (line * self.pitch - column), start, column)
-        return Units(self.row_tiles * column_tiles * math.prod(a.length for a in self.turn.others))
+        code, kernel = self.code, self.kernel
+        rows_per_strip = math.ceil(self.tile_rows * self.side / self.tile_columns)
+        written = code.variable(self.tile_rows)  # rows of the last tile; at first there is none
+        with code.count(kernel.begin, kernel.end + 1) as number:
+            tile, last = self._tile(number), self._tile((number - 1).at_least(0))
+            stop = (tile.first_column + (self.tile_columns + self.skew)).at_most(self.columns)
+            with (
+                code.when(number < kernel.end),
+                code.cover(tile.first_column, stop, self.side) as column,
+            ):
+                self._turn_strip(tile, column)
+                self._write_rows(last, written, written.get() + rows_per_strip)
+            self._write_rows(last, written, code.index(self.tile_rows))
+            written.set(0)
+        planes = math.prod(axis.length for axis in self.turn.others)
+        return Units(self.row_tiles * self.column_tiles * planes)
 
-    def _turn_tile(self, source: Memory, first_column: Index) -> None:
+    def _tile(self, number: Index) -> _Tile:
+        row = (number % self.row_tiles * self.tile_rows).at_most(self.rows - self.tile_rows)
+        column = number // self.row_tiles % self.column_tiles * self.tile_columns
+        rest = number // (self.row_tiles * self.column_tiles)
+        source, target = self.kernel.sources[0] + row, row * self.turn.read.result_stride
+        for axis in self.turn.others:
+            source += rest % axis.length * axis.source_stride
+            target += rest % axis.length * axis.result_stride
+            rest //= axis.length
+        buffer = self.buffers + (number % 2 * (self.pitch * self.tile_rows) - column)
+        return _Tile(source, target, column, buffer)
+
+    def _turn_strip(self, tile: _Tile, column: Index) -> None:
         code, side, stride = self.code, self.side, self.turn.written.source_stride
-        stop = (first_column + (self.tile_columns + self.skew)).at_most(self.columns)
-        with (
-            code.cover(first_column, stop, side) as column,
-            code.cover(code.index(0), code.index(self.tile_rows), self.strip_rows) as row,
-        ):
-            starts = [source + ((column + n) * stride + row) for n in range(side)]
+        with code.cover(code.index(0), code.index(self.tile_rows), self.strip_rows) as row:
+            starts = [tile.source + ((column + n) * stride + row) for n in range(side)]
             if self.kernel.streams:
                 for start in starts:
-                    start.prefetch(_PREFETCHED_STRIPS * side * stride * source.itemsize)
-            corner = self.buffer + (row * self.pitch + column - first_column)
-            for n, turned in enumerate(
-                self._turn([start.load(self.strip_rows) for start in starts])
-            ):
+                    start.prefetch(_PREFETCHED_COLUMNS * stride * start.itemsize)
+            corner = tile.buffer + (row * self.pitch + column)
+            loaded = [start.load(self.strip_rows) for start in starts]
+            for n, turned in enumerate(self._turn(loaded)):
                 for square in range(0, self.strip_rows, side):
                     part = shuffle(code, turned, turned, range(square, square + side))
                     (corner + (square + n) * self.pitch).store(part)
+
+    def _write_rows(self, tile: _Tile, written: Variable, stop: Index) -> None:
+        with self.code.advance(written, stop.at_most(self.tile_rows)) as row:
+            start = tile.target + row * self.turn.read.result_stride
+            self._write_row(tile.buffer + row * self.pitch, start, tile.first_column)
 
     def _turn(self, vectors: list[Value]) -> list[Value]:
         """Transpose each square of the vectors, by log2(side) rounds of interleaving."""

@@ -6,6 +6,7 @@ from ggbench.backends.cuda.backend import CudaBackend, CudaProgram
 from ggbench.backends.devices import Device
 from ggbench.backends.protocol import Program, Step
 from ggbench.backends.racing import fastest
+from ggbench.ops.graph import op_of
 from ggbench.ops.planner import Plan
 
 
@@ -17,6 +18,9 @@ class CudaCopyBackend(CudaBackend):
 class _CudaCopyProgram(CudaProgram):
     def tune(self) -> None:
         (node,), runtime = self.plan.graph.nodes, self.card.runtime
+        if op_of(node).mostly_reads:
+            self.form = "read kernel"
+            return
         addresses = self.address(node), self.address(node.sources[0])
         copy = partial(
             runtime.memcpyAsync, *addresses, node.size_bytes, runtime.memcpyDeviceToDevice, 0

@@ -1,9 +1,8 @@
 """The kernel for timestep embeddings: a thread for each angle, writing its cosine and sine."""
 
-from ggbench.backends.cuda.source import KernelSource, formula_lines, indented, thread_kernel
+from ggbench.backends.cuda.source import KernelSource, formula_lines, indented, table, thread_kernel
 from ggbench.ops.approximations import cosine_and_sine
 from ggbench.ops.definitions.embedding import TimestepEmbedding
-from ggbench.ops.dtypes import DType, bits
 from ggbench.ops.formula import operand
 from ggbench.ops.tensors import Tensor
 
@@ -11,8 +10,7 @@ from ggbench.ops.tensors import Tensor
 def embedding_kernel(name: str, node: Tensor) -> KernelSource:
     op = node.op
     assert isinstance(op, TimestepEmbedding)
-    frequencies = bits(DType.F32.encoded(op.frequencies())).tolist() or [0]
-    table = f"__device__ const u32 {name}_frequencies[] = {{{', '.join(map(hex, frequencies))}}};"
+    frequencies = table(f"{name}_frequencies", op.frequencies())
     operands = ["widen_f32(in0[timestep])", f"widen_f32({name}_frequencies[j])"]
     lines, (cosine, sine) = formula_lines(cosine_and_sine(operand(0) * operand(1)), operands)
     stores = [f"out[j] = narrow_f32({cosine});", f"out[{op.half} + j] = narrow_f32({sine});"]
@@ -26,4 +24,4 @@ def embedding_kernel(name: str, node: Tensor) -> KernelSource:
         *indented([*lines, *stores]),
         "}",
     ]
-    return thread_kernel(name, node, per_row * node.shape[1], body, table)
+    return thread_kernel(name, node, per_row * node.shape[1], body, frequencies)

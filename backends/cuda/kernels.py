@@ -4,7 +4,10 @@ from collections.abc import Callable
 
 from ggbench.backends.cuda.elementwise import elementwise_kernel
 from ggbench.backends.cuda.embedding import embedding_kernel
+from ggbench.backends.cuda.gather import get_rows_kernel
 from ggbench.backends.cuda.pooling import pool_kernel
+from ggbench.backends.cuda.rope import rope_kernel
+from ggbench.backends.cuda.rows import row_kernel
 from ggbench.backends.cuda.source import KernelSource
 from ggbench.backends.cuda.transpose import cont_kernel
 from ggbench.backends.lowering import Lowering, lowering_of
@@ -13,12 +16,18 @@ from ggbench.ops.declaration import Op
 from ggbench.ops.definitions.copying import Cont
 from ggbench.ops.definitions.embedding import TimestepEmbedding
 from ggbench.ops.definitions.pooling import Pool
+from ggbench.ops.definitions.rope import Rope
+from ggbench.ops.definitions.rows import GetRows
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.graph import Graph
+from ggbench.ops.rowwise import RowOp
 from ggbench.ops.tensors import Tensor
 
 LOWERINGS: dict[type[Op], Lowering[Callable[[str, Tensor], KernelSource]]] = {
     Elementwise: Lowering(elementwise_kernel),
+    RowOp: Lowering(row_kernel),
+    Rope: Lowering(rope_kernel),
+    GetRows: Lowering(get_rows_kernel),
     Cont: Lowering(cont_kernel),
     Pool: Lowering(pool_kernel),
     TimestepEmbedding: Lowering(embedding_kernel),

@@ -1,6 +1,23 @@
-"""The kernel for pools: a thread for each result, with the window's size as constants."""
+"""The kernel for pools, with the window's size as constants.
 
-from ggbench.backends.cuda.source import KernelSource, float_literal, indented, thread_kernel
+Small windows over aligned rows are done several to a thread, from 16-byte loads. A wide window is
+shared by a warp, so that its reads are coalesced. Any other has one thread.
+"""
+
+import math
+
+from ggbench.backends.cuda.source import (
+    WARP_THREADS,
+    KernelSource,
+    float_literal,
+    indented,
+    load_pack,
+    pack_lanes,
+    store_pack,
+    thread_kernel,
+    unrolled,
+    within_warp,
+)
 from ggbench.ops.definitions.pooling import Pool, Window
 from ggbench.ops.tensors import Tensor
 
@@ -10,37 +27,114 @@ _MAX_UNROLLED_TAPS = 8  # along one axis
 def pool_kernel(name: str, node: Tensor) -> KernelSource:
     op, (source,) = node.op, node.sources
     assert isinstance(op, Pool)
-    (width, height, depth, _), strides = node.shape, source.strides
-    take = "total + x" if op.mode == "avg" else "x > total || x != x ? x : total"
+    window, lanes = op.columns, pack_lanes([source], source.shape[0])
+    is_small = max(window.kernel, window.stride, window.padding) <= _MAX_UNROLLED_TAPS
+    if source.strides[0] == 1 and lanes > 1 and is_small:
+        return _packed(name, node, op, lanes)
+    is_wide = source.strides[0] == 1 and min(window.kernel, source.shape[0]) >= WARP_THREADS
+    return _each_alone(name, node, op, WARP_THREADS if is_wide else 1)
+
+
+def _each_alone(name: str, node: Tensor, op: Pool, team: int) -> KernelSource:
+    (source,) = node.sources
     tap = [
-        f"const index at = (index)r * {strides[1]} + (index)c * {strides[0]};",
-        f"const float x = widen_{source.dtype}(in0[at]);",
-        f"total = {take};",
-        "++count;",
+        f"const index at = (index)r * {source.strides[1]} + (index)c * {source.strides[0]};",
+        f"const float other = widen_{source.dtype}(in0[at]);",
+        f"total = {_combined(op, 'total')};",
     ]
-    divisor = (
-        "(count ? count : 1)" if op.is_1d else float_literal(op.columns.kernel * op.rows.kernel)
-    )
+    across = _taps("c", "column", op.columns, source.shape[0], tap, team)
     body = [
-        f"const index column = thread % {width}, row = thread / {width} % {height};",
-        f"const index plane = thread / {width * height};",
-        f"in0 += plane % {depth} * {strides[2]} + plane / {depth} * {strides[3]};",
+        *_place(node, f"thread / {team}", node.shape[0]),
         f"float total = {float_literal(op.start)};",
-        "[[maybe_unused]] index count = 0;",
-        *_taps(
-            "r",
-            "row",
-            op.rows,
-            source.shape[1],
-            _taps("c", "column", op.columns, source.shape[0], tap),
-        ),
-        f"out[thread] = narrow_f32({f'total / {divisor}' if op.mode == 'avg' else 'total'});",
+        *_taps("r", "row", op.rows, source.shape[1], across),
+        *(within_warp("total", _combined(op, "total"), team) if team > 1 else []),
+        f"if (thread % {team}) return;",
+        f"out[column] = narrow_f32({_result(node, op, 'total', 'column')});",
     ]
-    return thread_kernel(name, node, node.elements, body)
+    return thread_kernel(name, node, node.elements * team, body)
 
 
-def _taps(position: str, output: str, window: Window, length: int, body: list[str]) -> list[str]:
-    """Runs `body` at each `position` of the window that is not padding."""
+def _packed(name: str, node: Tensor, op: Pool, lanes: int) -> KernelSource:
+    """A pack lies wholly inside its row or wholly in the padding."""
+    (source,), window, width = node.sources, op.columns, node.shape[0]
+    results = max(4, lanes // math.gcd(lanes, window.stride))
+    span = (results - 1) * window.stride + window.kernel
+    before = math.ceil(window.padding / lanes) * lanes
+    skipped, packs = before - window.padding, math.ceil((before - window.padding + span) / lanes)
+    down = f"columns[pack * {lanes} + lane]"
+    fold = [f"const float other = widen_{source.dtype}(x.lanes[lane]);"]
+    load = [
+        f"const index c = column * {results * window.stride} - {before} + pack * {lanes};",
+        f"if (c < 0 || c >= {source.shape[0]}) continue;",
+        *load_pack("x", source, f"in0 + (index)r * {source.strides[1]}", "c", lanes),
+        *unrolled("lane", lanes, [*fold, f"{down} = {_combined(op, down)};"]),
+    ]
+    start = f"{skipped} + lane * {window.stride}"
+    tap = [
+        f"const float other = columns[{start} + 1 + tap];",
+        f"totals[lane] = {_combined(op, 'totals[lane]')};",
+    ]
+    value = _result(node, op, "totals[lane]", "first + lane")
+    scalar_store = f"if (first + lane < {width}) out[first + lane] = narrow_f32({value});"
+    body = [
+        *_place(node, "thread", math.ceil(width / results)),
+        f"float columns[{packs * lanes}], totals[{results}];",
+        *unrolled("n", packs * lanes, [f"columns[n] = {float_literal(_nothing(op))};"]),
+        *_taps("r", "row", op.rows, source.shape[1], unrolled("pack", packs, load)),
+        *unrolled(
+            "lane",
+            results,
+            [f"totals[lane] = columns[{start}];", *unrolled("tap", window.kernel - 1, tap)],
+        ),
+        f"const index first = column * {results};",
+        *(
+            unrolled("lane", results, [scalar_store])
+            if width % results
+            else store_pack(node, "out + first", results, value)
+        ),
+    ]
+    return thread_kernel(name, node, node.elements // width * math.ceil(width / results), body)
+
+
+def _place(node: Tensor, number: str, per_row: int) -> list[str]:
+    """Finds `column` and `row`, and moves `in0` to their plane and `out` to their row."""
+    (width, height, depth, _), strides = node.shape, node.sources[0].strides
+    return [
+        f"const index column = {number} % {per_row}, line = {number} / {per_row};",
+        f"const index row = line % {height}, plane = line / {height};",
+        f"in0 += plane % {depth} * {strides[2]} + plane / {depth} * {strides[3]};",
+        f"out += line * {width};",
+    ]
+
+
+def _nothing(op: Pool) -> float:
+    """Adding -0 changes nothing, so the compiler drops it."""
+    return -0.0 if op.mode == "avg" else op.start
+
+
+def _combined(op: Pool, total: str) -> str:
+    if op.mode == "avg":
+        return f"{total} + other"
+    return f"other > {total} || other != other ? other : {total}"
+
+
+def _result(node: Tensor, op: Pool, total: str, column: str) -> str:
+    window = op.columns
+    if op.mode == "max":
+        return total
+    if not (op.is_1d and window.padding):
+        count = window.kernel * op.rows.kernel
+        if count.bit_count() == 1:  # so the reciprocal is exact
+            return f"{total} * {float_literal(1 / count)}"
+        return f"{total} / {float_literal(count)}"
+    left = f"(i64)({column}) * {window.stride} - {window.padding}"
+    return f"{total} / in_bounds({left}, {window.kernel}, {node.sources[0].shape[0]})"
+
+
+def _taps(
+    position: str, output: str, window: Window, length: int, body: list[str], team: int = 1
+) -> list[str]:
+    """Runs `body` at each `position` of the window that is not padding. A team takes turns."""
     kind = "index" if length + 2 * window.padding <= 2**30 else "i64"
     start = f"{position}_start"
     lines = [f"const {kind} {start} = ({kind}){output} * {window.stride} - {window.padding};"]
@@ -54,7 +148,8 @@ def _taps(position: str, output: str, window: Window, length: int, body: list[st
             lines.append(f"    if ({position} < 0 || {position} >= {length}) continue;")
     else:
         lines.append(
-            f"for ({kind} {position} = {start} < 0 ? 0 : {start}; "
-            f"{position} < {start} + {window.kernel} && {position} < {length}; ++{position}) {{"
+            f"for ({kind} {position} = ({start} < 0 ? 0 : {start}) + thread % {team}; "
+            f"{position} < {start} + {window.kernel} && {position} < {length}; "
+            f"{position} += {team}) {{"
         )
     return [*lines, *indented(body), "}"]

@@ -6,17 +6,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ggbench.ops.approximations import lower
-from ggbench.ops.dtypes import DType
+from ggbench.ops.dtypes import Array, DType, bits
 from ggbench.ops.formula import Term, evaluate
-from ggbench.ops.tensors import Tensor
+from ggbench.ops.tensors import Shape, Tensor
 
-BLOCK_THREADS = 256
+BLOCK_THREADS, WARP_THREADS = 256, 32
 MAX_BLOCKS = 2**31 - 1  # along x, the only grid axis that we use: y and z stop at 65,535
 
 # RawModule would append -ftz=true, which turns subnormals into zero.
 OPTIONS = ("--std=c++17", "--ftz=false", "--fmad=false", "--prec-div=true", "--prec-sqrt=true")
 
-# The two instructions are written out so that compiling needs no toolkit headers.
+# These instructions are written out so that compiling needs no toolkit headers.
 INTRINSICS = r"""
 __device__ inline float widen_f16(unsigned short bits) {
     float value;
@@ -27,6 +27,10 @@ __device__ inline unsigned short narrow_f16(float value) {
     unsigned short bits;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
     return bits;
+}
+__device__ inline float rough_reciprocal(float value) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
 }
 """
 
@@ -40,8 +44,27 @@ __device__ inline float widen_f32(u32 bits) { return __uint_as_float(bits); }
 __device__ inline u32 narrow_f32(float value) { return __float_as_uint(value); }
 __device__ inline float widen_bf16(u16 bits) { return __uint_as_float((u32)bits << 16); }
 __device__ inline u16 narrow_bf16(float value) {
+#if __CUDA_ARCH__ >= 800
+    u16 bits;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+#else
     const u32 bits = __float_as_uint(value);
     return value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+#endif
+}
+
+// IEEE division spends most of its instructions on divisors that cannot occur here.
+__device__ inline float quotient(float a, float divisor) {
+    const float reciprocal = rough_reciprocal(divisor), rough = a * reciprocal;
+    const float refined = fmaf(fmaf(-rough, divisor, a), reciprocal, rough);
+    return refined == refined ? refined : rough;
+}
+
+// How many of a window's elements lie in its row, but at least one.
+__device__ inline float in_bounds(i64 left, i64 size, i64 length) {
+    const i64 count = (left + size < length ? left + size : length) - (left > 0 ? left : 0);
+    return count > 0 ? count : 1;
 }
 
 // N elements that move in accesses of 16 bytes.
@@ -68,6 +91,7 @@ _EXPRESSIONS = {
     "sub": "{} - {}",
     "mul": "{} * {}",
     "div": "{} / {}",
+    "quotient": "quotient({}, {})",
     "neg": "-{}",
     "abs": "fabsf({})",
     "sqrt": "sqrtf({})",
@@ -104,9 +128,9 @@ def stored_type(dtype: DType) -> str:
     return f"u{8 * dtype.itemsize}"
 
 
-def index_type(node: Tensor) -> str:
+def index_type(node: Tensor, threads: int) -> str:
     """32-bit arithmetic is several times cheaper on a card, so it is used where it is safe."""
-    return "int" if max(t.elements for t in (node, *node.sources)) <= 2**30 else "i64"
+    return "int" if max(threads, *(t.elements for t in (node, *node.sources))) <= 2**30 else "i64"
 
 
 def kernel(
@@ -120,7 +144,7 @@ def kernel(
         *([before] if before else []),
         f'extern "C" __global__ void __launch_bounds__({BLOCK_THREADS})',
         f"{name}({', '.join(parameters)}) {{",
-        *indented([f"typedef {index_type(node)} index;", *body]),
+        *indented([f"typedef {index_type(node, blocks * BLOCK_THREADS)} index;", *body]),
         "}",
     ]
     return KernelSource(name, "\n".join(lines) + "\n", blocks)
@@ -154,6 +178,12 @@ def float_literal(value: float) -> str:
     return f"widen_f32({int.from_bytes(packed, 'little'):#x}u)"
 
 
+def table(name: str, values: Array) -> str:
+    """As the bits of f32."""
+    words = bits(DType.F32.encoded(values)).tolist() or [0]
+    return f"__device__ const u32 {name}[] = {{{', '.join(map(hex, words))}}};"
+
+
 def formula_lines(formulas: Sequence[Term], operands: Sequence[str]) -> tuple[list[str], list[str]]:
     """Statements that compute `formulas` from f32 `operands`, and the names of their values."""
     lines: list[str] = []
@@ -166,3 +196,60 @@ def formula_lines(formulas: Sequence[Term], operands: Sequence[str]) -> tuple[li
         return f"t{len(lines) - 1}"
 
     return lines, evaluate(lower(formulas, len(operands)), operands, apply)
+
+
+def device_function(name: str, formula: Term, operands: int) -> str:
+    """From f32 to f32."""
+    names = [f"x{k}" for k in range(operands)]
+    lines, (value,) = formula_lines([formula], names)
+    parameters = ", ".join(f"[[maybe_unused]] float {each}" for each in names)
+    head = f"__device__ inline float {name}({parameters}) {{"
+    return "\n".join([head, *indented([*lines, f"return {value};"]), "}"])
+
+
+def within_warp(total: str, combined: str, members: int) -> list[str]:
+    """Gives `members` neighbouring threads their total. `combined` joins it with `other`."""
+    return [
+        f"for (int distance = {min(members, WARP_THREADS) // 2}; distance; distance /= 2) {{",
+        f"    const float other = __shfl_xor_sync(~0u, {total}, distance);",
+        f"    {total} = {combined};",
+        "}",
+    ]
+
+
+def row_start(tensor: Tensor, within: Shape, row: str = "row") -> str:
+    """Where `tensor`, tiled to the shape `within`, has that shape's `row`."""
+    if tensor.shape[1:] == within[1:] and tensor.is_contiguous:
+        return f"{row} * {tensor.shape[0]}"
+    terms = [
+        f"{row} / {math.prod(within[1:axis])} % {tensor.shape[axis]} * {tensor.strides[axis]}"
+        for axis in (1, 2, 3)
+        if tensor.shape[axis] > 1
+    ]
+    return " + ".join(terms) or "0"
+
+
+def pack_lanes(tensors: Sequence[Tensor], *lengths: int) -> int:
+    """16 bytes of the narrowest tensor if that divides the lengths, and else one element."""
+    lanes = 16 // min(tensor.dtype.itemsize for tensor in tensors)
+    return 1 if any(length % lanes for length in lengths) else lanes
+
+
+def load_pack(pack: str, tensor: Tensor, row: str, column: str, lanes: int) -> list[str]:
+    """From the row at the pointer `row`, whose length is a multiple of `lanes`, or 1."""
+    step = tensor.strides[0] * (tensor.shape[0] > 1)
+    declaration = f"Pack<{stored_type(tensor.dtype)}, {lanes}> {pack};"
+    if step == 1:
+        return [declaration, f"{pack}.load({row} + {column});"]
+    element = f"{pack}.lanes[lane] = {row}[({column} + lane) * {step}];"
+    return [declaration, *unrolled("lane", lanes, [element])]
+
+
+def store_pack(node: Tensor, address: str, lanes: int, value: str) -> list[str]:
+    """`value` is an f32 that depends on `lane`."""
+    lines = [
+        f"Pack<{stored_type(node.dtype)}, {lanes}> result;",
+        *unrolled("lane", lanes, [f"result.lanes[lane] = narrow_{node.dtype}({value});"]),
+        f"result.store({address});",
+    ]
+    return ["{", *indented(lines), "}"]

@@ -3,7 +3,15 @@
 import math
 
 from ggbench.backends.cuda.elementwise import pack_kernel
-from ggbench.backends.cuda.source import BLOCK_THREADS, KernelSource, kernel, stored_type, unrolled
+from ggbench.backends.cuda.source import (
+    BLOCK_THREADS,
+    KernelSource,
+    indented,
+    kernel,
+    pack_lanes,
+    stored_type,
+    unrolled,
+)
 from ggbench.ops.loops import Transposition, transposition
 from ggbench.ops.tensors import Tensor
 
@@ -37,28 +45,33 @@ def _tiled(name: str, node: Tensor, turn: Transposition) -> KernelSource:
         body.append(f"in0 += {position} * {axis.source_stride};")
         body.append(f"out += {position} * {axis.result_stride};")
         blocks *= axis.length
-    inside = f"r0 + r < {read.length} && w0 + w < {written.length}"
+    body.append(f"const index r_left = {read.length} - r0, w_left = {written.length} - w0;")
 
-    def sweep(along: str, across: str, length: int, lines: list[str]) -> list[str]:
+    def sweep(along: str, across: str, length: int, pitch: int, lines: list[str]) -> list[str]:
+        """A thread keeps its place along the lines, so each turn only adds a constant to `at`."""
         # A side's other strides are multiples of its length, so that decides its alignment.
-        lanes = 16 // node.dtype.itemsize if length * node.dtype.itemsize % 16 == 0 else 1
-        start = [
-            f"const int slot = (turn * {BLOCK_THREADS} + threadIdx.x) * {lanes};",
-            f"const int {along} = slot % {_TILE}, {across} = slot / {_TILE};",
-            f"if (!({inside})) continue;",
+        lanes = pack_lanes([node], length)
+        per_line, pointer = _TILE // lanes, "in0" if along == "r" else "out"
+        step = BLOCK_THREADS // per_line
+        turn = [
+            f"if (turn * {step} >= {across}_left - first) continue;",
+            f"const int {across} = first + turn * {step};",
+            f"const auto at = start + (index)turn * {step} * {pitch};",
             f"Pack<{element}, {lanes}> pack;",
+            *(line.replace("LANES", str(lanes)) for line in lines),
         ]
-        filled = [line.replace("LANES", str(lanes)) for line in lines]
-        return unrolled("turn", _TILE * _TILE // BLOCK_THREADS // lanes, start + filled)
+        inside = [
+            f"const int first = threadIdx.x / {per_line};",
+            f"const auto start = {pointer} + {along} + (index)first * {pitch};",
+            *unrolled("turn", _TILE // step, turn),
+        ]
+        place = f"const int {along} = threadIdx.x % {per_line} * {lanes}"
+        return [f"if ({place}; {along} < {along}_left) {{", *indented(inside), "}"]
 
-    load = f"pack.load(in0 + r + (index)w * {written.source_stride});"
-    store = f"pack.store(out + w + (index)r * {read.result_stride});"
     each_lane = "for (int lane = 0; lane < LANES; ++lane)"
-    body += sweep(
-        "r", "w", read.length, [load, f"{each_lane} tile[w][r + lane] = pack.lanes[lane];"]
-    )
+    load = ["pack.load(at);", f"{each_lane} tile[w][r + lane] = pack.lanes[lane];"]
+    store = [f"{each_lane} pack.lanes[lane] = tile[w + lane][r];", "pack.store(at);"]
+    body += sweep("r", "w", read.length, written.source_stride, load)
     body.append("__syncthreads();")
-    body += sweep(
-        "w", "r", written.length, [f"{each_lane} pack.lanes[lane] = tile[w + lane][r];", store]
-    )
+    body += sweep("w", "r", written.length, read.result_stride, store)
     return kernel(name, node, blocks, body)

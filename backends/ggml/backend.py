@@ -190,7 +190,7 @@ class GgmlProgram(Program):
     def __init__(
         self, library: Library, handle: int, device: Device, plan: Plan, threads: int
     ) -> None:
-        self._library, self._plan, self._on_host = library, plan, device.id == "cpu"
+        self._library, self.plan, self._on_host = library, plan, device.id == "cpu"
         self._backend = library.backend_dev_init(handle, None)
         if set_threads := library.optional(
             handle, "set_n_threads", None, ctypes.c_void_p, ctypes.c_int
@@ -202,8 +202,8 @@ class GgmlProgram(Program):
     def allocate(self) -> None:
         library = self._library
         # Out of place ggml keeps every input. In place its allocator may take any of them.
-        overwritable = self._plan.graph.inputs if self._plan.overwritten else ()
-        self._graph = graph = GgmlGraph(library, self._plan.graph, overwritable)
+        overwritable = self.plan.graph.inputs if self.plan.overwritten else ()
+        self._graph = graph = GgmlGraph(library, self.plan.graph, overwritable)
         self._allocator = library.gallocr_new(
             library.backend_get_default_buffer_type(self._backend)
         )

@@ -5,20 +5,25 @@ from ctypes import c_float, c_int
 from typing import Any, ClassVar
 
 from ggbench.backends.devices import Device
-from ggbench.backends.ggml.library import Library
+from ggbench.backends.ggml.library import TYPE_CODES, Library
 from ggbench.backends.lowering import Lowering
 from ggbench.ops.declaration import Op
-from ggbench.ops.definitions import binary, unary
+from ggbench.ops.definitions import binary, reductions, unary
+from ggbench.ops.definitions.casting import Cast
 from ggbench.ops.definitions.copying import Cont
 from ggbench.ops.definitions.embedding import TimestepEmbedding
+from ggbench.ops.definitions.gates import Gate, Geglu, Swiglu
 from ggbench.ops.definitions.pooling import Pool, Pool1d, Pool2d
+from ggbench.ops.definitions.reductions import SoftMax
+from ggbench.ops.definitions.rope import Rope
 from ggbench.ops.definitions.rows import GetRows
-from ggbench.ops.dtypes import DType
+from ggbench.ops.dtypes import FLOATS, DType
 from ggbench.ops.tensors import Tensor
 from ggbench.ops.tolerance import EITHER_ZERO, Tolerance
 
 _FAST_MATHS = Tolerance(ulps=32, absolute=2**-21)  # as its card kernels are built
 _POOL_MODES = {"max": 0, "avg": 1}
+_ROPE_MODES = {"normal": 0, "neox": 2}
 
 
 class Builder(Lowering[str]):
@@ -164,9 +169,89 @@ class _EmbeddingBuilder(Builder):
 
 
 class _RowsBuilder(Builder):
+    """Of the ops that walk the rows of their first operand."""
+
+    dtypes: ClassVar[Sequence[DType]] = FLOATS
+
     def limits(self, node: Tensor, device: Device) -> Iterator[str]:
-        if node.sources[0].strides[0] != 1:
-            yield "ggml's get_rows needs contiguous rows"
+        x = node.sources[0]
+        if x.dtype not in self.dtypes:
+            yield f"ggml's {self.build} takes only {' and '.join(self.dtypes)}"
+        if x.strides[0] != 1:
+            yield f"ggml's {self.build} needs contiguous rows"
+
+
+class _SumBuilder(_RowsBuilder):
+    dtypes = (DType.F32,)
+
+
+class _NormBuilder(_SumBuilder):
+    argument_types = (c_float,)
+
+    def arguments(self, op: Any) -> Sequence[object]:
+        return (op.eps,)
+
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
+        # Its card kernels subtract the squared mean from the mean square.
+        return Tolerance(ulps=32, per_input=2**-19) if device.is_card else None
+
+
+class _SoftMaxBuilder(_SumBuilder):
+    def call(self, library: Library, context: int, node: Tensor, operands: list[int]) -> int:
+        assert isinstance(node.op, SoftMax)
+        x, mask, no_alibi = operands[0], operands[1] if operands[1:] else None, 0
+        function = library.builder("soft_max_ext", 2, (c_float, c_float))
+        return int(function(context, x, mask, node.op.scale, no_alibi))
+
+    def refusal(self, node: Tensor, device: Device) -> str | None:
+        for mask in node.sources[1:]:
+            if mask.dtype is DType.BF16 or mask.shape[1] != node.shape[1]:
+                return "ggml's mask is f16 or f32, with the first two lengths of x"
+        if not all(source.is_contiguous for source in node.sources):
+            return "ggml's soft_max takes no view"
+        return None
+
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
+        return Tolerance(ulps=32, absolute=1e-37) if device.is_card else None
+
+
+class _RopeBuilder(_RowsBuilder):
+    dtypes = DType.F32, DType.F16
+
+    def call(self, library: Library, context: int, node: Tensor, operands: list[int]) -> int:
+        op = node.op
+        assert isinstance(op, Rope)
+        function = library.builder("rope_ext", 3, (c_int,) * 3 + (c_float,) * 6)
+        mode, unscaled = _ROPE_MODES[op.mode], (1, 0, 1, 0, 0)
+        return int(function(context, *operands, None, op.n_dims, mode, 0, op.freq_base, *unscaled))
+
+    def refusal(self, node: Tensor, device: Device) -> str | None:
+        return "ggml's rope needs an even head size" if node.shape[0] % 2 else None
+
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
+        return Tolerance(per_input=2**-18) if device.is_card else None
+
+
+class _GateBuilder(_RowsBuilder):
+    dtypes = DType.F32, DType.F16
+
+    def refusal(self, node: Tensor, device: Device) -> str | None:
+        if any(s.shape != node.shape or s.dtype is not node.dtype for s in node.sources):
+            return "ggml's gates take operands of one shape and dtype"
+        if not all(source.is_contiguous for source in node.sources):
+            return "ggml's gates take no permuted view"
+        return None
+
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
+        assert isinstance(node.op, Gate)
+        return LOWERINGS[node.op.activation].tolerance(node, device)
+
+
+class _CastBuilder(Builder):
+    argument_types = (c_int,)
+
+    def arguments(self, op: Cast) -> Sequence[object]:
+        return (TYPE_CODES[op.to],)
 
 
 LOWERINGS: dict[type[Op], Builder] = {
@@ -190,4 +275,12 @@ LOWERINGS: dict[type[Op], Builder] = {
     Pool2d: _Pool2dBuilder("pool_2d"),
     TimestepEmbedding: _EmbeddingBuilder("timestep_embedding"),
     GetRows: _RowsBuilder("get_rows"),
+    reductions.RmsNorm: _NormBuilder("rms_norm"),
+    reductions.Norm: _NormBuilder("norm"),
+    reductions.SumRows: _SumBuilder("sum_rows"),
+    SoftMax: _SoftMaxBuilder("soft_max"),
+    Rope: _RopeBuilder("rope"),
+    Swiglu: _GateBuilder("swiglu_split"),
+    Geglu: _GateBuilder("geglu_split", specials="ggml's gelu of -inf is 0"),
+    Cast: _CastBuilder("cast"),
 }

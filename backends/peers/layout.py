@@ -43,6 +43,26 @@ def broadcast_layouts(node: Tensor) -> tuple[Layout, list[Layout]]:
     return Layout(node, tuple(loop.length for loop in loops), tuple(packed[1:])), operands
 
 
+def row_layouts(node: Tensor) -> list[Layout]:
+    """The result and then the operands of a row op, with their rows on the last axis.
+
+    Where a mask tiles an axis, that axis is split in two, so that broadcasting does the tiling.
+    """
+    whole, periods = node.sources[0].shape, node.sources[-1].shape
+
+    def layout(tensor: Tensor) -> Layout:
+        axes = [(tensor.shape[0], tensor.strides[0])]
+        for axis in (1, 2, 3):
+            length, stride, period = tensor.shape[axis], tensor.strides[axis], periods[axis]
+            if 1 < period < whole[axis]:
+                axes += [(period, stride), (length // period, stride * period)]
+            else:
+                axes.append((length, stride))
+        return Layout(tensor, *zip(*axes[::-1], strict=True))
+
+    return [layout(tensor) for tensor in (node, *node.sources)]
+
+
 class ArrayProgram(Program):
     """A program whose tensors are arrays of some library."""
 

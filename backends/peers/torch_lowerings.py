@@ -1,6 +1,7 @@
 """Our ops in torch's stock operators, each into a preallocated output where torch offers that."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
@@ -8,18 +9,25 @@ import torch
 
 from ggbench.backends.devices import Device
 from ggbench.backends.lowering import Lowering
+from ggbench.backends.peers import torch_rows
 from ggbench.backends.peers.layout import Layout, broadcast_layouts
 from ggbench.backends.protocol import Step, in_sequence
 from ggbench.ops.declaration import Op
 from ggbench.ops.definitions import binary, unary
+from ggbench.ops.definitions.casting import Cast
 from ggbench.ops.definitions.copying import Cont
 from ggbench.ops.definitions.embedding import TimestepEmbedding
+from ggbench.ops.definitions.gates import Gate, Geglu, Swiglu
 from ggbench.ops.definitions.pooling import Pool
+from ggbench.ops.definitions.reductions import Norm, RmsNorm, SoftMax, SumRows
+from ggbench.ops.definitions.rope import Rope
+from ggbench.ops.definitions.rows import GetRows
 from ggbench.ops.dtypes import DType
 from ggbench.ops.tensors import Tensor
 from ggbench.ops.tolerance import EITHER_ZERO, Tolerance
 
 _aten = torch.ops.aten
+_gelu = partial(torch.nn.functional.gelu, approximate="tanh")
 # Gives the stock ways to compute a node. The fastest of them is kept.
 Forms: TypeAlias = Callable[[Callable[[Layout], torch.Tensor], Tensor], list[Step]]
 
@@ -56,6 +64,22 @@ class _TorchPool(TorchLowering):
         assert isinstance(node.op, Pool)
         indices = 8 * node.elements if node.op.mode == "max" else 0
         return indices + sum(x.size_bytes for x in node.sources if not x.is_contiguous)
+
+
+class _TorchGate(TorchLowering):
+    """Two operators, so the activation is rounded."""
+
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance:
+        assert isinstance(node.op, Gate)
+        own = LOWERINGS[node.op.activation].bound or node.op.tolerance or Tolerance()
+        return replace(own, precision=node.sources[0].dtype)
+
+
+class _TorchSoftMax(TorchLowering):
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance:
+        assert isinstance(node.op, SoftMax)
+        rounds_logits = node.op.scale != 1 or len(node.sources) > 1
+        return replace(node.op.tolerance, precision=node.dtype if rounds_logits else None)
 
 
 def _operator(function: Callable[..., object], bound: Tolerance | None = None) -> TorchLowering:
@@ -140,10 +164,16 @@ LOWERINGS: dict[type[Op], TorchLowering] = {
     unary.Relu: _operator(partial(torch.clamp_min, min=0), EITHER_ZERO),
     unary.Sigmoid: _operator(torch.sigmoid),
     unary.Silu: _operator(_aten.silu.out),
-    unary.Gelu: _operator(
-        partial(torch.nn.functional.gelu, approximate="tanh"),
-        Tolerance(ulps=4, absolute=1e-36, per_input=2**-22),
-    ),
+    unary.Gelu: _operator(_gelu, Tolerance(ulps=4, absolute=1e-36, per_input=2**-22)),
+    Swiglu: _TorchGate(partial(torch_rows.gate, _aten.silu.out), scratch_per_element=4),
+    Geglu: _TorchGate(partial(torch_rows.gate, _gelu), scratch_per_element=4),
+    RmsNorm: TorchLowering(torch_rows.rms_norm, scratch_per_element=12),
+    Norm: TorchLowering(torch_rows.norm, scratch_per_element=8),
+    SoftMax: _TorchSoftMax(torch_rows.soft_max, scratch_per_element=4),
+    SumRows: TorchLowering(torch_rows.sum_rows),
+    Rope: TorchLowering(torch_rows.rope, scratch_per_element=8),
+    GetRows: TorchLowering(torch_rows.get_rows, scratch_per_element=2),
+    Cast: TorchLowering(_copy),
     Cont: TorchLowering(_copy),
     Pool: _TorchPool(_pool),
     TimestepEmbedding: TorchLowering(_embedding, scratch_per_element=2),

@@ -1,6 +1,6 @@
 """PyTorch as a peer, on the CPU and on cards."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from ggbench.backends.host import HostProgram, host_device
 from ggbench.backends.lowering import lowering_of
 from ggbench.backends.peers.layout import ArrayProgram, Layout
 from ggbench.backends.peers.torch_lowerings import LOWERINGS
-from ggbench.backends.protocol import POISONS, Backend, Card, Program, in_sequence
+from ggbench.backends.protocol import POISONS, Backend, Card, in_sequence
 from ggbench.backends.racing import fastest
 from ggbench.ops.dtypes import Array, DType, bits
 from ggbench.ops.graph import Graph
@@ -32,7 +32,7 @@ class TorchBackend(Backend):
     def bytes_moved(self, graph: Graph) -> int:
         return graph.bytes_moved - sum(node.size_bytes // 2 for node in _narrow_results(graph))
 
-    def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
+    def prepare(self, plan: Plan, device: Device, threads: int) -> ArrayProgram:
         return TorchCardProgram(plan, device) if device.is_card else TorchProgram(plan, threads)
 
 
@@ -58,7 +58,7 @@ def _card_device(number: int) -> Device:
 class _TorchSteps(ArrayProgram):
     """What the programs for the CPU and for a card share."""
 
-    plan: Plan
+    _chosen: Sequence[int] = ()  # each node's fastest form
 
     def bind(self, buffer: torch.Tensor) -> None:
         def array(layout: Layout) -> torch.Tensor:
@@ -74,13 +74,18 @@ class _TorchSteps(ArrayProgram):
             self._forms = [[self.custom(array)]]
         else:
             self._forms = [lowering_of(LOWERINGS, node).build(array, node) for node in graph.nodes]
-        self.run = in_sequence([forms[0] for forms in self._forms])
+        self._keep_chosen()
 
     def tune(self) -> None:
-        self._forms = [[forms[fastest(forms, self.synchronize)]] for forms in self._forms]
-        self.run = in_sequence([forms[0] for forms in self._forms])
+        self._chosen = [fastest(forms, self.synchronize) for forms in self._forms]
+        self._keep_chosen()
         if self.card:
             torch.cuda.empty_cache()  # what only the other forms needed
+
+    def _keep_chosen(self) -> None:
+        if self._chosen:
+            self._forms = [[forms[n]] for forms, n in zip(self._forms, self._chosen, strict=True)]
+        self.run = in_sequence([forms[0] for forms in self._forms])
 
     def release(self) -> None:
         self._buffer, self._forms, self.run = torch.empty(0), [], lambda: None

@@ -2,21 +2,26 @@
 
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import Any, TypeAlias
 
 from ggbench.backends.devices import Device
 from ggbench.backends.lowering import Lowering, lowering_of
-from ggbench.backends.peers.layout import Layout, broadcast_layouts
+from ggbench.backends.peers.layout import Layout, broadcast_layouts, row_layouts
 from ggbench.backends.protocol import Backend, Step, in_sequence
 from ggbench.ops.declaration import Op
 from ggbench.ops.definitions import binary, unary
+from ggbench.ops.definitions.casting import Cast
 from ggbench.ops.definitions.copying import Cont
 from ggbench.ops.definitions.embedding import TimestepEmbedding
+from ggbench.ops.definitions.gates import Geglu, Swiglu
+from ggbench.ops.definitions.reductions import SumRows
+from ggbench.ops.definitions.rows import GetRows
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.formula import Term, evaluate
 from ggbench.ops.graph import Graph
+from ggbench.ops.rowwise import RowOp
 from ggbench.ops.tensors import Tensor
 from ggbench.ops.tolerance import EITHER_ZERO, Tolerance
 
@@ -54,14 +59,16 @@ def _written_out(per_input: float = 0) -> Lowering[Build]:
     """With no ufunc for it, users write the formula out, in f32."""
 
     def build(xp: ModuleType, array: Arrays, node: Tensor) -> Step:
-        assert isinstance(node.op, Elementwise)
-        return partial(_compose, xp, node.op.formula, *_broadcast(array, node))
+        op = node.op
+        assert isinstance(op, Elementwise)
+        out, *operands = _broadcast(array, node)
+        return lambda: out.__setitem__(..., _compose(xp, op.formula, *operands))
 
     bound = Tolerance(ulps=8, absolute=1e-36, per_input=per_input)
     return Lowering(build, bound, scratch_per_element=3 * 4)
 
 
-def _compose(xp: ModuleType, formula: Term, out: Any, x: Any) -> None:
+def _compose(xp: ModuleType, formula: Term, *operands: Any) -> Any:
     """Only temporaries that are still needed stay alive, as in a line of NumPy."""
 
     def apply(term: Term, arguments: list[Callable[[], Any]]) -> Callable[[], Any]:
@@ -69,11 +76,47 @@ def _compose(xp: ModuleType, formula: Term, out: Any, x: Any) -> None:
             return lambda: term.literal
         if term.primitive == "logistic_divisor":
             return lambda: 1 + xp.exp(arguments[0]())
-        function = getattr(operator, term.primitive.replace("div", "truediv"))
+        function = getattr(operator, term.primitive.replace("div", "truediv"), None) or getattr(
+            xp, term.primitive.replace("decay", "exp")
+        )
         return lambda: function(*(argument() for argument in arguments))
 
-    widened = x.astype(xp.float32, copy=False)
-    out[...] = evaluate([formula], [lambda: widened], apply)[0]()
+    widened: list[Callable[[], Any]] = [
+        cache(partial(x.astype, xp.float32, copy=False)) for x in operands
+    ]
+    return evaluate([formula], widened, apply)[0]()
+
+
+def _rows(xp: ModuleType, array: Arrays, node: Tensor) -> Step:
+    assert isinstance(node.op, RowOp)
+    formula, (out, *operands) = node.op.formula(node), map(array, row_layouts(node))
+
+    def run() -> None:
+        value = _compose(xp, formula.before, *operands)
+        for each in formula.reductions:
+            total = getattr(xp, each.kind)(_compose(xp, each.term, value), axis=-1, keepdims=True)
+            value = _compose(xp, each.update, value, _compose(xp, each.factor, total))
+        out[...] = value
+
+    return run
+
+
+def _sum(xp: ModuleType, array: Arrays, node: Tensor) -> Step:
+    out, x = map(array, row_layouts(node))
+    total = partial(xp.sum, x, axis=-1, dtype=xp.float32, keepdims=True)
+    return lambda: out.__setitem__(..., total())
+
+
+def _cast(xp: ModuleType, array: Arrays, node: Tensor) -> Step:
+    return partial(xp.copyto, *_broadcast(array, node), casting="unsafe")
+
+
+def _get_rows(xp: ModuleType, array: Arrays, node: Tensor) -> Step:
+    out, table, ids = (array(Layout.of(each))[0, 0] for each in (node, *node.sources))
+    if table.dtype != out.dtype:
+        return lambda: out.__setitem__(..., table[ids[0]])
+    unbuffered = {"mode": "clip"} if xp.__name__ == "numpy" else {}
+    return partial(table.take, ids[0], axis=0, out=out, **unbuffered)
 
 
 def _embedding(xp: ModuleType, array: Arrays, node: Tensor) -> Step:
@@ -108,6 +151,12 @@ LOWERINGS: dict[type[Op], Lowering[Build]] = {
     unary.Sigmoid: _written_out(),
     unary.Silu: _written_out(),
     unary.Gelu: _written_out(per_input=2**-23),
+    Swiglu: _written_out(),
+    Geglu: _written_out(per_input=2**-23),
+    RowOp: Lowering(_rows, scratch_per_element=3 * 4),
+    SumRows: Lowering(_sum),
+    Cast: Lowering(_cast),
+    GetRows: Lowering(_get_rows, scratch_per_element=2),
     Cont: Lowering(_copy),
     TimestepEmbedding: Lowering(_embedding, scratch_per_element=2),
 }

@@ -5,9 +5,9 @@ import re
 import unicodedata
 from typing import Any
 
-from ggbench.ops.declaration import Op
+from ggbench.ops.declaration import Op, op_named
 from ggbench.ops.errors import InputError, quoted, unknown
-from ggbench.ops.options import FLAG, SHAPE, SIZES, WORDS, Option, Syntax, listed, named, one, whole
+from ggbench.ops.options import FLAG, SHAPE, SIZES, Option, Syntax, listed, named, one, whole
 from ggbench.ops.spelling import parse_real
 from ggbench.records.settings import AXES, BASELINE
 
@@ -88,7 +88,9 @@ KERNEL_FILE = Option(
 SEED = count("seed", 0, 2**63 - 1, "Seed of the input values.", "0")
 FILL = _single("fill", listed(_parse_fill), "Constant inputs instead of seeded ones: 1.5,2.5")
 NAME = _single("name", one("TEXT", parse_name), "What a suite calls the case.")
-ONLY_OPS = Option("op", WORDS, "Only the cases of these ops; expr is chains.")
+ONLY_OPS = Option(
+    "op", listed(lambda _, word: op_named(word)), "Only the cases of these ops; expr is chains."
+)
 LABEL = _single("label", one("TEXT", parse_name), "A name for the saved run.")
 # By their fields in the record.
 METHOD = {
@@ -113,7 +115,9 @@ METHOD = {
         "auto",
     ),
     "head": count("head", 0, 1000, "Show the first N results."),
-    "ceiling": _single("ceiling", FLAG, "Show each case as a share of a copy."),
+    "ceiling": _single(
+        "ceiling", FLAG, "Show each case as a share of a copy, or of a read if it mostly reads."
+    ),
     "timeout_s": _single(
         "timeout",
         one("SECONDS", _parse_seconds),

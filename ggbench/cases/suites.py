@@ -21,7 +21,7 @@ from ggbench.cases.options import (
 from ggbench.cases.request import Request, read_request, require_measurable
 from ggbench.cases.works import read_works, require_case_count
 from ggbench.listener import Listener
-from ggbench.ops.declaration import OPS, Op
+from ggbench.ops.declaration import OPS, Op, op_named
 from ggbench.ops.errors import InputError, unknown
 from ggbench.ops.options import Given, Option
 
@@ -91,7 +91,7 @@ def _load(path: Path) -> dict[str, Any]:
 
 def _op(table: dict[str, Any]) -> type[Op] | None:
     """Takes the key out of the table. None is an expression."""
-    name = str(table.pop("op", "expr" if "expr" in table else "")).strip().lower()
+    name = op_named(str(table.pop("op", "expr" if "expr" in table else "")))
     if not name:
         raise InputError("key 'op' is missing. Add one, such as op = \"add\".")
     if name != "expr" and name not in OPS:

@@ -18,6 +18,7 @@ from ggbench.ops.work import Work
 from ggbench.records.settings import AXES
 
 MAX_CASES = 512
+_DEFAULT_ROWS = "4096x4096"
 
 
 def read_works(op: type[Op] | None, given: Given) -> list[Work]:
@@ -41,6 +42,8 @@ def product(*lists: Sequence[Any]) -> list[tuple[Any, ...]]:
 
 def _op_works(op: type[Op], given: Given) -> list[Work]:
     options = {option.name: option.values(given) for option in op.options()}
+    if given.get("dtype") is None:
+        given = {**given, "dtype": op.default_dtype}
     shapes, dtypes = _shapes(given, op.operands[0].default_shape), _dtypes(given, op.dtype_count())
     return [
         Work.of(Graph.of(op.from_options(shape, dtype, **dict(zip(options, values, strict=True)))))
@@ -54,7 +57,8 @@ def _expression_works(given: Given) -> list[Work]:
     names, works = expression.names, []
     with blaming(INPUT.name):
         own_shapes, own_dtypes = _own_inputs(INPUT.values(given), names)
-    for shape, dtypes in product(_shapes(given, DEFAULT_SIZE), _dtypes(given, len(names))):
+    shapes = _shapes(given, _DEFAULT_ROWS if expression.has_rows else DEFAULT_SIZE)
+    for shape, dtypes in product(shapes, _dtypes(given, len(names))):
         inputs = {
             name: tensor(own_dtypes.get(name, dtype), own_shapes.get(name, shape))
             for name, dtype in zip(names, dtypes, strict=True)
@@ -62,11 +66,10 @@ def _expression_works(given: Given) -> list[Work]:
         with blaming(EXPRESSION.name):
             result = expression.build(inputs)
         params: Params = {"expr": expression.text}
-        params |= {
-            f"{n}_shape": list(t.shape) for n, t in inputs.items() if t.shape != result.shape
-        }
+        whole = max((result, *inputs.values()), key=lambda each: each.elements).shape
+        params |= {f"{n}_shape": list(t.shape) for n, t in inputs.items() if t.shape != whole}
         label = dtype_label(each.dtype for each in inputs.values())
-        works.append(Work(Graph.of(result), "expr", label, list(result.shape), params))
+        works.append(Work(Graph.of(result), "expr", label, list(whole), params))
     return works
 
 

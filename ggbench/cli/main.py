@@ -11,14 +11,14 @@ import typer
 
 import ggbench
 from ggbench.cli.help import PanelCommand, PanelGroup, examples
-from ggbench.ops.declaration import OPS
+from ggbench.ops.declaration import OPS, op_named
 from ggbench.ops.errors import InputError
 
 # By panel of the help. Every op has the command in `commands/op.py`.
 COMMANDS = {
     "Ops": {
         **{name: op.summary for name, op in OPS.items()},
-        "expr": "A chain of element-wise ops, fused or not.",
+        "expr": "A chain of element-wise and row ops, fused or not.",
     },
     "Saved runs": {
         "list": "List saved runs, oldest first.",
@@ -46,6 +46,9 @@ def main() -> None:
         sys.stdout.reconfigure(encoding="utf-8")
     arguments = sys.argv[1:]
     chosen = next((word for word in arguments if not word.startswith("-")), None)
+    if chosen and op_named(chosen) in OPS:
+        arguments[arguments.index(chosen)] = op_named(chosen)
+        chosen = op_named(chosen)
     if arguments[:1] == ["expr"] and re.match(r"-(?!-\w\w|-$|[oh]$)", "".join(arguments[1:2])):
         arguments[1] = f" {arguments[1]}"  # a unary minus, which would be taken for an option
     try:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
-from ggbench.backends import system
 from ggbench.measuring.environment import capture_environment
 from ggbench.ops.graph import op_of
 from ggbench.planning.schedule import Group, Schedule
@@ -127,9 +126,8 @@ class Recording:
 
 
 def _planned(job: Job) -> CaseRecord:
-    work, device, cache_bytes = job.case.work, job.device, None
-    if device:
-        cache_bytes = device.cache_bytes if device.is_card else system.last_level_bytes(job.threads)
+    work, device = job.case.work, job.device
+    cache_bytes = job.cache_bytes if device else None
     return CaseRecord(
         **asdict(job.settings),
         name=job.case.name,
@@ -147,7 +145,9 @@ def _planned(job: Job) -> CaseRecord:
         bytes_moved=job.bytes_moved or job.plan.graph.bytes_moved,
         flops=job.graph.flops,
         cache_bytes=cache_bytes,
-        fits_in_cache=job.working_set_bytes <= cache_bytes if cache_bytes else None,
+        fits_in_cache=job.working_set_bytes * (1 + job.copies) <= cache_bytes
+        if cache_bytes
+        else None,
         input_bytes=job.graph.input_bytes,
         planned_bytes=job.plan.size_bytes,
     )

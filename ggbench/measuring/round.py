@@ -58,8 +58,9 @@ class Round:
 
     def _load(self, index: int, worker: Worker) -> None:
         worker.wait_until_loaded()
-        moved_gb = self._jobs[index].graph.bytes_moved / 1e9
-        worker.timeout_s = self._method.timeout_s or 60 + 60 * moved_gb
+        job = self._jobs[index]
+        moved_gb = job.graph.bytes_moved * (1 + job.copies) / 1e9
+        worker.timeout_s = self._method.timeout_s or 60 + 60 * moved_gb + job.entry.compile_s
 
     def _set_up(self, index: int, worker: Worker) -> None:
         worker.call(

@@ -13,6 +13,8 @@ from ggbench.worker.job import CaseError, Job
 _HEADROOM = 1.03  # page tables, rounding, and others' needs changing meanwhile
 _CONTEXT_BYTES = 600 * MIB  # on the card, and about as much again in the worker
 _HOST = "host"
+_COPY_OVERHEAD_BYTES = 32 << 10  # guards and objects
+_MAX_COPIES = 20_000  # each is a mapping, and Linux allows a process 65,530
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,12 @@ class Budget:
 
     def admit(self, job: Job) -> Job:
         """The same job, refused if it does not fit even alone."""
+        if not job.refusal and job.copies > _MAX_COPIES:
+            reason = (
+                f"to be cold it needs {job.copies:,} copies, and the limit is {_MAX_COPIES:,}. "
+                f"Make it {-(-job.copies // _MAX_COPIES):,} times as large."
+            )
+            return replace(job, refusal=CaseError("unsupported", reason))
         if job.refusal or (shortage := self._shortage([job])) is None:
             return job
         assert job.device
@@ -44,7 +52,10 @@ class Budget:
             where = "of memory is available"
         reason = f"needs {format_mib(shortage.need_bytes)} MiB"
         advice = "Free some memory."
-        if on_host != job.device.is_card or job.device.shares_host_memory:
+        if job.copies:
+            reason += f" (with {job.copies:,} copies of its tensors)"
+            advice = "Free some memory, or use --cache warm."
+        elif on_host != job.device.is_card or job.device.shares_host_memory:
             reason += f" ({format_mib(job.plan.size_bytes)} MiB of tensors, plus headroom)"
             advice = _advice(job, shortage.need_bytes - shortage.available_bytes) or advice
         reason += f", but {format_mib(shortage.available_bytes)} MiB {where}. {advice}"
@@ -73,7 +84,8 @@ def exclusive_clash(jobs: Sequence[Job]) -> str | None:
 
 
 def _tensor_need(job: Job) -> int:
-    return int((job.plan.size_bytes + job.scratch_bytes) * _HEADROOM)
+    own = job.plan.size_bytes + job.scratch_bytes
+    return int((own + job.copies * (own + _COPY_OVERHEAD_BYTES)) * _HEADROOM)
 
 
 def _advice(job: Job, excess_bytes: int) -> str | None:

@@ -8,8 +8,8 @@ from ggbench.backends import limits, registry
 from ggbench.cases.case import Case
 from ggbench.cases.request import Request
 from ggbench.listener import Listener
-from ggbench.ops import cont, tensor
-from ggbench.ops.graph import Graph
+from ggbench.ops import Tensor, cont, sum_rows, tensor
+from ggbench.ops.graph import Graph, op_of
 from ggbench.ops.work import Work
 from ggbench.planning.fit import Budget
 from ggbench.planning.placement import place
@@ -84,10 +84,18 @@ def _copies(jobs: Sequence[Job]) -> dict[int, Case]:
     copies = {}
     for index, job in enumerate(jobs):
         if job.refusal is None and (job.on.id == "cpu" or job.on.is_cuda):
-            elements = max(1, job.working_set_bytes // 8)  # of f32, read and written
-            work = Work.of(Graph.of(cont(tensor("f32", [elements]))))
+            work, settings = Work.of(Graph.of(_plain_traffic(job))), job.settings
             entry = registry.CUDA_COPY if job.on.is_cuda else registry.CPU_COPY
-            copy = Case.of(work, entry, device=job.on.id, threads=job.settings.threads)
-            key = job.case.work.key, job.on.id, job.threads, elements
-            copies[index] = distinct.setdefault(key, copy)
+            alike = {"device": job.on.id, "threads": settings.threads, "cache": settings.cache}
+            key = job.case.work.key, work.key, *alike.values()
+            copies[index] = distinct.setdefault(key, Case.of(work, entry, **alike))
     return copies
+
+
+def _plain_traffic(job: Job) -> Tensor:
+    """A copy, or for an op that mostly reads, a read: sums of long rows."""
+    elements = max(2, job.working_set_bytes // 4)
+    if len(job.graph.nodes) > 1 or not op_of(job.graph.nodes[0]).mostly_reads:
+        return cont(tensor("f32", [elements // 2]))
+    length = 1 << min(16, max(8, elements.bit_length() - 8))
+    return sum_rows(tensor("f32", [length, max(1, elements // length)]))

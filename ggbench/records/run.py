@@ -75,7 +75,7 @@ class CardRound(Struct, kw_only=True):
     temperature_c: int | None
     throttling: list[str]
     processes: int | None
-    l2_flushed: bool
+    l2_flushed: bool  # before each call; the first release did so without being asked
 
 
 class CaseRecord(Settings, Struct, kw_only=True):
@@ -119,6 +119,10 @@ class CaseRecord(Settings, Struct, kw_only=True):
     card_rounds: list[CardRound] = []
     verified: Literal["full", "sampled"] | None = None
     head: list[HeadValue] | None = None
+
+    def __post_init__(self) -> None:
+        if any(card.l2_flushed for card in self.card_rounds):
+            self.cache = "cold"
 
     @property
     def work(self) -> str:

@@ -32,6 +32,12 @@ Spelled: TypeAlias = Mapping[str, str]  # settings as users type them
 _DEVICES = listed(lambda _, text: f"cuda:{text}" if text.isdigit() else text)
 
 
+def _parse_cache(flag: str, text: str) -> str:
+    if (word := text.strip().lower()) not in ("warm", "cold"):
+        raise unknown("state of the cache", text, ["warm", "cold"])
+    return word
+
+
 @dataclass(frozen=True)
 class Axis:
     option: Option[Any]
@@ -103,6 +109,18 @@ class Settings(Struct, kw_only=True):
             offered=lambda op: op is None,
         ),
     ] = None
+    cache: Annotated[
+        str,
+        Axis(
+            Option(
+                "cache",
+                listed(_parse_cache),
+                "warm repeats on the same tensors; cold rotates through copies of them.",
+                "warm",
+            ),
+            "place",
+        ),
+    ] = "warm"
 
     @property
     def spelled(self) -> Spelled:

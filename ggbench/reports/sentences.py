@@ -35,14 +35,15 @@ def _extent(counts: Iterable[int], noun: str) -> str:
 
 def ceiling_sentences(run: Run) -> list[str]:
     lines = []
-    for device in dict.fromkeys(copy.device for copy in run.ceilings):
-        copies = [copy for copy in run.ceilings if copy.device == device]
+    for device, op in dict.fromkeys((copy.device, copy.op) for copy in run.ceilings):
+        copies = [copy for copy in run.ceilings if (copy.device, copy.op) == (device, op)]
+        kind = "copy ceiling" if op == "cont" else "read ceiling, for ops that only read,"
         if rates := sorted(copy.bandwidth_gbs for copy in copies if copy.bandwidth_gbs):
             extent = " to ".join(dict.fromkeys(map(significant, (rates[0], rates[-1]))))
             forms = {form for copy in copies if copy.form for form in copy.form.split(" or ")}
             nominal = copies[0].nominal_bandwidth_gbs
             lines.append(
-                f"The copy ceiling on {device} is {extent} GB/s ({', '.join(sorted(forms))})"
+                f"The {kind} on {device} is {extent} GB/s ({', '.join(sorted(forms))})"
                 + (f"; the nominal bandwidth is {nominal:,.0f} GB/s." if nominal else ".")
             )
         lines += {f"No ceiling on {device}: {copy.reason}" for copy in copies if copy.reason}

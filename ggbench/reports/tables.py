@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 
+from ggbench.ops.declaration import OPS
 from ggbench.records.run import CaseRecord
 from ggbench.records.settings import AXES
 from ggbench.reports import names
@@ -130,12 +131,13 @@ def _figures(rows: Sequence[Row]) -> list[Field]:
     cases = [row.case for row in rows]
     # Among several ops, the columns that only one of them needs would crowd the table.
     one_op = len({case.op for case in cases}) == 1
+    ceiling = "of read" if all(map(_mostly_reads, cases)) else "of copy"
     candidates: list[tuple[bool, Field]] = [
         (True, (Column("time", unit, numeric=True), time)),
         (True, (Column("spread", numeric=True), spread)),
         (any(c.kernel_median_s for c in cases), (Column("kernel", unit, numeric=True), kernel)),
         (True, (Column("bandwidth", "GB/s", numeric=True), bandwidth)),
-        (any(c.ceiling_share for c in cases), (Column("of copy", numeric=True), share)),
+        (any(c.ceiling_share for c in cases), (Column(ceiling, numeric=True), share)),
         (
             one_op and any(c.elements_per_s for c in cases),
             (Column("results", "G/s", numeric=True), rate),
@@ -146,6 +148,10 @@ def _figures(rows: Sequence[Row]) -> list[Field]:
         (True, memory("VRAM", lambda case: case.vram_peak_bytes)),
     ]
     return [field for shown, field in candidates if shown]
+
+
+def _mostly_reads(case: CaseRecord) -> bool:
+    return case.op in OPS and OPS[case.op].mostly_reads
 
 
 def _is_cached(case: CaseRecord) -> bool:

@@ -34,7 +34,7 @@ class CardWatch:
     def read_condition(self) -> None:
         self._conditions.append(self._sensor.condition())
 
-    def report(self, l2_flushed: bool) -> CardRound:
+    def report(self) -> CardRound:
         def known(name: str) -> list[int]:
             return [value for c in self._conditions if (value := getattr(c, name)) is not None]
 
@@ -48,7 +48,7 @@ class CardWatch:
             temperature_c=max(known("temperature_c"), default=None),
             throttling=sorted({reason for c in self._conditions for reason in c.throttling}),
             processes=max(known("processes"), default=None),
-            l2_flushed=l2_flushed,
+            l2_flushed=False,
         )
 
     def _free_bytes(self) -> int:

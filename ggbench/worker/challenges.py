@@ -36,6 +36,7 @@ class Challenges:
         self._plan, self._blocks, self._seed = plan, blocks, seed
         self._reads, chance = plan.graph.reference_reads, np.random.default_rng(seed)
         costly = self._reads * _RUN > _READS_PER_SITE
+        self._summaries: dict[Tensor, Array] = {}
         self._sites = [
             self._site(1 if costly else _RUN, chance) for _ in range(1 if costly else _SITES)
         ]
@@ -66,6 +67,11 @@ class Challenges:
             answer[: len(indexes)] = bits(program.read(result, int(indexes[0]), len(indexes)))
         self._answered += 1
 
+    @property
+    def noted(self) -> bytes:
+        """Equal in two rounds only if they had the same challenges and the same answers."""
+        return self._answered.to_bytes(8) + self._answers.tobytes()
+
     def repeat(self, program: Program) -> None:
         """Write the present patches again."""
         for patch in self.patches:
@@ -92,7 +98,7 @@ class Challenges:
         result = results[chance.integers(len(results))]
         length = min(length, result.elements)
         indexes = chance.integers(result.elements - length + 1) + np.arange(length)
-        reference = Reference(self._blocks)
+        reference = Reference(self._blocks, summaries=self._summaries)
         reference.at(result, indexes[:1])
         read = [(t, int(at[0])) for t, at in reference.last_read.items() if t in variables]
         return Site(result, indexes, read)

@@ -84,7 +84,7 @@ def _usual_ranges(graph: Graph) -> Ranges:
         tensor: usual[position % len(usual)] for position, tensor in enumerate(variables)
     }
     for node in graph.nodes:
-        for operand, source in zip(op_of(node).operands, node.sources, strict=True):
+        for operand, source in zip(op_of(node).operands, node.sources, strict=False):
             if (
                 source.storage.op is None
                 and source.constant is None
@@ -94,7 +94,8 @@ def _usual_ranges(graph: Graph) -> Ranges:
                 if source.dtype.kind is Kind.INTEGER and isinstance(earlier, ValueRange):
                     assert isinstance(wanted, ValueRange)  # ids must lie in each of their tables
                     wanted = min(earlier, wanted, key=lambda span: span.high)
-                best[source.storage] = wanted
+                if operand.is_data or source.storage not in variables:
+                    best[source.storage] = wanted
     return best
 
 
@@ -102,7 +103,8 @@ def _ranges_in_domain(graph: Graph) -> Ranges:
     """Start from the usual ranges, and change them for as long as a step leaves its domain."""
     best, variables = _usual_ranges(graph), graph.variables
     least, chance = _share_out_of_domain(graph, best), random.Random(0)
-    for step in range(min(_SEARCH_STEPS, _SEARCH_EVALUATIONS // len(graph.nodes))):
+    evaluations = len(graph.nodes) * max(1, graph.longest_reduction // _SEARCH_LENGTH)
+    for step in range(min(_SEARCH_STEPS, _SEARCH_EVALUATIONS // evaluations)):
         if least == 0:
             break
         if step < len(_ALTERNATIVES):

@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import structs
 
+from ggbench.backends import system
 from ggbench.backends.devices import Device
 from ggbench.backends.registry import Entry
 from ggbench.cases.case import Case
@@ -13,6 +14,8 @@ from ggbench.ops.graph import Graph
 from ggbench.ops.planner import Plan
 from ggbench.records.run import CardRound, HeadValue, Status
 from ggbench.records.settings import Settings
+
+_CACHES_PER_ROTATION = 4
 
 
 @dataclass
@@ -59,6 +62,22 @@ class Job:
     def working_set_bytes(self) -> int:
         """Less than the plan where a run reads only a part of an input."""
         return min(self.plan.size_bytes, self.plan.graph.bytes_moved)
+
+    @property
+    def cache_bytes(self) -> int | None:
+        """The device's last level."""
+        return self.on.cache_bytes if self.on.is_card else system.last_level_bytes(self.threads)
+
+    @property
+    def copies(self) -> int:
+        """Of the tensors, beside the case's own: so many that each is evicted by its next turn."""
+        if self.case.settings.cache == "warm":
+            return 0
+        cache_bytes = self.cache_bytes or self.on.cache_bytes_at_most
+        # Above the cache's size, results may be streamed past it.
+        displaced = self.working_set_bytes // (1 + (self.working_set_bytes > cache_bytes))
+        wanted = _CACHES_PER_ROTATION * cache_bytes
+        return 0 if displaced >= wanted else -(-wanted // displaced)
 
     @property
     def settings(self) -> Settings:

@@ -15,7 +15,7 @@ import psutil
 
 from ggbench.backends import kept, system
 from ggbench.backends.devices import Device
-from ggbench.backends.protocol import UnavailableError, one_line
+from ggbench.backends.protocol import Program, UnavailableError, one_line
 from ggbench.backends.registry import Entry
 from ggbench.files import content_hash
 from ggbench.ops.declaration import Trial
@@ -108,7 +108,8 @@ class Session:
         from_earlier: dict[str, bytes] | None = None,
     ) -> None:
         kept.kept = dict(from_earlier or {})
-        device, self._method = job.on, method
+        device, self._job, self._method = job.on, job, method
+        self._copies: list[Program] = []
         plan, guards = guarded(job.plan, _CARD_GRANULE_BYTES if device.is_card else 0)
         self._samples_s: list[float] = []
         self._kernel_samples_s: list[float] = []
@@ -132,9 +133,7 @@ class Session:
         program.tune()
         self._resident.forget()
         restore = partial(self._verifier.restore, program) if plan.overwritten else None
-        # A set twice the cache's size still finds part of itself there.
-        self._flush = device.is_card and job.working_set_bytes <= 2 * device.cache_bytes_at_most
-        self._timer = Timer(program, self._verifier.challenges, restore, self._flush)
+        self._timer = Timer(program, self._verifier.challenges, restore)
 
     def warm_up(self) -> None:
         self._timer.warm_up()
@@ -151,6 +150,10 @@ class Session:
 
     def get_ready(self) -> float:
         """About how many seconds one call takes."""
+        if self._job.copies:
+            self._host_peak_bytes = self._resident.stop()  # the copies do not count
+            self._copies = [self._verifier.twin(self._program) for _ in range(self._job.copies)]
+            self._timer.rotate_through(self._copies)
         self._timer.choose_batch()
         self._pass_turn()
         return self._timer.call_s
@@ -173,7 +176,10 @@ class Session:
     def finish(self) -> Result:
         """Verify what the last timed call left, and the answers to every sample's challenge."""
         program, method, verifier, timer = self._program, self._method, self._verifier, self._timer
-        host_peak_bytes = self._resident.stop()  # before the verifier takes its scratch
+        # Before the verifier takes its scratch.
+        host_peak_bytes = self._host_peak_bytes if self._copies else self._resident.stop()
+        for copy in self._copies[-1:]:
+            verifier.check_twin(copy)
         full_up_to = None if method.verify == "full" else FULL_UP_TO_ELEMENTS
         verified = verifier.check(program, timer.warm_up, full_up_to)
         if kept.remember("gains from repeats", lambda: bytes(timer.gains_from_repeats())):
@@ -198,8 +204,15 @@ class Session:
             settled=self._settled,
             kernel_samples_s=self._kernel_samples_s,
             kept=kept.kept or {},
-            card=self._watch.report(self._flush) if self._watch else None,
+            card=self._watch.report() if self._watch else None,
         )
+
+    def clear(self) -> None:
+        """Give back what `set_up` took, so that another may follow."""
+        for copy in self._copies:
+            copy.release()
+        self._program.close()
+        gc.collect()
 
     def _pass_turn(self) -> None:
         self._settled = settle() and self._settled

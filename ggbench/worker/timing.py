@@ -1,10 +1,11 @@
 """The one loop that times every backend."""
 
 import itertools
+import operator
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ggbench.backends import system
 from ggbench.backends.protocol import Program
@@ -26,12 +27,12 @@ class Timer:
         program: Program,
         challenges: Challenges,
         restore: Callable[[], None] | None = None,
-        flush: bool = False,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        """`restore` rewrites the inputs that a run destroys. `flush` empties a card's L2."""
+        """`restore` rewrites the inputs that a run destroys."""
         self._program, self._challenges, self._restore = program, challenges, restore
-        self._flush, self._short, self._clock = flush, False, clock
+        self._short, self._clock = False, clock
+        self._copies, self._rotation = 0, program.run
         self._chance, self.calls_per_sample = random.Random(), 1
         self._cpu_clock: Callable[[], float] = time.process_time
         self.call_s = self._cpu_s = self._wall_s = 0.0
@@ -41,8 +42,15 @@ class Timer:
         """CPU time over wall time, during the samples."""
         return self._cpu_s / self._wall_s if self._wall_s else None
 
+    def rotate_through(self, copies: Sequence[Program]) -> None:
+        """From now on they take all calls but the challenged one, and evict that one's tensors."""
+        calls = map(operator.call, itertools.cycle([copy.run for copy in copies]))
+        self._copies, self._rotation = len(copies), calls.__next__  # with no Python frame
+
     def warm_up(self) -> None:
-        self.call_s = self._time(1)
+        if self._restore:
+            self._restore()
+        self.call_s = self._calls(1, own=True)
         self._short = self.call_s < SHORT_CALL_S
 
     def choose_batch(self) -> None:
@@ -62,11 +70,11 @@ class Timer:
             self._time(calls)
         if self._restore:
             self._restore()
+        self._calls(self._copies)
         start_s, start_cpu_s = time.perf_counter(), self._cpu_clock()
         elapsed_s = self._calls(before)
         self._challenges.pose(program)
-        self._flush_cache()
-        elapsed_s += self._calls(1)
+        elapsed_s += self._calls(1, own=True)
         self._challenges.note_answer(program)
         elapsed_s += self._calls(calls - before - 1)
         if (cpu_s := self._cpu_clock() - start_cpu_s) >= 0:
@@ -85,6 +93,8 @@ class Timer:
         # The card is still busy with these when the work is queued, which hides launch delay.
         for _ in range(_STALLING_FLUSHES):
             card.flush_cache()
+        if not self._copies and not self._restore:
+            self._program.run()  # to warm the cache again
         kernel_s = card.time_on_card(self._program.run)
         self._challenges.note_answer(self._program)
         return max(kernel_s, _CLOCK_RESOLUTION_S)
@@ -101,7 +111,7 @@ class Timer:
             for is_new in self._chance.sample([True, False] * _REPEAT_PAIRS, 2 * _REPEAT_PAIRS):
                 self._challenges.draw()
                 (self._challenges.pose if is_new else self._challenges.repeat)(self._program)
-                times[is_new].append(self._calls(1))
+                times[is_new].append(self._calls(1, own=True))
                 if is_new:
                     self._challenges.note_answer(self._program)
             allowed_s = _REPEAT_GAIN * statistics.median(times[False]) + _REPEAT_SLACK_S
@@ -112,17 +122,13 @@ class Timer:
     def _time(self, calls: int) -> float:
         if self._restore:
             self._restore()
-        self._flush_cache()
         return self._calls(calls)
 
-    def _flush_cache(self) -> None:
-        if self._flush and self._program.card:
-            self._program.card.flush_cache()
-
-    def _calls(self, count: int) -> float:
+    def _calls(self, count: int, own: bool = False) -> float:
         if not count:
             return 0.0
-        run, synchronize, clock = self._program.run, self._program.synchronize, self._clock
+        run = self._program.run if own else self._rotation
+        synchronize, clock = self._program.synchronize, self._clock
         synchronize()
         repeats = itertools.repeat(None, count)
         start = clock()

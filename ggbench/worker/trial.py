@@ -8,7 +8,7 @@ import numpy as np
 
 from ggbench.backends.protocol import Backend, UnavailableError
 from ggbench.ops.catalog import trials
-from ggbench.ops.declaration import Trial
+from ggbench.ops.declaration import SPECIAL_VALUES, Trial
 from ggbench.ops.dtypes import Array, DType, bits
 from ggbench.ops.graph import op_of
 from ggbench.ops.planner import guarded
@@ -18,6 +18,7 @@ from ggbench.worker.job import Job
 from ggbench.worker.verify import Verifier
 
 _REPEATS = 2  # calls after the first, with new inputs
+_LEVELS = {"near 100": 100, "near 500": 500}
 _SPECIAL = (
     0.0,
     -0.0,
@@ -44,12 +45,16 @@ class Limit(NamedTuple):
 def run_trial(backend: Backend, job: Job, values: str, seed: int) -> float:
     """The largest error. Raises WrongResultError for a wrong value or a byte changed elsewhere."""
     reason = backend.unsupported(job.graph, job.on)
-    if values != "ordinary":
+    if values in SPECIAL_VALUES:
         reason = reason or backend.special_values_differ(job.graph, job.on)
     if reason:
         raise UnavailableError(reason)
     (plan, guards), blocks = guarded(job.plan), input_blocks(job.graph, seed, None)
-    if values != "ordinary":
+    if level := _LEVELS.get(values):
+        blocks |= {
+            t: t.dtype.encoded(level + DType.decoded(blocks[t])) for t in job.graph.variables
+        }
+    if values in SPECIAL_VALUES:
         chance = np.random.default_rng(seed)
         blocks |= {t: _awkward(t, blocks[t], chance, values) for t in job.graph.variables}
     tolerances = backend.tolerances(job.graph, job.on)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Literal, NoReturn
 
 import numpy as np
@@ -19,6 +20,7 @@ from ggbench.worker.challenges import Challenges
 
 FULL_UP_TO_ELEMENTS = 16 << 20
 _WINDOW = 1 << 15
+_SHORT_ROW = 64
 _USUAL_READS = 9  # per element; wider pools are checked in proportionally fewer places
 _SEEDED_WINDOWS = 32
 _SUSPECTS = 4096  # of one result
@@ -60,6 +62,20 @@ class Verifier:
         for guard, nans in self._guards.items() if program.follows_plan else ():
             program.fill(guard, nans)
 
+    def twin(self, program: Program) -> Program:
+        """A copy with the same inputs, and without the padding that a card's guards have."""
+        end = max(offset + tensor.size_bytes for tensor, offset in self._plan.offsets.items())
+        twin = program.twin(replace(self._plan, size_bytes=end))
+        self.poison(twin)
+        self.load(twin)
+        return twin
+
+    def check_twin(self, twin: Program) -> None:
+        """Its first results. In place it has run on its own results, and is never timed."""
+        for tensor in () if self._plan.overwritten else self._plan.graph.results:
+            count = min(tensor.elements, max(1, _WINDOW // self._costliness))
+            self._compare(tensor, np.arange(count), twin.read(tensor, 0, count), [])
+
     def restore(self, program: Program) -> None:
         """Write again the inputs that a run in place destroys."""
         for tensor in self._destroyed(program):
@@ -86,23 +102,28 @@ class Verifier:
         limit = full_up_to and max(1, full_up_to // self._costliness)
         sampled = limit and any(tensor.elements > limit for tensor in self._plan.graph.results)
         # A result that equals, bit for bit, one verified in an earlier round needs no reference.
-        digest = None if sampled or kept.kept is None else self._digest(program)
+        # Sampling is quicker than that digest, unless each probe has its whole row read.
+        reads_all = not sampled or self._plan.graph.longest_reduction > 1
+        digest = self._digest(program) if reads_all and kept.kept is not None else None
         if digest is None or digest not in (kept.kept or {}):
+            patches, summaries = self.challenges.patches, self._summaries()
             for tensor in self._plan.graph.results:
                 for indexes, actual in self._pieces(program, tensor, limit, self._costliness):
-                    expected = self._compare(tensor, indexes, actual, self.challenges.patches)
+                    expected = self._compare(tensor, indexes, actual, patches, summaries)
                     self._note(tensor, indexes, actual, expected, errors)
         if self._suspects:
             self._clear_suspects(program, rerun)
         elif digest and kept.kept is not None:
             kept.kept[digest] = b""
-        self.check_answers()
+        kept.once(self.challenges.noted.hex(), self.check_answers)
         return "sampled" if sampled else "full"
 
     def check_answers(self) -> None:
+        last, summaries = None, None
         for tensor, indexes, actual, patches in self.challenges.answers():
+            last, summaries = patches, summaries if patches is last else self._summaries()
             try:
-                self._compare(tensor, indexes, actual, patches)
+                self._compare(tensor, indexes, actual, patches, summaries)
             except WrongResultError as error:
                 raise WrongResultError(f"in a repeated call with new inputs, {error}") from None
 
@@ -114,6 +135,10 @@ class Verifier:
         values = program.read(result, 0, min(count, result.elements))
         self._compare(result, np.arange(len(values)), values, [])
         return values
+
+    def _summaries(self) -> dict[Tensor, Array] | None:
+        """To share between comparisons. Those of short rows would outgrow the tensors."""
+        return {} if self._plan.graph.longest_reduction >= _SHORT_ROW else None
 
     def _digest(self, program: Program) -> str:
         digest = hashlib.sha256()
@@ -202,9 +227,14 @@ class Verifier:
         return [0, last, *seeded.tolist()]
 
     def _compare(
-        self, tensor: Tensor, indexes: Array, actual: Array, patches: Sequence[Patch]
+        self,
+        tensor: Tensor,
+        indexes: Array,
+        actual: Array,
+        patches: Sequence[Patch],
+        summaries: dict[Tensor, Array] | None = None,
     ) -> Expected:
-        expected = Reference(self._blocks, self._tolerances, patches).at(tensor, indexes)
+        expected = Reference(self._blocks, self._tolerances, patches, summaries).at(tensor, indexes)
         if not (accepted := expected.accepts(actual)).all():
             first = accepted.argmin()
             poisoned = bits(actual)[first] == bits(self._poisons[tensor])[0]

@@ -13,8 +13,8 @@ from ggbench.ops.tolerance import Tolerance
 
 _X = operand(0)
 _ROUNDED = Tolerance(ulps=4)
-# Below -88 the divisor overflows and the result is zero, where the truth is under 1e-36.
-_LOGISTIC = Tolerance(ulps=4, absolute=1e-36)
+# Below -87 the divisor may overflow and give zero, where the truth is under 2e-36.
+_LOGISTIC = Tolerance(ulps=4, absolute=2e-36)
 # For negative x, e^u magnifies the rounding of its cubic argument, so no bound in ulps holds.
 _GELU = Tolerance(ulps=4, absolute=1e-36, per_input=2**-24)
 _GELU_SCALE = -2 * math.sqrt(2 / math.pi)

@@ -23,7 +23,7 @@ def expected_unsupported(name, op):
         first = trial.graph.nodes[0].op
         if name == "torch" and isinstance(first, Pool):
             return any(2 * w.padding > w.kernel for w in (first.columns, first.rows))
-        return op == "get-rows" or (name != "cuda" and isinstance(first, Pool))
+        return name in ("numpy", "cupy") and (op == "rope" or isinstance(first, Pool))
 
     return [(t.number, t.dtype) for t in trials(0, [op]) if t.is_small and is_unsupported(t)]
 

@@ -38,7 +38,7 @@ class HostModule:
 
     def __init__(self, text, folder):
         self._library = ctypes.CDLL(build(text, folder, "-O1", "-shared", "-fPIC"))
-        self._has_barriers = "__syncthreads" in text
+        self._has_barriers = "_sync" in text
 
     def launch(self, name, blocks, threads, addresses, first_block=0):
         arguments = (ctypes.c_void_p * MAX_ARGUMENTS)(*addresses)
@@ -86,7 +86,7 @@ class SanitizedProgram(HostProgram):
                 kernel.name,
                 kernel.blocks,
                 source.BLOCK_THREADS,
-                int("__sync" in kernel.text),
+                int("_sync" in kernel.text),
             ]
             done = subprocess.run(
                 [self._executable, *map(str, launch), *files],

@@ -1,8 +1,10 @@
 // Lets a C++ compiler build our CUDA source for the host. Threads run one after another; where a
-// kernel has barriers, each thread is a coroutine that yields at them.
+// kernel has barriers or shuffles, each thread is a coroutine that yields at them.
 #include <ucontext.h>
 
 #include <cmath>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <vector>
 
@@ -20,16 +22,20 @@ template <class To, class From> To same_bits(From from) {
 }
 inline float __uint_as_float(unsigned bits) { return same_bits<float>(bits); }
 inline unsigned __float_as_uint(float value) { return same_bits<unsigned>(value); }
-// In place of the two inline PTX instructions.
+// In place of the inline PTX instructions.
 inline float widen_f16(unsigned short bits) { return same_bits<_Float16>(bits); }
 inline unsigned short narrow_f16(float value) { return same_bits<unsigned short>((_Float16)value); }
+inline float rough_reciprocal(float value) {  // as far off as the instruction may be
+    return value > 0x1p126f ? 0 : nextafterf(1 / value, 0);
+}
 
 // The calling convention lets a kernel ignore the arguments that it does not take.
 typedef void (*Kernel)(void*, void*, void*, void*, void*, void*, void*, void*, void*, void*);
 
 struct Coroutine {
     ucontext_t context;
-    bool done;
+    enum { running, shuffling, at_barrier, done } state;
+    float offered;
     char stack[1 << 15];
 };
 static Kernel current_kernel;
@@ -37,7 +43,34 @@ static void** current_arguments;
 static ucontext_t scheduler;
 static std::vector<Coroutine> coroutines;
 
-inline void __syncthreads() { swapcontext(&coroutines[threadIdx.x].context, &scheduler); }
+static float shuffled[32];  // what the present warp offered
+
+static void yield(decltype(Coroutine::state) state) {
+    coroutines[threadIdx.x].state = state;
+    swapcontext(&coroutines[threadIdx.x].context, &scheduler);
+}
+inline void __syncthreads() { yield(Coroutine::at_barrier); }
+inline float __shfl_xor_sync(unsigned mask, float value, int distance) {
+    if (mask != ~0u) abort();
+    coroutines[threadIdx.x].offered = value;
+    yield(Coroutine::shuffling);
+    return shuffled[(threadIdx.x ^ distance) % 32];
+}
+
+// Up to its next barrier or its end, so a warp is as far ahead of the next as it can be.
+static bool run_warp(unsigned first) {
+    for (;;) {
+        unsigned shuffling = 0, done = 0;
+        for (threadIdx.x = first; threadIdx.x < first + 32; ++threadIdx.x) {
+            Coroutine& thread = coroutines[threadIdx.x];
+            if (thread.state != Coroutine::done) swapcontext(&scheduler, &thread.context);
+            shuffling += thread.state == Coroutine::shuffling, done += thread.state == Coroutine::done;
+        }
+        if (!shuffling) return done < 32;
+        if (shuffling < 32) fputs("part of a warp missed a shuffle", stderr), abort();
+        for (unsigned lane = 0; lane < 32; ++lane) shuffled[lane] = coroutines[first + lane].offered;
+    }
+}
 
 static void call_kernel() {
     void** a = current_arguments;
@@ -50,15 +83,12 @@ static void run_block_with_barriers(unsigned threads) {
         getcontext(&thread.context);
         thread.context.uc_stack = {thread.stack, 0, sizeof thread.stack};
         thread.context.uc_link = &scheduler;
-        thread.done = false;
-        makecontext(&thread.context, [] { call_kernel(), coroutines[threadIdx.x].done = true; }, 0);
+        thread.state = Coroutine::running;
+        makecontext(&thread.context, [] { call_kernel(), coroutines[threadIdx.x].state = Coroutine::done; }, 0);
     }
     for (bool waiting = true; waiting;) {
         waiting = false;
-        for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {
-            if (!coroutines[threadIdx.x].done) swapcontext(&scheduler, &coroutines[threadIdx.x].context);
-            waiting |= !coroutines[threadIdx.x].done;
-        }
+        for (unsigned first = 0; first < threads; first += 32) waiting |= run_warp(first);
     }
 }
 

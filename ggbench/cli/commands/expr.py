@@ -9,6 +9,7 @@ from ggbench.cli.options import ActionOptions, GateOptions, OutputOptions, takin
 EXAMPLES = (
     '"silu(a*b+c)" --size 100M --fusion on,off',
     '"gelu(x+bias)" --shape 4096x512 --input bias=4096',
+    '"rms_norm(x+r)*w" --shape 4096x512 --input w=4096',
 )
 
 
@@ -20,7 +21,7 @@ def command(
     gate: GateOptions,
     **given: object,
 ) -> None:
-    """Names are input tensors. Numbers, + - * /, brackets and the unary ops make the graph."""
+    """Names are input tensors. Numbers, + - * /, brackets and ops as functions make the graph."""
     from ggbench.cli.measuring import measure_and_report, op_request
 
     measure_and_report(op_request(None, given | {EXPRESSION.name: text}), output, actions, gate)

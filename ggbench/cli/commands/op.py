@@ -26,5 +26,6 @@ def command_for(op: type[Op]) -> Command:
 
         measure_and_report(op_request(op, given), output, actions, gate)
 
-    command.__doc__ = f"The default shape is {op.operands[0].default_shape}."
+    dtype = f", and the default dtype {op.default_dtype}" if op.default_dtype else ""
+    command.__doc__ = f"The default shape is {op.operands[0].default_shape}{dtype}."
     return command

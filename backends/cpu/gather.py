@@ -1,0 +1,33 @@
+"""The kernel for get-rows. The unit of work is one fetched row."""
+
+from ggbench.backends.cpu.code import I32, I64, Index
+from ggbench.backends.cpu.kernel import Kernel, Memory, Units
+from ggbench.backends.cpu.pieces import fills_lines, pieces
+
+_AHEAD_BYTES = 4096
+
+
+def get_rows_kernel(kernel: Kernel) -> Units:
+    code, node, (table, ids) = kernel.code, kernel.node, kernel.node.sources
+    length, step = table.shape[0], table.strides[0]
+
+    def chosen(number: Index) -> Memory:
+        """Ids are checked before any run. Even so, none can lead outside the table."""
+        stored = code.builder.extract_element((kernel.sources[1] + number).load(1), I32(0))
+        row = code.index(code.builder.zext(stored, I64)).at_most(table.shape[1] - 1)
+        return kernel.sources[0] + row * table.strides[1]
+
+    width = kernel.target.lanes if step > 1 else kernel.width
+    stream = kernel.streams and fills_lines(node.dtype, length, width)
+    row_bytes = table.dtype.size_bytes(length)
+    with code.count(kernel.begin, kernel.end) as number:
+        source = chosen(number)
+        coming = chosen((number + -(-_AHEAD_BYTES // row_bytes)).at_most(ids.elements - 1))
+        for piece in pieces(kernel, length, width):
+            if kernel.streams and step == 1 and row_bytes > 8 * _AHEAD_BYTES:
+                piece.prefetch(source, _AHEAD_BYTES // 4)
+            elif kernel.streams and step == 1:
+                piece.prefetch(coming)
+            value = piece.load(source, table.dtype, step)
+            piece.store(kernel.result + number * length, value, node.dtype, stream)
+    return Units(ids.elements)

@@ -1,0 +1,69 @@
+"""Walks rows of a known length in vectors. What is left over is one vector, padded."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ggbench.backends.cpu.arithmetic import Arithmetic
+from ggbench.backends.cpu.code import Index, Value
+from ggbench.backends.cpu.kernel import Kernel, Memory, padded_length, resized
+from ggbench.backends.cpu.target import CACHE_LINE_BYTES
+from ggbench.ops.dtypes import DType
+from ggbench.ops.tensors import Shape, Tensor
+
+
+@dataclass(frozen=True)
+class Piece:
+    """`count` neighbouring elements of a row."""
+
+    kernel: Kernel
+    column: Index
+    count: int
+
+    @property
+    def lanes(self) -> int:
+        return padded_length(self.count)
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self.kernel.arithmetic(self.lanes)
+
+    def load(self, row: Memory, dtype: DType = DType.F32, stride: int = 1) -> Value:
+        stored = (row + self.column * stride).gather([n * stride for n in range(self.count)])
+        return self.arithmetic.widen(resized(self.kernel.code, stored, self.lanes), dtype)
+
+    def store(
+        self, row: Memory, value: Value, dtype: DType = DType.F32, stream: bool = False
+    ) -> None:
+        stored = resized(self.kernel.code, self.arithmetic.narrow(value, dtype), self.count)
+        ((row + self.column).stream if stream else (row + self.column).store)(stored)
+
+    def prefetch(self, row: Memory, ahead_bytes: int = 0) -> None:
+        for line in range(0, self.count * row.itemsize, CACHE_LINE_BYTES):
+            (row + self.column).prefetch(ahead_bytes + line)
+
+
+def pieces(kernel: Kernel, length: int, width: int | None = None) -> Iterator[Piece]:
+    """The caller's loop body becomes that of a generated loop, and then the code for the rest."""
+    code, width = kernel.code, width or kernel.width
+    whole = length - length % width
+    if whole == width:
+        yield Piece(kernel, code.index(0), width)
+    elif whole:
+        with code.advance(code.variable(0), whole, width) as column:
+            yield Piece(kernel, column, width)
+    if length > whole:
+        yield Piece(kernel, code.index(whole), length - whole)
+
+
+def row_start(tensor: Tensor, within: Shape, row: Index) -> Index:
+    """Where `tensor`, tiled to the shape `within`, has that shape's `row`."""
+    if tensor.shape[1:] == within[1:] and tensor.is_contiguous:
+        return row * tensor.shape[0]
+    offset = row * 0
+    for length, stride, whole in zip(tensor.shape[1:], tensor.strides[1:], within[1:], strict=True):
+        offset, row = offset + row % length * stride, row // whole
+    return offset
+
+
+def fills_lines(dtype: DType, *lengths: int) -> bool:
+    return all(dtype.size_bytes(length) % CACHE_LINE_BYTES == 0 for length in lengths)

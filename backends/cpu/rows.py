@@ -1,0 +1,178 @@
+"""The kernel for any row formula. The unit of work is a row, cached between its passes."""
+
+import math
+from collections.abc import Sequence
+
+from ggbench.backends.cpu.code import Index, Value
+from ggbench.backends.cpu.kernel import Kernel, Memory, Units, shuffle
+from ggbench.backends.cpu.pieces import Piece, fills_lines, pieces, row_start
+from ggbench.backends.cpu.target import CACHE_LINE_BYTES
+from ggbench.ops.approximations import cost
+from ggbench.ops.formula import Term, operands_of
+from ggbench.ops.rowwise import Reduction, RowOp
+
+_MAX_BUFFERED = 1 << 17  # elements, on a thread's stack
+_WORTH_BUFFERING = 3  # instructions for each vector
+_MAX_CACHED_ROW_BYTES = 128 << 10  # two of them must fit a second-level cache
+_AHEAD_BYTES = 2048
+_STEPS_PER_SUBTOTAL = 64  # so that a long sum does not lose its small terms
+
+
+def row_kernel(kernel: Kernel) -> Units:
+    return _RowPasses(kernel).generate()
+
+
+class _RowPasses:
+    """A pass for each reduction, and one that writes. Costly values wait in a buffer."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        node, op = kernel.node, kernel.node.op
+        assert isinstance(op, RowOp)
+        self.kernel, self.code, self.node = kernel, kernel.code, node
+        self.formula, self.domain = op.formula(node), op.domain(node)
+        self.length = self.domain[0]
+        self.passes = len(self.formula.reductions) + (self.formula.after is not None)
+        self.strides = [s.strides[0] * (s.shape[0] > 1) for s in node.sources]
+        self.width = kernel.target.lanes if max(self.strides) > 1 else kernel.width
+        self.buffer = kernel.scratch(min(self.length, _MAX_BUFFERED) + self.width, 4)
+        self.factors: list[Value] = []
+        self.buffered: int | None = None  # how many updates the buffer's values have had
+
+    def generate(self) -> Units:
+        kernel, node, after = self.kernel, self.node, self.formula.after
+        with self.code.count(kernel.begin, kernel.end) as row:
+            self.row, self.sources = row, self._sources(row)
+            for reduction in self.formula.reductions:
+                self.factors.append(self._reduce(reduction))
+            result = kernel.result + row * node.shape[0]
+            if after is None:
+                result.store(kernel.arithmetic(1).narrow(self.factors[-1], node.dtype))
+            else:
+                stream = kernel.streams and fills_lines(node.dtype, self.length, self.width)
+                for piece in pieces(kernel, self.length, self.width):
+                    self._prefetch(piece)
+                    value = self._evaluate(after, piece, self._value(piece))
+                    piece.store(result, value, node.dtype, stream)
+        return Units(math.prod(self.domain[1:]))
+
+    def _sources(self, row: Index) -> list[Memory]:
+        pairs = zip(self.kernel.sources, self.node.sources, strict=True)
+        return [memory + row_start(source, self.domain, row) for memory, source in pairs]
+
+    def _reduce(self, reduction: Reduction) -> Value:
+        """The row's factor, in one lane."""
+        total = Total(self.kernel, reduction.kind, self.width, self.length)
+        buffers = self._is_worth_buffering()
+        for piece in pieces(self.kernel, self.length, self.width):
+            self._prefetch(piece)
+            value = self._value(piece)
+            if buffers:
+                (self.buffer + piece.column).store(value)
+            total.add(piece, *piece.arithmetic.evaluate([reduction.term], [value]))
+        if buffers:
+            self.buffered = len(self.factors)
+        return self.kernel.arithmetic(1).evaluate([reduction.factor], [total.get()])[0]
+
+    def _is_worth_buffering(self) -> bool:
+        if len(self.factors) + 1 == self.passes or self.length > _MAX_BUFFERED:
+            return False
+        work = sum(cost(r.update) for r in self._pending())
+        if self.buffered is None:
+            read = operands_of(self.formula.before)
+            work += cost(self.formula.before) + len(read) - 1
+            work += sum(self.width for which in read if self.strides[which] > 1)
+        return work >= _WORTH_BUFFERING
+
+    def _pending(self) -> Sequence[Reduction]:
+        """Those that are done, but whose updates the buffer lacks."""
+        return self.formula.reductions[self.buffered or 0 : len(self.factors)]
+
+    def _value(self, piece: Piece) -> Value:
+        if self.buffered is None:
+            value = self._evaluate(self.formula.before, piece)
+        else:
+            value = Piece(self.kernel, piece.column, piece.lanes).load(self.buffer)
+        for reduction, factor in zip(
+            self._pending(), self.factors[self.buffered or 0 :], strict=True
+        ):
+            spread = shuffle(self.code, factor, factor, [0] * piece.lanes)
+            (value,) = piece.arithmetic.evaluate([reduction.update], [value, spread])
+        return value
+
+    def _evaluate(self, formula: Term, piece: Piece, *value: Value) -> Value:
+        read = operands_of(formula)
+        operands = [
+            piece.load(self.sources[n], source.dtype, self.strides[n]) if n in read else None
+            for n, source in enumerate(self.node.sources)
+        ]
+        return piece.arithmetic.evaluate([formula], [*operands, *value])[0]
+
+    def _prefetch(self, piece: Piece) -> None:
+        """Each pass but the first, which is brief, fetches its share of a coming row."""
+        number, passes = len(self.factors) - 1, self.passes - 1
+        for which, source in enumerate(self.node.sources if self.kernel.streams else ()):
+            if self.strides[which] != 1 or source.shape != self.domain:
+                continue
+            row_bytes = source.dtype.size_bytes(self.length)
+            if self.passes == 1 or row_bytes > _MAX_CACHED_ROW_BYTES:
+                piece.prefetch(self.sources[which], _AHEAD_BYTES)
+            elif number >= 0:
+                coming = self._sources(self.row + math.ceil(_AHEAD_BYTES / row_bytes))[which]
+                start = coming + (piece.column + number * self.length) // passes
+                share_bytes = math.ceil(piece.count * coming.itemsize / passes)
+                for line in range(0, share_bytes, CACHE_LINE_BYTES):
+                    start.prefetch(line)
+
+
+class Total:
+    """A running sum or maximum, lane by lane."""
+
+    def __init__(self, kernel: Kernel, kind: str, width: int, length: int) -> None:
+        self._kernel, self._builder, self._width = kernel, kernel.code.builder, width
+        self._is_sum = kind == "sum"
+        self._nothing = -0.0 if self._is_sum else -math.inf
+        self._start = kernel.arithmetic(width).constant(self._nothing)
+        levels = (length >= width) + (self._is_sum and length > width * _STEPS_PER_SUBTOTAL)
+        self._slots = [kernel.code.stack(self._start.type) for _ in range(levels)]
+        self._rest: list[Value] = []
+        for slot in self._slots:
+            self._builder.store(self._start, slot)
+
+    def add(self, piece: Piece, terms: Value) -> None:
+        if piece.count < self._width:
+            lanes = [lane + piece.lanes * (lane >= piece.count) for lane in range(piece.lanes)]
+            nothing = piece.arithmetic.constant(self._nothing)
+            self._rest.append(shuffle(self._kernel.code, terms, nothing, lanes))
+            return
+        subtotal, above = self._slots[0], self._slots[1:]
+        self._add_to(subtotal, terms)
+        for total in above:
+            with self._kernel.code.when(
+                (piece.column % (self._width * _STEPS_PER_SUBTOTAL)).equals(0)
+            ):
+                self._add_to(total, self._load(subtotal))
+                self._builder.store(self._start, subtotal)
+
+    def get(self) -> Value:
+        total, *others = [self._load(slot) for slot in self._slots] + self._rest
+        for other in others:
+            total = self._combine(self._folded(total, other.type.count), other)
+        return self._folded(total, 1)
+
+    def _folded(self, vector: Value, lanes: int) -> Value:
+        while (count := vector.type.count) > lanes:
+            halves = range(count // 2), range(count // 2, count)
+            vector = self._combine(*(shuffle(self._kernel.code, vector, vector, h) for h in halves))
+        return vector
+
+    def _add_to(self, slot: Value, terms: Value) -> None:
+        self._builder.store(self._combine(self._load(slot), terms), slot)
+
+    def _load(self, slot: Value) -> Value:
+        return self._builder.load(slot, typ=self._start.type)
+
+    def _combine(self, a: Value, b: Value) -> Value:
+        """A maximum may lose a NaN, which the next pass meets again."""
+        if self._is_sum:
+            return self._builder.fadd(a, b)
+        return self._builder.select(self._builder.fcmp_ordered(">", b, a), b, a)

@@ -1,0 +1,116 @@
+"""A transformer's ops in torch's eager operators. Each function gives the stock forms of one."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+from torch.nn import functional
+
+from ggbench.backends.peers.layout import Layout, broadcast_layouts, row_layouts
+from ggbench.backends.protocol import Step, in_sequence
+from ggbench.ops.definitions.reductions import Norm, RmsNorm, SoftMax
+from ggbench.ops.definitions.rope import Rope
+from ggbench.ops.tensors import Tensor
+
+Arrays: TypeAlias = Callable[[Layout], torch.Tensor]
+
+
+def rms_norm(array: Arrays, node: Tensor) -> list[Step]:
+    """The operator has no `out`, so the second form spares torch that copy."""
+    op = node.op
+    assert isinstance(op, RmsNorm)
+    (out, x), length = map(array, row_layouts(node)), node.shape[0]
+
+    def in_two_passes() -> None:
+        size = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        torch.mul(x, size.square_().div_(length).add_(op.eps).rsqrt_(), out=out)
+
+    return [lambda: out.copy_(functional.rms_norm(x, [length], eps=op.eps)), in_two_passes]
+
+
+def norm(array: Arrays, node: Tensor) -> list[Step]:
+    op = node.op
+    assert isinstance(op, Norm)
+    (out, x), length = map(array, row_layouts(node)), node.shape[0]
+
+    def in_its_output() -> None:
+        torch.sub(x, x.mean(dim=-1, keepdim=True), out=out)
+        size = torch.linalg.vector_norm(out, dim=-1, keepdim=True)
+        out.mul_(size.square_().div_(length).add_(op.eps).rsqrt_())
+
+    forms: list[Step] = [lambda: out.copy_(functional.layer_norm(x, [length], eps=op.eps))]
+    return [*forms, in_its_output] if x.dtype is torch.float32 else forms
+
+
+def soft_max(array: Arrays, node: Tensor) -> list[Step]:
+    op = node.op
+    assert isinstance(op, SoftMax)
+    out, x, *masks = map(array, row_layouts(node))
+    steps: list[Step] = []
+    if masks:
+        steps.append(partial(torch.add, masks[0], x, alpha=op.scale, out=out))
+    elif op.scale != 1:
+        steps.append(partial(torch.mul, x, op.scale, out=out))
+    normalise = partial(torch._softmax, out if steps else x, -1, False, out=out)
+    return [in_sequence([*steps, normalise])]
+
+
+def sum_rows(array: Arrays, node: Tensor) -> list[Step]:
+    out, x = map(array, row_layouts(node))
+    return [partial(torch.sum, x, -1, keepdim=True, out=out)]
+
+
+def gate(activation: Callable[..., object], array: Arrays, node: Tensor) -> list[Step]:
+    result, operands = broadcast_layouts(node)
+    out, (a, b) = array(result), map(array, operands)
+    reuses = (a.shape, a.dtype) == (out.shape, out.dtype) and b.data_ptr() != out.data_ptr()
+    active = out if reuses else torch.empty(a.shape, dtype=a.dtype, device=a.device)
+    steps = partial(activation, a, out=active), partial(torch.mul, active, b, out=out)
+    return [in_sequence(steps)]
+
+
+def get_rows(array: Arrays, node: Tensor) -> list[Step]:
+    out, table, ids = (array(Layout.of(each))[0, 0] for each in (node, *node.sources))
+    if table.dtype is out.dtype:
+        return [partial(torch.index_select, table, 0, ids[0], out=out)]
+    narrow = torch.empty_like(out, dtype=table.dtype)
+    fetch = partial(torch.index_select, table, 0, ids[0], out=narrow)
+    return [in_sequence([fetch, partial(out.copy_, narrow)])]
+
+
+def rope(array: Arrays, node: Tensor) -> list[Step]:
+    """torch has no rope. Models write it in products and sums, or as a complex product."""
+    op = node.op
+    assert isinstance(op, Rope)
+    out, x, positions = (array(Layout.of(each)) for each in (node, *node.sources))
+    frequencies = torch.from_numpy(op.frequencies().astype("float32")).to(x.device)
+    is_wide, head = x.dtype is torch.float32, (..., slice(op.n_dims))
+    wide = out[head] if is_wide else torch.empty_like(out[head], dtype=torch.float32)
+    (x0, x1), (y0, y1) = pairs(op, x), pairs(op, wide)
+
+    def angles() -> torch.Tensor:
+        return positions.view(-1, 1, 1) * frequencies
+
+    def real() -> None:
+        cosine, sine = (turn := angles()).cos(), turn.sin()
+        torch.mul(x0, cosine, out=y0).addcmul_(x1, sine, value=-1)
+        torch.mul(x1, cosine, out=y1).addcmul_(x0, sine)
+
+    def as_complex() -> None:
+        source = x[head] if is_wide else wide.copy_(x[head])
+        source, target = (torch.view_as_complex(t.unflatten(-1, (-1, 2))) for t in (source, wide))
+        torch.mul(source, torch.complex((turn := angles()).cos(), turn.sin()), out=target)
+
+    after: list[Step] = [] if is_wide else [partial(out[head].copy_, wide)]
+    if op.n_dims < node.shape[0]:
+        after.append(partial(out[..., op.n_dims :].copy_, x[..., op.n_dims :]))
+    is_complex = op.mode == "normal" and x.is_contiguous() and node.shape[0] % 2 == 0
+    return [in_sequence([form, *after]) for form in ([real, as_complex] if is_complex else [real])]
+
+
+def pairs(op: Rope, x: Any) -> tuple[Any, Any]:
+    """The first elements of rope's pairs, and the second."""
+    if op.mode == "neox":
+        return x[..., : op.half], x[..., op.half : op.n_dims]
+    return x[..., 0 : op.n_dims : 2], x[..., 1 : op.n_dims : 2]

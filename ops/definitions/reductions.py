@@ -1,0 +1,319 @@
+"""The norms, softmax and the sum of each row."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ggbench.ops.declaration import Operand, Pattern, Trial, shuffled_view
+from ggbench.ops.dtypes import FLOATS, Array, DType
+from ggbench.ops.errors import InputError, unknown
+from ggbench.ops.formula import Term, call, constant, operand
+from ggbench.ops.options import REALS, WORDS, Option
+from ggbench.ops.rowwise import FACTOR, TOTAL, VALUE, Reduction, RowFormula, RowOp
+from ggbench.ops.tensors import Params, Shape, Tensor, format_shape, tensor
+from ggbench.ops.tolerance import Tolerance
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from ggbench.ops.row_bounds import Ball, Rows
+
+_NO_MASK = "none"
+_MASK = Option("mask", WORDS, "A causal mask's dtype, or none. Axes 2 and 3 share it.", _NO_MASK)
+
+
+def _uneven_rows(length: int, tilt: float) -> Pattern:
+    """Each row has its own spread, and a level of up to `tilt` times that."""
+
+    def values(offsets: Array, chance: np.random.Generator) -> Array:
+        import numpy as np
+
+        row = offsets // length
+        spread, level = 2 ** (row * 0.618 % 1 * 3 - 1), tilt * np.sin(2.4 * row + 1)
+        drawn: Array = spread * (level + chance.uniform(-1, 1, len(row)))
+        return drawn
+
+    return Pattern(values, min(length, 1 << 16))
+
+
+def _first_operand(default_shape: str, tilt: Callable[[int], float] = lambda _: 1) -> Operand:
+    def draw(node: Tensor) -> Pattern:
+        length = node.sources[0].shape[0]
+        return _uneven_rows(length, tilt(length))
+
+    return Operand("x", default_shape=default_shape, draw=draw)
+
+
+def _causal_mask(node: Tensor) -> Pattern:
+    """The last row sees every column. What is seen has a small bias, lest its value be ignored."""
+    length, rows, _, _ = node.sources[1].shape
+
+    def values(offsets: Array, chance: np.random.Generator) -> Array:
+        import numpy as np
+
+        seen = offsets % length <= offsets // length % rows + max(0, length - rows)
+        return np.where(seen, chance.integers(-8, 1, len(offsets)) / 8, -np.inf)
+
+    return Pattern(values, node.sources[1].elements)
+
+
+def _real(name: str, value: float, low: float) -> float:
+    if not isinstance(value, numbers.Real) or not low <= value <= 1e30:
+        raise InputError(f"{name} must be a number from {low:g} to 1e30, not {value!r}.", name)
+    return float(value)
+
+
+def _row_trials(op: RowOp, chance: random.Random, dtype: DType) -> Iterator[Trial]:
+    def of(*shape: int) -> Tensor:
+        return op(tensor(dtype, shape))
+
+    odd = chance.randrange(133, 999, 2)
+    yield Trial("odd rows", of(odd, 5, 2))
+    yield Trial("a model's rows", of(4096, 3))
+    yield Trial("rows of one", of(1, odd))
+    yield Trial("many short rows", of(chance.randint(2, 3), 66_000))
+    yield Trial("view", op(shuffled_view(chance, dtype, (chance.randint(2, 90), 5, 3, 2))))
+    yield Trial("a mean of 100", of(72, 9), values="near 100")
+    yield Trial("special values", of(9, 99), values="special")
+    yield Trial("a row of millions", of(2_100_000 + odd))
+
+
+@dataclass(eq=False)
+class _Normalisation(RowOp):
+    examples = ("--shape 4096x4096 --eps 1e-5", "--dtype f32,f16 --backend cpu,torch")
+    operands = (_first_operand("4096x4096"),)
+    parameters = (Option("eps", REALS, "Added before the root.", "1e-5"),)
+
+    eps: float = 1e-5
+
+    def __post_init__(self) -> None:
+        self.eps = _real("eps", self.eps, 0)
+
+    def _scaling(self, length: int) -> Reduction:
+        factor = constant(1) / call("sqrt", TOTAL / length + self.eps)
+        return Reduction("sum", VALUE * VALUE, factor, VALUE * FACTOR)
+
+    def _factors(
+        self, rows: Rows, squares: Array, doubt: Array, more: Array | float = 0
+    ) -> list[Array]:
+        """1 / root, and its ends. `doubt` sums squared radii, and `more` widens the mean square."""
+        import numpy as np
+
+        least = np.maximum(np.sqrt(squares) - np.sqrt(doubt), 0) ** 2
+        most = (np.sqrt(squares) + np.sqrt(doubt)) ** 2
+        error = rows.sum_error(most) + more * rows.length
+        totals = squares, np.maximum(least - error, 0), most + error
+        return [1 / np.sqrt(total / rows.length + self.eps) for total in totals]
+
+    @staticmethod
+    def _scaled(value: Array, radius: Array, factors: Sequence[Array]) -> list[Array]:
+        ends = value - radius, value + radius
+        return [value * factors[0], *(end * factor for end in ends for factor in factors[1:])]
+
+    @classmethod
+    def typical(cls, x: Tensor) -> list[Tensor]:
+        return [cls()(x)]
+
+    @classmethod
+    def trials(cls, chance: random.Random, dtype: DType) -> Iterator[Trial]:
+        yield from _row_trials(cls(), chance, dtype)
+        yield Trial("a large eps", cls(0.5)(tensor(dtype, (chance.randint(2, 99), 4))))
+
+
+class RmsNorm(_Normalisation):
+    name, summary = "rms-norm", "Divide each row by its root mean square."
+
+    def formula(self, node: Tensor) -> RowFormula:
+        return RowFormula(operand(0), [self._scaling(node.shape[0])], operand(1))
+
+    def flops(self, node: Tensor) -> int:
+        return 3 * node.elements
+
+    def summarise(self, rows: Rows, tolerance: Tolerance) -> Sequence[Array]:
+        return self._factors(rows, *rows.sums(lambda x, radius: (x * x, radius * radius)))
+
+    def expect(self, x: Ball, summary: Sequence[Array]) -> Sequence[Array]:
+        return self._scaled(*x, summary)
+
+
+class Norm(_Normalisation):
+    name, summary = "norm", "Give each row a mean of 0 and a variance of 1."
+
+    def formula(self, node: Tensor) -> RowFormula:
+        # Two passes: the mean square less the squared mean would cancel.
+        centring = Reduction("sum", VALUE, TOTAL / node.shape[0], VALUE - FACTOR)
+        return RowFormula(operand(0), [centring, self._scaling(node.shape[0])], operand(1))
+
+    def flops(self, node: Tensor) -> int:
+        return 5 * node.elements
+
+    def summarise(self, rows: Rows, tolerance: Tolerance) -> Sequence[Array]:
+        total, magnitude, doubt = rows.sums(lambda x, radius: (x, abs(x), radius))
+        mean, drift = total / rows.length, (doubt + rows.sum_error(magnitude + doubt)) / rows.length
+        rounding = 2**-23 * abs(mean[:, None])  # Welford's method rounds a running mean
+        squares, doubt = rows.sums(lambda x, r: ((x - mean[:, None]) ** 2, (r + rounding) ** 2))
+        more = drift**2 + tolerance.per_input * mean**2
+        return mean, drift, *self._factors(rows, squares, doubt, more)
+
+    def expect(self, x: Ball, summary: Sequence[Array]) -> Sequence[Array]:
+        mean, drift, *factors = summary
+        return self._scaled(x.value - mean, x.radius + drift, factors)
+
+
+@dataclass(eq=False)
+class SoftMax(RowOp):
+    name, summary = "soft-max", "The softmax of scale * x + mask along each row."
+    examples = ("--shape 512x512x32 --mask f16 --scale 0.125", "--shape 32000 --dtype f32,f16")
+    operands = (
+        _first_operand("512x512x32"),
+        Operand("mask", option=_MASK, draw=_causal_mask, is_data=False),
+    )
+    parameters = (Option("scale", REALS, "Multiplies x before the mask is added.", "1"),)
+    tolerance = Tolerance(ulps=8, absolute=1e-37)  # an exponential may flush to zero
+
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        self.scale = _real("scale", self.scale, -1e30)
+
+    def result(self, *sources: Tensor) -> tuple[DType, Sequence[int]]:
+        x, mask = sources[0], sources[-1]
+        if mask.shape[0] != x.shape[0] or any(map(int.__mod__, x.shape, mask.shape)):
+            raise InputError(
+                f"a mask of {format_shape(mask.shape)} does not fit {format_shape(x.shape)}. Give "
+                "it rows of the same length, and other lengths that divide those of x."
+            )
+        return super().result(x)
+
+    def formula(self, node: Tensor) -> RowFormula:
+        logit: Term = operand(0) if self.scale == 1 else operand(0) * self.scale
+        reductions = (
+            Reduction("max", VALUE, TOTAL, call("decay", VALUE - FACTOR)),
+            Reduction("sum", VALUE, constant(1) / TOTAL, VALUE * FACTOR),
+        )
+        masked = logit + operand(1) if node.sources[1:] else logit
+        return RowFormula(masked, reductions, operand(len(node.sources)))
+
+    def flops(self, node: Tensor) -> int:
+        return (4 + len(node.sources) + (self.scale != 1)) * node.elements
+
+    def values(self, operands: Sequence[Ball], tolerance: Tolerance) -> Ball:
+        import numpy as np
+
+        x, *masks = operands
+        logit = x.value * self.scale
+        radius, magnitude = x.radius * abs(self.scale), abs(logit)
+        for mask in masks:
+            logit, radius = logit + mask.value, radius + mask.radius
+            magnitude = magnitude + abs(mask.value)
+        rounding = {DType.F16: 2**-10, DType.BF16: 2**-7}.get(tolerance.precision or DType.F32)
+        radius = radius + np.where(np.isfinite(logit), (rounding or 2**-22) * magnitude, 0)
+        return x._replace(value=logit, radius=radius)
+
+    def summarise(self, rows: Rows, tolerance: Tolerance) -> Sequence[Array]:
+        import numpy as np
+
+        top = rows.maximum()[:, None]
+        rounding = 2**-23 * abs(top)
+        total, most = rows.sums(lambda x, r: (np.exp(x - top), np.exp(x - top + r + rounding)))
+        # By Cauchy and Schwarz, the sum can fall by no larger a factor than it can rise.
+        return top[:, 0], total, (most + rows.sum_error(most)) / total
+
+    def expect(self, x: Ball, summary: Sequence[Array]) -> Sequence[Array]:
+        import numpy as np
+
+        top, total, factor = summary
+        value = np.exp(x.value - top) / total
+        factor = factor * np.exp(x.radius + 2**-23 * abs(top))
+        return value, value / factor, value * factor
+
+    def operand_params(self, node: Tensor) -> Params:
+        params = super().operand_params(node)
+        for mask in node.sources[1:]:
+            params |= {_MASK.name: mask.dtype.value, "mask_shape": list(mask.shape)}
+            if mask.shape == (*node.shape[:2], 1, 1):  # the command's own
+                del params["mask_shape"]
+        return params
+
+    @classmethod
+    def inputs(cls, shape: Shape, dtypes: Sequence[DType], **options: Any) -> list[Tensor]:
+        x, mask = tensor(dtypes[0], shape), options[_MASK.name]
+        if mask == _NO_MASK:
+            return [x]
+        for dtype in (d for d in FLOATS if mask in (d, *d.other_names.split())):
+            return [x, tensor(dtype, shape[:2])]
+        raise InputError(str(unknown("mask", mask, [_NO_MASK, *FLOATS])), _MASK.name)
+
+    @classmethod
+    def typical(cls, x: Tensor) -> list[Tensor]:
+        return [soft_max(x)]
+
+    @classmethod
+    def trials(cls, chance: random.Random, dtype: DType) -> Iterator[Trial]:
+        yield from _row_trials(cls(), chance, dtype)
+        odd = chance.randrange(21, 199, 2)
+        yield Trial("logits near 500", soft_max(tensor(dtype, (odd, 6))), values="near 500")
+        for mask, shape, scale in (
+            (tensor("f16", (128, 12)), (128, 12, 3), 0.125),
+            (tensor("f32", (odd, odd)), (odd, odd, 2), -1.7),
+            (tensor("f16", (odd, 3, 2)), (odd, 3, 4, 2), 1),
+            (tensor(dtype, (40,)), (40, 5), 0.3),
+        ):
+            about = f"a mask of {format_shape(mask.shape)} in {mask.dtype}"
+            yield Trial(about, soft_max(tensor(dtype, shape), mask, scale))
+
+
+class SumRows(RowOp):
+    name, summary = "sum-rows", "The sum of each row."
+    examples = ("--shape 11008x512", "--shape 4096x16K --dtype f32,f16 --ceiling")
+    # A level that shrinks with the length keeps long sums within f16's range.
+    operands = (_first_operand("4096x4096", tilt=lambda length: 4 / math.sqrt(length)),)
+    tolerance = Tolerance()
+    collapses = mostly_reads = True
+
+    def formula(self, node: Tensor) -> RowFormula:
+        return RowFormula(operand(0), [Reduction("sum", VALUE, TOTAL, FACTOR)], None)
+
+    def flops(self, node: Tensor) -> int:
+        return node.sources[0].elements
+
+    def summarise(self, rows: Rows, tolerance: Tolerance) -> Sequence[Array]:
+        total, magnitude, doubt = rows.sums(lambda x, radius: (x, abs(x), radius))
+        return total, doubt + rows.sum_error(magnitude + doubt)
+
+    def expect(self, x: Ball, summary: Sequence[Array]) -> Sequence[Array]:
+        total, error = summary
+        return total, total - error, total + error
+
+    @classmethod
+    def typical(cls, x: Tensor) -> list[Tensor]:
+        return [sum_rows(x)]
+
+    @classmethod
+    def trials(cls, chance: random.Random, dtype: DType) -> Iterator[Trial]:
+        return _row_trials(cls(), chance, dtype)
+
+
+def rms_norm(x: Tensor, eps: float = 1e-5) -> Tensor:
+    """x / sqrt(mean(x²) + eps) in each row."""
+    return RmsNorm(eps)(x)
+
+
+def norm(x: Tensor, eps: float = 1e-5) -> Tensor:
+    """(x - mean) / sqrt(variance + eps) in each row."""
+    return Norm(eps)(x)
+
+
+def soft_max(x: Tensor, mask: Tensor | None = None, scale: float = 1.0) -> Tensor:
+    """The softmax of scale * x + mask in each row. The mask tiles over axes 1 to 3."""
+    return SoftMax(scale)(x) if mask is None else SoftMax(scale)(x, mask)
+
+
+def sum_rows(x: Tensor) -> Tensor:
+    """The sum of each row, as `[1, ...]`."""
+    return SumRows()(x)

@@ -1,0 +1,80 @@
+"""Row ops: an element-wise formula, reductions along axis 0, and a formula after them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from ggbench.ops.declaration import Op
+from ggbench.ops.dtypes import Array, DType
+from ggbench.ops.formula import Term, operand
+from ggbench.ops.tensors import Shape, Tensor
+from ggbench.ops.tolerance import Tolerance
+
+if TYPE_CHECKING:
+    from ggbench.ops.bounds import Expected
+    from ggbench.ops.reference import Reference
+    from ggbench.ops.row_bounds import Ball, Rows
+
+VALUE = TOTAL = operand(0)
+FACTOR = operand(1)
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """One pass over a row, which gives each of its elements a new value."""
+
+    kind: Literal["sum", "max"]
+    term: Term  # of VALUE: what is reduced
+    factor: Term  # of TOTAL: computed once for the row
+    update: Term  # of VALUE and FACTOR
+
+
+@dataclass(frozen=True)
+class RowFormula:
+    before: Term  # of the operands: an element's first value
+    reductions: Sequence[Reduction]
+    after: Term | None  # of the operands and then the last value; None gives the last factor alone
+
+
+class RowOp(Op):
+    """Operands widen to f32 and tile over `domain`. On axis 0 each is whole or one element."""
+
+    tolerance = Tolerance(ulps=8)  # beside what the order of a sum allows
+    collapses = False  # a row gives one result
+
+    def formula(self, node: Tensor) -> RowFormula:
+        raise NotImplementedError
+
+    def domain(self, node: Tensor) -> Shape:
+        return node.sources[0].shape if self.collapses else node.shape
+
+    def result(self, *sources: Tensor) -> tuple[DType, Sequence[int]]:
+        x = sources[0]
+        return x.dtype, (1, *x.shape[1:]) if self.collapses else x.shape
+
+    def reduced_length(self, node: Tensor) -> int:
+        return self.domain(node)[0]
+
+    def reads_per_result(self, node: Tensor) -> int:
+        return self.reduced_length(node) if self.collapses else 1
+
+    def reference(self, node: Tensor, indexes: Array, reference: Reference) -> Expected:
+        from ggbench.ops.row_bounds import expect_rows
+
+        return expect_rows(self, node, indexes, reference)
+
+    # The reference is written apart from the formula, so that a fault in that shows.
+
+    def values(self, operands: Sequence[Ball], tolerance: Tolerance) -> Ball:
+        """The elements that are reduced."""
+        return operands[0]
+
+    def summarise(self, rows: Rows, tolerance: Tolerance) -> Sequence[Array]:
+        """The few numbers of each row that `expect` needs."""
+        raise NotImplementedError
+
+    def expect(self, x: Ball, summary: Sequence[Array]) -> Sequence[Array]:
+        """The true results, and then candidates for the ends of their interval."""
+        raise NotImplementedError
