@@ -96,7 +96,7 @@ def random_use(chance: random.Random, op: type[Op], x: Tensor) -> Tensor:
         window = size, chance.choice((size, size, 1, 2)), chance.choice((0, 0, size // 2))
         if op.name == "pool1d":
             return ops.pool_1d(x, mode, *window)
-        return ops.pool_2d(x, mode, *((each, each) for each in window))  # type: ignore[arg-type]
+        return ops.pool_2d(x, mode, *(each for each in window for _axis in range(2)))
     if issubclass(op, Elementwise) and op.name in ("add", "sub", "mul", "div"):
         return op()(x, random_operand(chance, x))
     return op.typical(x)[0]

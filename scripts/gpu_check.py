@@ -27,8 +27,10 @@ PARTS = {
         f"{_MEMCHECK} ggbench check --backend cuda --dtype f32,f16",
         f"{_MEMCHECK} pytest {_OWN_ALLOCATIONS}",
     ],
-    # Only the transpose uses shared memory, which is all that racecheck watches.
-    "racecheck": [f"{_SANITIZER} --tool racecheck pytest {_OWN_ALLOCATIONS}[cont]"],
+    # The transpose and the row kernel use shared memory, which is all that racecheck watches.
+    "racecheck": [
+        f"{_SANITIZER} --tool racecheck pytest {_OWN_ALLOCATIONS}[cont] {_OWN_ALLOCATIONS}[norm]"
+    ],
     # Each case takes over 200 MiB, so that the driver's rounding to 2 MiB stays within 1%.
     "binary": [
         *(f"ggbench add --dtype {dtype} --size 500M {_RACE}" for dtype in ("f32", "f16", "bf16")),
@@ -42,6 +44,15 @@ PARTS = {
         f"ggbench pool2d --shape 1024x1024x64 --kernel 3x3 --stride 1 --padding 1 {_OPS}",
         f"ggbench pool1d --shape 1Mx64 --kernel 3 {_OPS}",
         f"ggbench timestep-embedding --size 256K --dim 320 {_RACE}",
+    ],
+    "transformer": [
+        *(f"ggbench {op} --shape 4096x32K {_OPS}" for op in ("rms-norm", "norm", "sum-rows")),
+        *(f"ggbench {op} --shape 11008x8K {_OPS}" for op in ("swiglu", "geglu")),
+        f"ggbench soft-max --shape 512x512x512 --mask f16 --scale 0.125 {_OPS}",
+        f"ggbench rope --shape 128x32x32K --mode normal,neox {_OPS}",
+        f"ggbench get-rows --shape 4096x32000 --rows 16K {_OPS}",
+        f"ggbench cast --shape 4096x32K --dtype f32:f16,f32:bf16 {_RACE}",
+        f"ggbench expr rms_norm(x+r)*w --shape 4096x32K --input w=4096 {_OPS}",
     ],
     "fusion": [
         f"ggbench expr silu(a*b+c) --size 100M --fusion on,off {_OPS}",

@@ -14,13 +14,15 @@ from ggbench.backends.peers.numpy_peer import NumpyBackend
 from ggbench.ops.declaration import OPS, Op
 from ggbench.ops.definitions.binary import Binary
 from ggbench.ops.definitions.pooling import Pool
+from ggbench.ops.definitions.reductions import Norm, RmsNorm, SoftMax, SumRows
+from ggbench.ops.definitions.rope import Rope
 from ggbench.ops.dtypes import DType, bits
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.reference import Reference
 from ggbench.ops.tensors import contiguous_strides
 
 FAULTS = {}
-NEVER_NEGATIVE = "abs", "sqr", "sqrt", "exp", "relu", "sigmoid"
+NEVER_NEGATIVE = "abs", "sqr", "sqrt", "exp", "relu", "sigmoid", "soft-max"
 EXACT_ROUNDING = "add", "sub", "mul", "div", "sqr", "sqrt"
 
 
@@ -196,6 +198,70 @@ def takes_half_of_each_window(call):
 def drops_each_windows_last_column(call):
     window = call.node.op.columns
     with_windows(call, columns=replace(window, kernel=max(1, window.kernel - 1)))
+
+
+def with_op(call, **changes):
+    call.write(call.right(replace(call.node, op=replace(call.node.op, **changes))))
+
+
+def rows_of(call):
+    """The first operand in f32, with one line for each row."""
+    x = call.node.sources[0]
+    offsets = x.offsets(np.arange(x.elements), x.shape)
+    return call.inputs[0][offsets].astype("f4").reshape(-1, x.shape[0])
+
+
+@fault("tails", of((RmsNorm, SumRows)), whole_row=False)
+def leaves_the_last_element_out_of_the_sum(call):
+    x = rows_of(call)
+    if isinstance(call.node.op, SumRows):
+        call.write(x[:, :-1].sum(axis=1))
+    else:
+        squares = (x[:, :-1] ** 2).sum(axis=1, keepdims=True) / x.shape[1]
+        call.write((x / np.sqrt(squares + call.node.op.eps)).ravel())
+
+
+@fault("indexes", of(RmsNorm))
+def scales_by_the_last_rows_factor(call):
+    x = rows_of(call)
+    roots = np.sqrt((x * x).mean(axis=1, keepdims=True) + call.node.op.eps)
+    call.write((x / np.roll(roots, 1)).ravel())
+
+
+@fault("indexes", of(Rope))
+def pairs_as_the_other_mode_does(call):
+    with_op(call, mode="neox" if call.node.op.mode == "normal" else "normal")
+
+
+@fault("indexes", of(Rope))
+def takes_the_token_for_its_position(call):
+    call.write(call.right(inputs=[call.inputs[0], np.arange(len(call.inputs[1]), dtype="i4")]))
+
+
+@fault("constants", of((RmsNorm, Norm)), whole_row=False)
+def ignores_eps(call):
+    with_op(call, eps=1e-5)
+
+
+@fault("constants", of(SoftMax), whole_row=False)
+def takes_the_mask_for_a_switch(call):
+    masks = [np.where(np.isfinite(mask), 0, mask).astype(mask.dtype) for mask in call.inputs[1:]]
+    call.write(call.right(inputs=[call.inputs[0], *masks]))
+
+
+@fault("precision", of(SoftMax), whole_row=False)
+def does_not_subtract_the_maximum(call):
+    overflows = np.isinf(np.exp(rows_of(call))).any(axis=1).repeat(call.node.shape[0])
+    call.write(np.where(overflows, np.nan, call.wide()))
+
+
+@fault("precision", lambda op, dtype: op is Norm and dtype is DType.F32, whole_row=False)
+def takes_the_variance_in_one_pass(call):
+    x, op = rows_of(call), call.node.op
+    mean = x.mean(axis=1, keepdims=True)
+    variance = (x * x).mean(axis=1, keepdims=True) - mean * mean
+    is_offset = (np.isfinite(variance) & (np.abs(mean) > 50) & (mean < 200)).repeat(x.shape[1])
+    call.write(np.where(is_offset, ((x - mean) / np.sqrt(variance + op.eps)).ravel(), call.wide()))
 
 
 @fault("constants")

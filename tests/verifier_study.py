@@ -27,6 +27,8 @@ SEEDS = 10
 _MEASURED = {
     "timestep-embedding": {"size": 300, "dim": 40},
     "get-rows": {"shape": "40x400", "rows": 300},
+    "rope": {"shape": "40x6x50"},
+    "sum-rows": {"shape": "60x200"},
 }
 
 

@@ -49,11 +49,13 @@ class Arithmetic:
             return builder.fpext(builder.bitcast(stored, self._halves), self._floats)
         return self._widen_f16_by_hand(builder.zext(stored, self._words))
 
-    def narrow(self, value: Value, dtype: DType) -> Value:
-        """Round to nearest, ties to even."""
+    def narrow(self, value: Value, dtype: DType, exact: bool = False) -> Value:
+        """Round to nearest, ties to even, unless the dtype is known to hold the `exact` value."""
         builder = self._builder
         if dtype is DType.F32:
             return self._as_words(value)
+        if dtype is DType.BF16 and exact:
+            return builder.trunc(builder.lshr(self._as_words(value), self._word(16)), self._shorts)
         if dtype is DType.BF16:
             return builder.trunc(self._round_to_bf16(value), self._shorts)
         if self._target.converts_f16:

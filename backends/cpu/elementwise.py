@@ -42,8 +42,9 @@ class _RowWalker:
         self.row, *self.outer = loops
         op, itemsize, self.width = self.node.op, self.node.dtype.itemsize, kernel.width
         self.step = self.width // math.gcd(self.width, self.cell)  # cells that fill whole vectors
-        self.cost = cost(op.formula) if isinstance(op, Elementwise) else 0
-        if self.cost * self.step * self.cell > _MAX_UNROLLED_COST * self.width:
+        work = cost(op.formula) if isinstance(op, Elementwise) else 0
+        work += self.width * sum(stride > self.cell for stride in self.row.strides)  # gathers
+        if work * self.step * self.cell > _MAX_UNROLLED_COST * self.width:
             self.step = max(1, self.width // self.cell)
         line = CACHE_LINE_BYTES // itemsize
         self.granule = line // math.gcd(line, self.cell)  # cells that fill whole lines
@@ -97,7 +98,8 @@ class _RowWalker:
         )
         widened = [arithmetic.widen(stored, source.dtype) for stored, source in pairs]
         (value,) = arithmetic.evaluate([self.node.op.formula], widened)
-        return resized(self.code, arithmetic.narrow(value, self.node.dtype), lanes)
+        exact = self.node.op.keeps_values and self.node.sources[0].dtype is self.node.dtype
+        return resized(self.code, arithmetic.narrow(value, self.node.dtype, exact), lanes)
 
     def _origins(self, row: Index) -> list[Memory]:
         """For each operand, the address from which this row's cell p lies p strides on."""

@@ -56,6 +56,11 @@ class Cont(Op):
         )
         yield Trial("many small matrices", transposed(1, 2, 70001))
         yield Trial("larger than cache", transposed(3001, chance.randrange(2801, 2999, 2)))
+        for head in (40, 64):
+            heads = permute(tensor(dtype, (head, 12, 500_000 // head + 1)), (0, 2, 1, 3))
+            few = permute(tensor(dtype, (head, 3, 31, 2)), (0, 2, 1, 3))
+            yield Trial(f"heads of {head} swapped with tokens", cont(few))
+            yield Trial(f"heads of {head} swapped with many tokens", cont(heads))
         sides = [transposed(side, 37 - side) for side in range(1, 37)]
         yield Trial("every side of a transpose up to 36", sides, systematic=True)
 

@@ -80,6 +80,7 @@ def _row_trials(op: RowOp, chance: random.Random, dtype: DType) -> Iterator[Tria
     yield Trial("view", op(shuffled_view(chance, dtype, (chance.randint(2, 90), 5, 3, 2))))
     yield Trial("a mean of 100", of(72, 9), values="near 100")
     yield Trial("special values", of(9, 99), values="special")
+    yield Trial("rows too long for registers", of(17_000 + 8 * odd, 2))
     yield Trial("a row of millions", of(2_100_000 + odd))
 
 

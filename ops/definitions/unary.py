@@ -51,12 +51,12 @@ def _times_sigmoid(factor: Term, minus_argument: Term) -> Term:
 
 class Neg(Unary):
     name, summary = "neg", "Negate: -x."
-    formula = -_X
+    formula, keeps_values = -_X, True
 
 
 class Abs(Unary):
     name, summary = "abs", "Absolute value: |x|."
-    formula = call("abs", _X)
+    formula, keeps_values = call("abs", _X), True
 
 
 class Sqr(Unary):
@@ -89,7 +89,7 @@ class Tanh(Unary):
 
 class Relu(Unary):
     name, summary = "relu", "Rectifier: max(x, 0)."
-    formula = call("at_most", _X, 0, 0, _X)
+    formula, keeps_values = call("at_most", _X, 0, 0, _X), True
 
 
 class Sigmoid(Unary):

@@ -43,11 +43,24 @@ def test_vram_comes_from_the_card_that_cuda_visible_devices_chose(cards, cli, mo
     assert (case["device_name"], case["vram_peak_bytes"]) == ("Stand-in 1", 16 * MIB)
 
 
-def test_a_small_case_is_flushed_from_l2_before_every_sample(cards, cli):
+def test_a_warm_case_is_not_flushed_before_its_samples(cards, cli):
     result = cli(f"add --size 4K --backend cuda,numpy {QUICK}")
     assert "kernel" in result.out
     assert "VRAM is from NVML, without the 364 MiB" in result.text
-    assert " ".join(cards.events).count("flush synchronize launch synchronize") >= 3
+    assert " ".join(cards.events).count("flush synchronize launch synchronize") == 0
+
+
+def test_a_cold_case_launches_on_copies_that_its_vram_leaves_out(cards, cli):
+    def run(cache):
+        before = cards.events.count("launch")
+        (case,) = cli(f"add --size 512K --cache {cache} --backend cuda {QUICK} --json").json[
+            "cases"
+        ]
+        return case, cards.events.count("launch") - before
+
+    (warm, few), (cold, many) = run("warm"), run("cold")
+    assert cold["vram_peak_bytes"] == warm["vram_peak_bytes"] == 6 * MIB
+    assert (many - few) * 6 * MIB >= 4 * cold["cache_bytes"]
 
 
 @pytest.mark.parametrize("lack", ["library", "mig"])

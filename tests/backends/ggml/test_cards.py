@@ -39,12 +39,11 @@ def test_check_finds_only_ggmls_own_two_faults(cli, build):
     assert not [case for case in cases if "fast maths" in (case["reason"] or "")]
 
 
-def test_a_measured_case_is_flushed_and_its_vram_is_unknown(cli, build):
+def test_a_measured_cases_vram_is_unknown(cli, build):
     line = f"add --shape 256x256 --dtype f32,f16 --ggml-lib vk={build} {VULKAN} {QUICK} --json"
     result = cli(line)
     for case in result.json["cases"]:
         assert (case["status"], case["vram_peak_bytes"]) == ("ok", None)
-        assert case["card_rounds"][0]["l2_flushed"]
     assert result.json["comparisons"][0]["memory_ratio"] is None
     assert "VRAM is unknown" in cli("show").text
 

@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 
 from ggbench import compute, measure, ops
+from ggbench.backends.cpu.backend import CpuBackend
 from ggbench.backends.ggml.library import SIGNATURES, InitParams
 from ggbench.backends.ggml.locate import default_library, find_library
 from ggbench.backends.ggml.lowerings import LOWERINGS
 from ggbench.measuring.round import Round
+from ggbench.ops.definitions.rows import GetRows
 from tests.helpers import QUICK, needs
 
 pytestmark = needs("ggml")
@@ -149,14 +151,13 @@ def test_every_signature_is_the_one_in_ggmls_headers():
         assert (name, tuple(map(c_type, found))) == (name, signature)
 
 
-def test_auto_finds_get_rows_on_ggml_and_no_other_backend_claims_it(cli):
-    line = f"get-rows --shape 64x100 --rows 7 --dtype f16 --threads 1 {QUICK} --json"
-    result = cli(f"{line} --backend auto,cpu,numpy")
-    found, *others = result.json["cases"]
-    assert (found["backend"], found["status"], found["dtype"]) == ("ggml", "ok", "f16")
-    assert (found["params"], found["bytes_moved"]) == ({"rows": 7}, 7 * (64 * 6 + 4))
-    assert [case["reason"] for case in others] == ["cpu has no get-rows", "NumPy has no get-rows"]
-    assert "Using ggml on cpu: cpu has no get-rows" in result.message
+def test_auto_falls_to_ggml_for_an_op_that_we_lack(monkeypatch):
+    monkeypatch.delitem(CpuBackend.lowerings, GetRows)
+    table, ids = ops.tensor("f32", (1, 2)), ops.tensor("i32", [1])
+    out, inputs = ops.get_rows(table, ids), {table: [[3], [4]], ids: [1]}
+    assert compute(out, inputs, threads=1).item() == 4
+    with pytest.raises(ValueError, match="cpu has no get-rows"):
+        compute(out, inputs, "cpu")
 
 
 def test_get_rows_from_python_and_an_id_out_of_range():

@@ -1,0 +1,71 @@
+import pytest
+
+from ggbench import ops
+from ggbench.backends import system
+from ggbench.backends.limits import host_memory
+from ggbench.planning.fit import Budget
+from tests.helpers import QUICK, job_of, needs
+
+MIB = 1 << 20
+LOGGING_KERNEL = """
+import numpy as np
+def kernel(out, x):
+    with open("calls", "a") as log:
+        print(x.ctypes.data, file=log)
+    np.negative(x, out=out)
+"""
+
+
+def cold_job(elements):
+    return job_of(ops.neg(ops.tensor("f32", [elements])), cache="cold")
+
+
+def test_between_two_calls_on_a_tensor_lie_several_caches_of_others(cli, tmp_path):
+    (tmp_path / "mine.py").write_text(LOGGING_KERNEL)
+    result = cli(f"neg --size 1M --cache cold --kernel-file mine=mine.py --format json {QUICK}")
+    assert [case["status"] for case in result.json["cases"]] == ["ok", "ok"]
+    calls = (tmp_path / "calls").read_text().split()
+    copies = len(set(calls)) - 1
+    assert copies * 8 * MIB >= 4 * result.json["cases"][1]["cache_bytes"]
+    first_copy = next(n for n, address in enumerate(calls) if address != calls[0])
+    last_copy = max(n for n, address in enumerate(calls) if address != calls[0])
+    rotating = calls[first_copy:last_copy]
+    assert calls[0] in rotating
+    assert all(len(set(rotating[n : n + copies])) == copies for n in range(len(rotating) - copies))
+
+
+def test_copies_that_are_timed_must_be_right_too(cli, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import numpy as np\nseen = []\ndef kernel(out, x):\n    seen.append(x.ctypes.data)\n"
+        "    if seen[-1] == seen[0]: np.negative(x, out=out)\n"
+    )
+    result = cli(f"neg --size 1M --cache warm,cold --kernel-file m=mine.py --format json {QUICK}")
+    assert [case["status"] for case in result.json["cases"]] == ["ok", "ok", "ok", "wrong"]
+
+
+@pytest.mark.parametrize(
+    "backend",
+    ["cpu", pytest.param("torch", marks=needs("torch")), pytest.param("ggml", marks=needs("ggml"))],
+)
+def test_cold_is_compared_with_warm_and_its_copies_are_not_reported(cli, backend):
+    line = f"sum-rows --shape 4096x512 --cache warm,cold --backend {backend} --format json {QUICK}"
+    run = cli(line).json
+    warm, cold = run["cases"]
+    assert (warm["cache"], cold["cache"], cold["fits_in_cache"]) == ("warm", "cold", False)
+    assert [(c["baseline"], c["case"]) for c in run["comparisons"]] == [(0, 1)]
+    assert cold["planned_bytes"] == warm["planned_bytes"]
+    assert cold["host_peak_bytes"] < 1.5 * cold["planned_bytes"]
+
+
+def test_copies_count_towards_what_fits(monkeypatch):
+    budget = Budget(host_memory())
+    monkeypatch.setattr(system, "last_level_bytes", lambda threads: budget.host.total_bytes // 3)
+    refusal = budget.admit(cold_job(16 * MIB)).refusal
+    assert refusal.status == "too_large"
+    assert "copies of its tensors" in refusal.reason
+
+
+def test_a_large_case_needs_no_copies_and_a_tiny_one_is_refused(monkeypatch):
+    monkeypatch.setattr(system, "last_level_bytes", lambda threads: 32 * MIB)
+    assert (cold_job(32 * MIB).copies, cold_job(MIB).copies) == (0, 16)
+    assert "times as large" in Budget(host_memory()).admit(cold_job(8)).refusal.reason
