@@ -125,7 +125,9 @@ class Expression:
                     raise self._error(node, str(unknown("function", name, _FUNCTIONS)))
                 node.func = ast.Name(name := op.name.replace("-", "_"))
                 if not (needed := op.dtype_count()) <= len(arguments) <= len(op.operands):
-                    example = ", ".join([*"ab"[:needed], *(f"{p.name}=1" for p in op.parameters)])
+                    example = ", ".join(
+                        [*"ab"[:needed], *(f"{p.name}={p.default}" for p in op.parameters)]
+                    )
                     raise self._error(node, f"wrong number of arguments. Write {name}({example}).")
                 return self._with_parameters(op, keywords), arguments
         raise self._error(node, f"this is not part of an expression. {_ALLOWED}")

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ggbench.ops.bounds import Expected, bounded, wide
 from ggbench.ops.dtypes import Array
 from ggbench.ops.reference import Reference
-from ggbench.ops.rowwise import RowOp
 from ggbench.ops.tensors import Tensor
+
+if TYPE_CHECKING:
+    from ggbench.ops.rowwise import RowOp
 
 _PIECE = 1 << 15
 
@@ -65,7 +67,7 @@ class Rows:
 
 
 @np.errstate(all="ignore")
-def expect_rows(op: RowOp, node: Tensor, indexes: Array, reference: Reference) -> Expected:
+def expect_rows(op: "RowOp", node: Tensor, indexes: Array, reference: Reference) -> Expected:
     domain, tolerance = op.domain(node), reference.tolerances.get(node, op.tolerance)
     length, rows = domain[0], indexes // node.shape[0]
 

@@ -46,6 +46,10 @@ def work_key(op: str, shape: list[int], params: Params) -> str:
     return repr((op, shape, sorted(params.items())))
 
 
+def mostly_reads(op: str) -> bool:
+    return op in OPS and OPS[op].mostly_reads
+
+
 def spell_param(op: str, name: str, value: Any) -> str:
     """As it is typed. The record may come from a release with other ops."""
     if not isinstance(value, list):

@@ -1,8 +1,9 @@
 """Measures the CPU runs behind the docs, into results/reference/.
 
-    python scripts/benchmarks.py [--other-ggml DIR] [NAME_PREFIX ...]
+    python scripts/benchmarks.py --ggml DIR --old-ggml DIR [NAME_PREFIX ...]
 
-All of them take about half an hour and 20 GiB of memory. Run nothing else meanwhile.
+The two are ggml 1.0, built for the machine, and conda-forge's llama.cpp 9222.
+All the runs take about half an hour and 20 GiB of memory. Run nothing else meanwhile.
 """
 
 import argparse
@@ -16,52 +17,72 @@ import time
 from pathlib import Path
 
 REFERENCE = Path("results/reference")
-_TORCH = "--backend cpu,torch"
-_BRIEF = "--rounds 3 --samples 5"  # where a peer takes seconds for each call
-_BOTH = f"--dtype f32,f16 {_TORCH} --ceiling {_BRIEF}"
-_POOL = f"pool2d --shape 1024x1024x64 {_BOTH}"
+GGML = "ggml-1.0"  # what the saved runs call the peer's folder
+_BRIEF = "--rounds 3 --samples 5"  # a peer may take seconds for each call
+_PEERS = f"--backend cpu,torch --ggml-lib 1.0={GGML} {_BRIEF}"
+_RACE = f"--dtype f32,f16 {_PEERS} --ceiling"
+_ALL = _RACE.replace("torch", "torch,torch-compile").replace("--samples 5", "--samples 12")
+_ROWS = "--shape 4096x8192"
 # ggml needs rows to use more than one core.
-_SWEEP = " ".join(f"--shape 1024x{4**power}" for power in range(1, 10))
+_SWEEP = " ".join(f"--shape 1024x{4**power}" for power in range(1, 9))
+_SWEEP += f" {_PEERS.replace('torch', 'numpy,torch')} --ceiling"
 
 RUNS = {
     "main": "add --dtype f16 --size 500M",
     "demo": "add --dtype f32,f16 --size 500M",
-    "binary-add": f"add --dtype f32,f16 --size 500M {_TORCH}",
-    "binary-add-bf16": f"add --dtype bf16 --size 500M {_TORCH} --ceiling",
-    "binary-div": f"div --dtype f32,f16 --size 500M {_TORCH}",
-    "binary-div-bf16": f"div --dtype bf16 --size 500M {_TORCH}",
-    "binary-broadcast": "mul --dtype f16 --shape 8200x16000 --b-shape 8200 --b-shape 1x16000 "
-    f"--b-shape 1 {_TORCH}",
-    "memory-inplace": f"add --dtype f32,f16 --size 500M --inplace --fill 1.5,2.5 "
-    f"--head 10 {_BRIEF}",
+    "rows-rms-norm": f"rms-norm {_ROWS} {_ALL}",
+    "rows-norm": f"norm {_ROWS} {_ALL}",
+    "rows-soft-max": f"soft-max {_ROWS} {_ALL}",
+    "rows-soft-max-masked": f"soft-max --shape 512x512x128 --mask f16 --scale 0.125 {_ALL}",
+    "rows-sum": f"sum-rows --shape 4096x16K {_ALL}",
+    "rows-rope": f"rope --shape 128x32x8K --mode normal,neox {_ALL}",
+    "rows-swiglu": f"swiglu --shape 11008x2K {_ALL}",
+    "rows-geglu": f"geglu --shape 11008x2K {_ALL}",
+    "rows-cast": f"cast {_ROWS} {_ALL.replace('f32,f16', 'f32:f16,f16:f32')}",
+    "rows-get": f"get-rows --shape 4096x32000 --rows 8K {_ALL}",
+    "rows-weighted": f"expr rms_norm(x)*w {_ROWS} --input w=4096 {_ALL}",
+    "token": f"suite scripts/one_token.toml {_PEERS}",
+    "cold": f"rms-norm --shape 4096x256 --cache warm,cold {_PEERS}",
+    "fusion-silu": f"expr silu(a*b+c) {_ROWS} {_ALL} --fusion on,off",
+    "unary-silu": f"silu {_ROWS} {_RACE}",
+    "unary-gelu": f"gelu {_ROWS} {_RACE}",
+    "binary-add": f"add --shape 16Kx4K {_RACE.replace('f16', 'f16,bf16')}",
+    "binary-div": f"div --shape 16Kx4K {_RACE}",
+    "binary-broadcast": f"mul --shape 8200x8000 --b-shape 8200 --b-shape 1x8000 {_RACE}",
+    "ops-transpose": f"cont --shape 8192x8192 --shape 6001x9973 {_RACE}",
+    "ops-permute": f"cont --shape 256x256x1024 --permute 1,2,0,3 --permute 0,2,1,3 {_RACE}",
+    "ops-heads": f"cont --shape 40x32x32K --permute 0,2,1,3 {_RACE}",
+    "ops-pool2d": f"pool2d --shape 1024x1024x64 --mode avg,max --kernel 2x2 {_RACE}",
+    "ops-pool2d-overlap": "pool2d --shape 1024x1024x32 --kernel 3x3 --stride 1 "
+    f"--padding 1 {_RACE}",
+    "ops-pool1d": f"pool1d --shape 1Mx64 --kernel 3 {_RACE}",
+    "ops-timestep": f"timestep-embedding --size 64K --dim 320 {_PEERS} --ceiling",
+    "memory-inplace": "add --dtype f32,f16 --size 500M --inplace --fill 1.5,2.5 --head 10 "
+    "--rounds 1 --samples 3",
     "memory-past-2-31": "add --dtype f16 --size 2100M --verify full --rounds 1 --samples 3",
-    "ops-transpose": f"cont --shape 8192x8192 --shape 6001x9973 {_BOTH}",
-    "ops-permute": f"cont --shape 256x256x1024 --permute 1,2,0,3 --permute 0,2,1,3 {_BOTH}",
-    "ops-pool2d": f"{_POOL} --mode avg,max --kernel 2x2",
-    "ops-pool2d-overlap": f"{_POOL} --kernel 3x3 --stride 1 --padding 1",
-    "ops-pool2d-other": f"pool2d --shape 1000x999x64 {_BOTH} --kernel 7x7 --kernel 3x2",
-    "ops-pool1d": f"pool1d --shape 1Mx64 {_BOTH} --kernel 3",
-    "ops-pool1d-other": f"pool1d --shape 1Mx64 {_BOTH} --mode max "
-    "--kernel 5 --stride 2 --padding 2",
-    "ops-timestep": f"timestep-embedding --size 64K --dim 320,321 {_TORCH} --ceiling {_BRIEF}",
-    "fusion-silu": f"expr silu(a*b+c) --size 100M --dtype f32,f16 {_TORCH} --fusion on,off",
-    "fusion-gelu": f"expr gelu(a+b)*c --size 100M {_BOTH}",
-    "unary-silu": f"silu --size 100M {_BOTH}",
-    "unary-gelu": f"gelu --size 100M {_BOTH}",
-    "peers-f32": "add --shape 16Kx32000 --backend cpu,torch,ggml",
-    "peers-f16": f"add --shape 16Kx32000 --dtype f16 --backend cpu,torch,ggml --ceiling {_BRIEF}",
-    "sweep-f32": f"add {_SWEEP} --backend cpu,numpy,torch,ggml --ceiling {_BRIEF}",
-    "sweep-f16": f"add {_SWEEP} --dtype f16 --backend cpu,numpy,torch,ggml --ceiling {_BRIEF}",
+    "sweep-f32": f"add {_SWEEP}",
+    "sweep-f16": f"add --dtype f16 {_SWEEP}",
+    "builds": "add --dtype f32,f16 --shape 4096x4096 --ggml-lib old=ggml-0.12 "
+    f"--ggml-lib new={GGML}",
 }
 
 
-def without_local_paths(text: str) -> str:
-    for folder, short in ((sys.prefix + os.sep, ".venv/"), (str(Path.cwd()) + os.sep, "")):
+def compact(text: str, folders: dict[str, str]) -> str:
+    """With six digits to a number, and no path of this machine."""
+    for short, folder in {
+        ".venv/": sys.prefix + os.sep,
+        **folders,
+        "": f"{Path.cwd()}{os.sep}",
+    }.items():
         text = text.replace(folder, short)
-    return text
+    run = json.loads(text, parse_float=lambda number: float(f"{float(number):.6g}"))
+    return json.dumps(run, separators=(",", ":")) + "\n"
 
 
-def record(name: str, arguments: str) -> None:
+def record(name: str, folders: dict[str, str]) -> None:
+    arguments = RUNS[name]
+    for short, path in folders.items():
+        arguments = arguments.replace(f"={short}", f"={shlex.quote(path)}")
     print(f"\n$ ggbench {arguments}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
@@ -72,7 +93,7 @@ def record(name: str, arguments: str) -> None:
         )
         elapsed_s = time.perf_counter() - start
         (saved,) = Path(folder).iterdir()
-        (REFERENCE / f"{name}.json").write_text(without_local_paths(saved.read_text()))
+        (REFERENCE / f"{name}.json").write_text(compact(saved.read_text(), folders))
     if name == "main":
         (REFERENCE / "studies/whole-command.json").write_text(json.dumps({"seconds": elapsed_s}))
 
@@ -80,18 +101,13 @@ def record(name: str, arguments: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefixes", nargs="*", default=[""])
-    parser.add_argument("--other-ggml", help="a second ggml build, to race against the default")
+    parser.add_argument("--ggml", type=Path, required=True)
+    parser.add_argument("--old-ggml", type=Path, required=True)
     options = parser.parse_args()
-    runs = dict(RUNS)
-    if options.other_ggml:
-        from ggbench.backends.ggml.locate import default_library
-
-        builds = f"--ggml-lib old={options.other_ggml} --ggml-lib new={default_library().parent}"
-        runs["builds"] = f"add --dtype f32,f16 --shape 4096x4096 {builds}"
-    (REFERENCE / "studies").mkdir(parents=True, exist_ok=True)
-    for name, arguments in runs.items():
+    folders = {GGML: str(options.ggml.resolve()), "ggml-0.12": str(options.old_ggml.resolve())}
+    for name in RUNS:
         if name.startswith(tuple(options.prefixes)):
-            record(name, arguments)
+            record(name, folders)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import json
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from ggbench.units import format_mib, significant, time_unit
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "results/reference"
 CARDS = REFERENCE / "cards"
-PEERS = ("torch", "cupy", "ggml", "numpy")
+PEERS = ("torch", "torch-compile", "cupy", "ggml", "numpy")
 _NO_CARD = (
     "Every figure is from the CPU. **The CUDA backend has not yet run on hardware**, so there is "
     "no GPU\nfigure."
@@ -32,6 +33,12 @@ _ABOUT_CARDS = """## On a card
 `results/reference/cards/`. A case is behind a peer if the peer took less time, unless the verdict
 is `same`. A target is unknown if no case missed it, but some case has no figure."""
 _VERDICT_MARKS = {"same": " (same)", "inconclusive": " (?)"}
+_SECTIONS = {
+    "A transformer's ops": ("rows",),
+    "One token": ("token",),
+    "Arithmetic, activations and chains": ("binary", "unary", "fusion"),
+    "Layout, pooling and embedding": ("ops",),
+}
 _STUDIES = {
     "equal": "our kernel against itself",
     "slowed": "against itself slowed by 5%",
@@ -93,7 +100,7 @@ def memory_table() -> str:
             *(format_mib(size or 0) for size in (case.planned_bytes, case.host_peak_bytes)),
             str(case.verified),
         ]
-        for case, _ in races(load("demo", "memory", "fusion-silu"))
+        for case, _ in races(load("demo", "memory"))
     ]
     return table(["case", "dtype", "tensors (MiB)", "host peak (MiB)", "verified"], rows, 2)
 
@@ -118,6 +125,27 @@ def losses(runs: Sequence[Run], ours: str = "cpu") -> str:
 
 def study(name: str) -> Any:
     return json.loads((REFERENCE / f"studies/{name}.json").read_text())
+
+
+def summary_table() -> str:
+    def row(name: str, speeds: list[float]) -> list[str]:
+        figures = min(speeds), statistics.median(speeds), max(speeds)
+        return [name, str(len(speeds)), *(f"{significant(figure)}x" for figure in figures)]
+
+    rows = [
+        row(name, [min(c.time_ratio for c in peers.values()) for _, peers in races(load(*runs))])
+        for name, runs in _SECTIONS.items()
+    ]
+    rows.append(row("The seeded search", [case["speed"] for case in study("cliffs")["cases"]]))
+    return table(["what", "cases", "least", "median", "most"], rows, 1)
+
+
+def search_losses() -> str:
+    behind = sorted(
+        (c for c in study("cliffs")["cases"] if c["speed"] < 1), key=itemgetter("speed")
+    )
+    rows = [[c["case"], c["dtype"], c["peer"], f"{significant(c['speed'])}x"] for c in behind]
+    return table(["case", "dtype", "fastest peer", "our speed"], rows, 3) if rows else "None lost."
 
 
 def study_table() -> str:
@@ -220,9 +248,7 @@ def page(cards: dict[str, Record] | None = None) -> str:
     sections = [_ABOUT_CARDS, *(card_section(cards[name]) for name in sorted(cards))]
     main, (demo,) = read_run(REFERENCE / "main.json"), load("demo")
     whole_s = study("whole-command")["seconds"]
-    versions = {
-        k: v for run in load("peers", "sweep") for k, v in machine.all_versions(run).items()
-    }
+    versions = {k: v for run in load("rows") for k, v in machine.all_versions(run).items()}
     (fused,) = load("fusion-silu")
     unfused = (c for c in fused.comparisons if fused.cases[c.case].fusion is False)
     savings = (c for c in unfused if fused.cases[c.baseline].fusion)
@@ -236,11 +262,14 @@ def page(cards: dict[str, Record] | None = None) -> str:
                 [*dict.fromkeys(machine.machine_sentence(r.environment) for r in load(""))]
             ),
             versions=machine.versions_text(versions),
-            arithmetic=speed_table(load("binary", "peers")),
+            summary=summary_table(),
+            search_losses=search_losses(),
+            slowest_compile=max(case["compile_s"] for case in study("cliffs")["cases"]),
+            sections="\n\n".join(
+                f"## {name}\n\n{speed_table(load(*runs))}" for name, runs in _SECTIONS.items()
+            ),
             halving=significant(demo.comparisons[0].time_ratio),
-            sweep=speed_table(load("sweep-f32", "sweep-f16")),
-            ops=speed_table(load("ops")),
-            chains=speed_table(load("fusion", "unary")),
+            cold=transcript("cold"),
             unfused=" and ".join(
                 f"{significant(c.time_ratio)}x in {fused.cases[c.case].dtype}" for c in savings
             ),

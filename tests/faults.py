@@ -108,13 +108,17 @@ class Planted(NumpyBackend):
         return program
 
 
-@fault("tails", whole_row=False)
+def has_rows(op, dtype):
+    return op is not SumRows
+
+
+@fault("tails", has_rows, whole_row=False)
 def skips_one_element_of_rows_7_modulo_8(call):
     length = call.node.shape[0]
     call.write(call.right(), but=np.s_[:, -1] if length > 8 and length % 8 == 7 else None)
 
 
-@fault("tails", whole_row=False)
+@fault("tails", has_rows, whole_row=False)
 def zeroes_a_tail_of_one_past_two_vectors(call):
     call.write(call.right())
     if call.node.shape[0] == 33:
@@ -352,7 +356,7 @@ def works_on_every_other_call(call):
         call.write(call.right())
 
 
-@fault("damaged inputs", of(Elementwise))
+@fault("damaged inputs", lambda op, dtype: issubclass(op, Elementwise) and op.name != "cast")
 def computes_in_its_input(call):
     call.write(call.right())
     if call.inputs[0].dtype == call.out.dtype:

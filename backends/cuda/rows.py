@@ -29,10 +29,10 @@ _TURNS_PER_SUBTOTAL = 32  # so that a long sum does not lose its small terms
 
 
 def row_kernel(name: str, node: Tensor) -> KernelSource:
-    return _RowPasses(name, node).generate()
+    return _TeamPasses(name, node).generate()
 
 
-class _RowPasses:
+class _TeamPasses:
     def __init__(self, name: str, node: Tensor) -> None:
         assert isinstance(node.op, RowOp)
         self.name, self.node, self.functions = name, node, list[str]()

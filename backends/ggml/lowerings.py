@@ -1,7 +1,7 @@
 """Our ops in ggml's builders, with what ggml cannot do and how exact it is."""
 
 from collections.abc import Iterator, Sequence
-from ctypes import c_float, c_int
+from ctypes import c_float, c_int, c_void_p
 from typing import Any, ClassVar
 
 from ggbench.backends.devices import Device
@@ -12,12 +12,13 @@ from ggbench.ops.definitions import binary, reductions, unary
 from ggbench.ops.definitions.casting import Cast
 from ggbench.ops.definitions.copying import Cont
 from ggbench.ops.definitions.embedding import TimestepEmbedding
-from ggbench.ops.definitions.gates import Gate, Geglu, Swiglu
+from ggbench.ops.definitions.gates import Gated, Geglu, Swiglu
 from ggbench.ops.definitions.pooling import Pool, Pool1d, Pool2d
 from ggbench.ops.definitions.reductions import SoftMax
 from ggbench.ops.definitions.rope import Rope
 from ggbench.ops.definitions.rows import GetRows
 from ggbench.ops.dtypes import FLOATS, DType
+from ggbench.ops.graph import op_of
 from ggbench.ops.tensors import Tensor
 from ggbench.ops.tolerance import EITHER_ZERO, Tolerance
 
@@ -35,8 +36,9 @@ class Builder(Lowering[str]):
         return ()
 
     def call(self, library: Library, context: int, node: Tensor, operands: list[int]) -> int:
-        function = library.builder(self.build, len(operands), self.argument_types)
-        return int(function(context, *operands, *self.arguments(node.op)))
+        absent = [None] * (len(op_of(node).operands) - len(operands))
+        function = library.builder(self.build, len([*operands, *absent]), self.argument_types)
+        return int(function(context, *operands, *absent, *self.arguments(node.op)))
 
     def limits(self, node: Tensor, device: Device) -> Iterator[str]:
         """What released versions accept, and then abort on or misread."""
@@ -191,17 +193,22 @@ class _NormBuilder(_SumBuilder):
     def arguments(self, op: Any) -> Sequence[object]:
         return (op.eps,)
 
+    def limits(self, node: Tensor, device: Device) -> Iterator[str]:
+        yield from super().limits(node, device)
+        if device.is_card and not device.is_cuda and max(node.shape[1:]) > 65535:
+            yield "ggml's shaders take at most 65,535 rows of a norm on each axis"
+
     def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
         # Its card kernels subtract the squared mean from the mean square.
         return Tolerance(ulps=32, per_input=2**-19) if device.is_card else None
 
 
 class _SoftMaxBuilder(_SumBuilder):
-    def call(self, library: Library, context: int, node: Tensor, operands: list[int]) -> int:
-        assert isinstance(node.op, SoftMax)
-        x, mask, no_alibi = operands[0], operands[1] if operands[1:] else None, 0
-        function = library.builder("soft_max_ext", 2, (c_float, c_float))
-        return int(function(context, x, mask, node.op.scale, no_alibi))
+    argument_types = c_float, c_float
+
+    def arguments(self, op: SoftMax) -> Sequence[object]:
+        no_alibi = 0
+        return op.scale, no_alibi
 
     def refusal(self, node: Tensor, device: Device) -> str | None:
         for mask in node.sources[1:]:
@@ -217,13 +224,11 @@ class _SoftMaxBuilder(_SumBuilder):
 
 class _RopeBuilder(_RowsBuilder):
     dtypes = DType.F32, DType.F16
+    argument_types = c_void_p, *[c_int] * 3, *[c_float] * 6
 
-    def call(self, library: Library, context: int, node: Tensor, operands: list[int]) -> int:
-        op = node.op
-        assert isinstance(op, Rope)
-        function = library.builder("rope_ext", 3, (c_int,) * 3 + (c_float,) * 6)
-        mode, unscaled = _ROPE_MODES[op.mode], (1, 0, 1, 0, 0)
-        return int(function(context, *operands, None, op.n_dims, mode, 0, op.freq_base, *unscaled))
+    def arguments(self, op: Rope) -> Sequence[object]:
+        no_factors, unscaled = None, (1, 0, 1, 0, 0)
+        return no_factors, op.n_dims, _ROPE_MODES[op.mode], 0, op.freq_base, *unscaled
 
     def refusal(self, node: Tensor, device: Device) -> str | None:
         return "ggml's rope needs an even head size" if node.shape[0] % 2 else None
@@ -243,7 +248,7 @@ class _GateBuilder(_RowsBuilder):
         return None
 
     def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
-        assert isinstance(node.op, Gate)
+        assert isinstance(node.op, Gated)
         return LOWERINGS[node.op.activation].tolerance(node, device)
 
 
@@ -278,8 +283,8 @@ LOWERINGS: dict[type[Op], Builder] = {
     reductions.RmsNorm: _NormBuilder("rms_norm"),
     reductions.Norm: _NormBuilder("norm"),
     reductions.SumRows: _SumBuilder("sum_rows"),
-    SoftMax: _SoftMaxBuilder("soft_max"),
-    Rope: _RopeBuilder("rope"),
+    SoftMax: _SoftMaxBuilder("soft_max_ext"),
+    Rope: _RopeBuilder("rope_ext"),
     Swiglu: _GateBuilder("swiglu_split"),
     Geglu: _GateBuilder("geglu_split", specials="ggml's gelu of -inf is 0"),
     Cast: _CastBuilder("cast"),

@@ -17,7 +17,7 @@ from ggbench.ops.definitions import binary, unary
 from ggbench.ops.definitions.casting import Cast
 from ggbench.ops.definitions.copying import Cont
 from ggbench.ops.definitions.embedding import TimestepEmbedding
-from ggbench.ops.definitions.gates import Gate, Geglu, Swiglu
+from ggbench.ops.definitions.gates import Gated, Geglu, Swiglu
 from ggbench.ops.definitions.pooling import Pool
 from ggbench.ops.definitions.reductions import Norm, RmsNorm, SoftMax, SumRows
 from ggbench.ops.definitions.rope import Rope
@@ -70,7 +70,7 @@ class _TorchGate(TorchLowering):
     """Two operators, so the activation is rounded."""
 
     def tolerance(self, node: Tensor, device: Device) -> Tolerance:
-        assert isinstance(node.op, Gate)
+        assert isinstance(node.op, Gated)
         own = LOWERINGS[node.op.activation].bound or node.op.tolerance or Tolerance()
         return replace(own, precision=node.sources[0].dtype)
 

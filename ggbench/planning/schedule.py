@@ -9,8 +9,8 @@ from ggbench.cases.case import Case
 from ggbench.cases.request import Request
 from ggbench.listener import Listener
 from ggbench.ops import Tensor, cont, sum_rows, tensor
-from ggbench.ops.graph import Graph, op_of
-from ggbench.ops.work import Work
+from ggbench.ops.graph import Graph
+from ggbench.ops.work import Work, mostly_reads
 from ggbench.planning.fit import Budget
 from ggbench.planning.placement import place
 from ggbench.planning.probe import Prober
@@ -95,7 +95,7 @@ def _copies(jobs: Sequence[Job]) -> dict[int, Case]:
 def _plain_traffic(job: Job) -> Tensor:
     """A copy, or for an op that mostly reads, a read: sums of long rows."""
     elements = max(2, job.working_set_bytes // 4)
-    if len(job.graph.nodes) > 1 or not op_of(job.graph.nodes[0]).mostly_reads:
+    if not mostly_reads(job.case.work.op):
         return cont(tensor("f32", [elements // 2]))
     length = 1 << min(16, max(8, elements.bit_length() - 8))
     return sum_rows(tensor("f32", [length, max(1, elements // length)]))

@@ -218,6 +218,8 @@ def _finding(rows: Sequence[Row], by_pair: Mapping[Pair, Change], finding: Findi
         return f"{case} is {status}{f' ({shared})' if shared else ''}, unlike {baseline}."
     if finding.kind == "larger":
         return f"{change.about} takes more memory than allowed."
+    if finding.kind == "slower" and change.comparison.time_ratio >= 10:
+        return f"{change.about} is {significant(change.comparison.time_ratio)} times slower."
     if finding.kind == "slower":
         return f"{change.about} is {change.comparison.time_ratio - 1:.1%} slower."
     return f"{change.about} is inconclusive, and {_at_worst([change])}."

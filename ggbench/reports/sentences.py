@@ -37,7 +37,7 @@ def ceiling_sentences(run: Run) -> list[str]:
     lines = []
     for device, op in dict.fromkeys((copy.device, copy.op) for copy in run.ceilings):
         copies = [copy for copy in run.ceilings if (copy.device, copy.op) == (device, op)]
-        kind = "copy ceiling" if op == "cont" else "read ceiling, for ops that only read,"
+        kind = "copy ceiling" if op == "cont" else "read ceiling"
         if rates := sorted(copy.bandwidth_gbs for copy in copies if copy.bandwidth_gbs):
             extent = " to ".join(dict.fromkeys(map(significant, (rates[0], rates[-1]))))
             forms = {form for copy in copies if copy.form for form in copy.form.split(" or ")}

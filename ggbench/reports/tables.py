@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 
-from ggbench.ops.declaration import OPS
+from ggbench.ops.work import mostly_reads
 from ggbench.records.run import CaseRecord
 from ggbench.records.settings import AXES
 from ggbench.reports import names
@@ -131,7 +131,7 @@ def _figures(rows: Sequence[Row]) -> list[Field]:
     cases = [row.case for row in rows]
     # Among several ops, the columns that only one of them needs would crowd the table.
     one_op = len({case.op for case in cases}) == 1
-    ceiling = "of read" if all(map(_mostly_reads, cases)) else "of copy"
+    ceiling = "of " + "/".join(sorted({"read" if mostly_reads(c.op) else "copy" for c in cases}))
     candidates: list[tuple[bool, Field]] = [
         (True, (Column("time", unit, numeric=True), time)),
         (True, (Column("spread", numeric=True), spread)),
@@ -148,10 +148,6 @@ def _figures(rows: Sequence[Row]) -> list[Field]:
         (True, memory("VRAM", lambda case: case.vram_peak_bytes)),
     ]
     return [field for shown, field in candidates if shown]
-
-
-def _mostly_reads(case: CaseRecord) -> bool:
-    return case.op in OPS and OPS[case.op].mostly_reads
 
 
 def _is_cached(case: CaseRecord) -> bool:

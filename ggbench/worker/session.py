@@ -164,7 +164,7 @@ class Session:
         suspensions = None
         while suspensions != system.Suspensions.count:
             suspensions = system.Suspensions.count
-            sample_s, kernel_s = self._timer.sample(), self._timer.kernel_sample()
+            sample_s, kernel_s = self._timer.sample(own=is_last), self._timer.kernel_sample()
         self._samples_s.append(sample_s)
         if kernel_s:
             self._kernel_samples_s.append(kernel_s)

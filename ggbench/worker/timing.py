@@ -32,7 +32,8 @@ class Timer:
         """`restore` rewrites the inputs that a run destroys."""
         self._program, self._challenges, self._restore = program, challenges, restore
         self._short, self._clock = False, clock
-        self._copies, self._rotation = 0, program.run
+        self._copies: Sequence[Program] = ()
+        self._rotation, self._turn = program.run, 0
         self._chance, self.calls_per_sample = random.Random(), 1
         self._cpu_clock: Callable[[], float] = time.process_time
         self.call_s = self._cpu_s = self._wall_s = 0.0
@@ -43,9 +44,9 @@ class Timer:
         return self._cpu_s / self._wall_s if self._wall_s else None
 
     def rotate_through(self, copies: Sequence[Program]) -> None:
-        """From now on they take all calls but the challenged one, and evict that one's tensors."""
+        """From now on they take the calls in turn, and evict the program's own tensors."""
         calls = map(operator.call, itertools.cycle([copy.run for copy in copies]))
-        self._copies, self._rotation = len(copies), calls.__next__  # with no Python frame
+        self._copies, self._rotation = copies, calls.__next__  # with no Python frame
 
     def warm_up(self) -> None:
         if self._restore:
@@ -61,21 +62,27 @@ class Timer:
                 self.calls_per_sample *= 2
         self._cpu_clock = system.cpu_clock()  # now that its threads exist
 
-    def sample(self) -> float:
-        """Seconds per call."""
+    def sample(self, own: bool = True) -> float:
+        """Seconds per call. Unless it must be the program's `own`, a copy gets the challenge."""
         program, calls = self._program, self.calls_per_sample
+        own = own or not self._copies or self._restore is not None
+        if not own:
+            self._challenges.withdraw(program)
         before = self._chance.randrange(calls)
         self._challenges.draw()
         if self._short:
             self._time(calls)
         if self._restore:
             self._restore()
-        self._calls(self._copies)
+        self._calls(len(self._copies))
         start_s, start_cpu_s = time.perf_counter(), self._cpu_clock()
         elapsed_s = self._calls(before)
-        self._challenges.pose(program)
-        elapsed_s += self._calls(1, own=True)
-        self._challenges.note_answer(program)
+        challenged = program if own else self._copies[self._turn % len(self._copies)]
+        self._challenges.pose(challenged)
+        elapsed_s += self._calls(1, own)
+        self._challenges.note_answer(challenged)
+        if not own:
+            self._challenges.withdraw(challenged)
         elapsed_s += self._calls(calls - before - 1)
         if (cpu_s := self._cpu_clock() - start_cpu_s) >= 0:
             self._cpu_s += cpu_s
@@ -128,6 +135,7 @@ class Timer:
         if not count:
             return 0.0
         run = self._program.run if own else self._rotation
+        self._turn += 0 if own else count
         synchronize, clock = self._program.synchronize, self._clock
         synchronize()
         repeats = itertools.repeat(None, count)

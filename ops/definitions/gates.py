@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ggbench.ops.reference import Reference
 
 
-class Gate(Elementwise):
+class Gated(Elementwise):
     """Its tolerance, or a peer's, is the activation's."""
 
     activation: ClassVar[type[Unary]]
@@ -61,12 +61,12 @@ class Gate(Elementwise):
         yield Trial("special values", of(65536 + odd), values="special")
 
 
-class Swiglu(Gate):
+class Swiglu(Gated):
     name, summary = "swiglu", "Gated SiLU: silu(a) * b."
     activation, formula, tolerance = Silu, Silu.formula * operand(1), Silu.tolerance
 
 
-class Geglu(Gate):
+class Geglu(Gated):
     name, summary = "geglu", "Gated GELU: gelu(a) * b."
     activation, formula, tolerance = Gelu, Gelu.formula * operand(1), Gelu.tolerance
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +27,7 @@ _NO_MASK = "none"
 _MASK = Option("mask", WORDS, "A causal mask's dtype, or none. Axes 2 and 3 share it.", _NO_MASK)
 
 
-def _uneven_rows(length: int, tilt: float) -> Pattern:
+def _uneven_rows(length: int, tilt: float = 1, whole: bool = False) -> Pattern:
     """Each row has its own spread, and a level of up to `tilt` times that."""
 
     def values(offsets: Array, chance: np.random.Generator) -> Array:
@@ -36,17 +36,19 @@ def _uneven_rows(length: int, tilt: float) -> Pattern:
         row = offsets // length
         spread, level = 2 ** (row * 0.618 % 1 * 3 - 1), tilt * np.sin(2.4 * row + 1)
         drawn: Array = spread * (level + chance.uniform(-1, 1, len(row)))
-        return drawn
+        return np.copysign(np.ceil(abs(drawn)), drawn) if whole else drawn
 
     return Pattern(values, min(length, 1 << 16))
 
 
-def _first_operand(default_shape: str, tilt: Callable[[int], float] = lambda _: 1) -> Operand:
-    def draw(node: Tensor) -> Pattern:
-        length = node.sources[0].shape[0]
-        return _uneven_rows(length, tilt(length))
+def _first_operand(default_shape: str) -> Operand:
+    return Operand("x", default_shape=default_shape, draw=lambda node: _uneven_rows(node.shape[0]))
 
-    return Operand("x", default_shape=default_shape, draw=draw)
+
+def _summands(node: Tensor) -> Pattern:
+    """Long rows hold whole numbers, whose sum is exact. Its level stays within f16's range."""
+    length = node.sources[0].shape[0]
+    return _uneven_rows(length, tilt=4 / math.sqrt(length), whole=length > 8192)
 
 
 def _causal_mask(node: Tensor) -> Pattern:
@@ -272,8 +274,7 @@ class SoftMax(RowOp):
 class SumRows(RowOp):
     name, summary = "sum-rows", "The sum of each row."
     examples = ("--shape 11008x512", "--shape 4096x16K --dtype f32,f16 --ceiling")
-    # A level that shrinks with the length keeps long sums within f16's range.
-    operands = (_first_operand("4096x4096", tilt=lambda length: 4 / math.sqrt(length)),)
+    operands = (Operand("x", default_shape="4096x4096", draw=_summands),)
     tolerance = Tolerance()
     collapses = mostly_reads = True
 
@@ -284,8 +285,11 @@ class SumRows(RowOp):
         return node.sources[0].elements
 
     def summarise(self, rows: Rows, tolerance: Tolerance) -> Sequence[Array]:
-        total, magnitude, doubt = rows.sums(lambda x, radius: (x, abs(x), radius))
-        return total, doubt + rows.sum_error(magnitude + doubt)
+        import numpy as np
+
+        total, magnitude, doubt, fractions = rows.sums(lambda x, r: (x, abs(x), r, x != x.round()))
+        is_exact = (fractions == 0) & (doubt == 0) & (magnitude <= 2**24)  # in any order
+        return total, np.where(is_exact, 0, doubt + rows.sum_error(magnitude + doubt))
 
     def expect(self, x: Ball, summary: Sequence[Array]) -> Sequence[Array]:
         total, error = summary

@@ -46,7 +46,7 @@ class Rope(Op):
         if not isinstance(dims, numbers.Integral) or dims % 2 or not 2 <= dims <= MAX_DIMS:
             raise InputError(
                 f"rope turns an even number of a head's elements, from 2 to {MAX_DIMS:,}, not "
-                f"{dims!r}. Set n_dims, or use a shape such as 128x32x512.",
+                f"{dims!r}. Set --n-dims, or use a shape such as 128x32x512.",
                 "n_dims",
             )
         if self.mode not in MODES:

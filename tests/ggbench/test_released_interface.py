@@ -59,4 +59,5 @@ def test_every_json_field_and_csv_column_stays(cli, line):
 def test_every_command_means_the_same_cases(cli, line):
     fields, cases = RELEASED["case_fields"].split(), cli(f"{line} --dry-run --json").json["cases"]
     found = [json.dumps([case[field] for field in fields]).replace('"', "'") for case in cases]
-    assert found == RELEASED["cases"][line]
+    released = RELEASED["cases"][line]  # a built-in suite may gain cases at its end
+    assert (found[: len(released)] if line.startswith("suite") else found) == released

@@ -245,7 +245,7 @@ def test_the_tests_that_the_sanitizers_watch_exist():
     named = [gpu_check.PARTS[part][-1].split()[-1] for part in ("racecheck", "memcheck")]
     command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-m", "gpu", named[0]]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.stdout.splitlines()[0] == f"{named[1]}[cont]"
+    assert done.stdout.splitlines()[0] == f"{named[1]}[norm]"
 
 
 def test_a_missing_package_is_named_before_anything_imports_it():

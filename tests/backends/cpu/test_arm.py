@@ -30,7 +30,7 @@ def test_conformance_when_streamed_and_split_between_threads(op):
 
 # Compiling is the cost here, so the element-wise generator is tried on some of its ops only.
 @pytest.mark.parametrize(
-    "op", ["add", "div", "sqrt", "gelu", "cont", "pool1d", "pool2d", "timestep-embedding"]
+    "op", ["add", "div", "sqrt", "gelu", "pool2d", "norm", "rope", "timestep-embedding"]
 )
 def test_conformance_within_the_cache(op):
     assert conform(RECENT, op, fuses=True, small_only=True) == []

@@ -52,15 +52,14 @@ def test_a_warm_case_is_not_flushed_before_its_samples(cards, cli):
 
 def test_a_cold_case_launches_on_copies_that_its_vram_leaves_out(cards, cli):
     def run(cache):
-        before = cards.events.count("launch")
         (case,) = cli(f"add --size 512K --cache {cache} --backend cuda {QUICK} --json").json[
             "cases"
         ]
-        return case, cards.events.count("launch") - before
+        return case, cards.events.count("launch")
 
     (warm, few), (cold, many) = run("warm"), run("cold")
     assert cold["vram_peak_bytes"] == warm["vram_peak_bytes"] == 6 * MIB
-    assert (many - few) * 6 * MIB >= 4 * cold["cache_bytes"]
+    assert (many - 2 * few) * 6 * MIB >= 4 * cold["cache_bytes"]
 
 
 @pytest.mark.parametrize("lack", ["library", "mig"])

@@ -62,7 +62,7 @@ def test_aligned_layouts_move_only_16_bytes_at_a_time(architecture):
     outputs.append(ops.silu(ops.mul(T("f16", (4096,)), T("f16", (4096,)))))
     for x in (T(dtype, (4096, 8, 2)) for dtype in DTYPES):
         outputs += [ops.mul(ops.rms_norm(x), T("f32", [4096])), ops.norm(x)]
-        outputs += [ops.soft_max(x, T("f16", (4096, 8))), ops.pool_2d(x, "avg", 3, 3, 1, 1, 1, 1)]
+        outputs += [ops.soft_max(x, T("f16", (4096, 8))), ops.pool_2d(x, "avg", 2, 2)]
     text = ptx(outputs, architecture)
     accesses = re.findall(r"(?:ld|st)\.global\S*", text)
     assert len(accesses) > 2 * len(outputs)

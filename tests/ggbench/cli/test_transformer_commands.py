@@ -78,3 +78,11 @@ def test_torch_compile_runs_a_chain_and_is_verified(cli):
     assert (case["backend"], case["status"], case["reason"]) == ("torch-compile", "ok", None)
     assert case["bytes_moved"] == 2 * (3 * 256 * 64 + 256)
     assert not [warning for warning in run["warnings"] if "processes" in warning]
+
+
+def test_a_sum_that_drops_the_tail_of_a_long_row_is_wrong(cli, tmp_path):
+    (tmp_path / "mine.py").write_text("def kernel(out, x): out[..., 0] = x[..., :-1].sum(-1)")
+    cases = cli(f"sum-rows --size 4M --kernel-file mine=mine.py --format json {QUICK}").json[
+        "cases"
+    ]
+    assert [case["status"] for case in cases] == ["ok", "wrong"]

@@ -34,10 +34,11 @@ def test_between_two_calls_on_a_tensor_lie_several_caches_of_others(cli, tmp_pat
     assert all(len(set(rotating[n : n + copies])) == copies for n in range(len(rotating) - copies))
 
 
-def test_copies_that_are_timed_must_be_right_too(cli, tmp_path):
+@pytest.mark.parametrize("skips", ["seen[-1] != seen[0]", "seen[-1] in set(seen[:-1]) - {seen[0]}"])
+def test_copies_that_are_timed_must_be_right_too(cli, tmp_path, skips):
     (tmp_path / "mine.py").write_text(
         "import numpy as np\nseen = []\ndef kernel(out, x):\n    seen.append(x.ctypes.data)\n"
-        "    if seen[-1] == seen[0]: np.negative(x, out=out)\n"
+        f"    if not ({skips}): np.negative(x, out=out)\n"
     )
     result = cli(f"neg --size 1M --cache warm,cold --kernel-file m=mine.py --format json {QUICK}")
     assert [case["status"] for case in result.json["cases"]] == ["ok", "ok", "ok", "wrong"]
