@@ -21,7 +21,6 @@ class Elementwise(Op):
 
     formula: Term
     tolerance: Tolerance | None = None  # None: exact
-    keeps_values = False  # a result is its operand, perhaps negated, or zero
 
     def reference(self, node: Tensor, indexes: Array, reference: Reference) -> Expected:
         from ggbench.ops.bounds import expect_formula

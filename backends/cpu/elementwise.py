@@ -3,10 +3,13 @@
 import math
 from collections.abc import Sequence
 
+from llvmlite import ir
+
 from ggbench.backends.cpu.code import Index, Value, Variable
 from ggbench.backends.cpu.kernel import Kernel, Memory, Units, padded_length, resized
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.approximations import cost
+from ggbench.ops.definitions.unary import Abs, Neg, Relu
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.loops import loop_nest
 
@@ -43,7 +46,8 @@ class _RowWalker:
         op, itemsize, self.width = self.node.op, self.node.dtype.itemsize, kernel.width
         self.step = self.width // math.gcd(self.width, self.cell)  # cells that fill whole vectors
         work = cost(op.formula) if isinstance(op, Elementwise) else 0
-        work += self.width * sum(stride > self.cell for stride in self.row.strides)  # gathers
+        for stride, offsets in zip(self.row.strides, self.cell_offsets, strict=True):
+            work += self.width * (stride > self.cell or max(offsets) > self.width)  # a gather
         if work * self.step * self.cell > _MAX_UNROLLED_COST * self.width:
             self.step = max(1, self.width // self.cell)
         line = CACHE_LINE_BYTES // itemsize
@@ -92,13 +96,17 @@ class _RowWalker:
         """The result's stored values from the operands'."""
         if not isinstance(self.node.op, Elementwise):  # a plain copy
             return operands[0]
+        if isinstance(self.node.op, Neg | Abs):  # only the sign bit changes, so nothing is widened
+            (x,), builder = operands, self.code.builder
+            sign = ir.Constant(x.type, [1 << x.type.element.width - 1] * lanes)
+            return builder.xor(x if isinstance(self.node.op, Neg) else builder.or_(x, sign), sign)
         arithmetic = self.kernel.arithmetic(padded := padded_length(lanes))
         pairs = zip(
             (resized(self.code, x, padded) for x in operands), self.node.sources, strict=True
         )
         widened = [arithmetic.widen(stored, source.dtype) for stored, source in pairs]
         (value,) = arithmetic.evaluate([self.node.op.formula], widened)
-        exact = self.node.op.keeps_values and self.node.sources[0].dtype is self.node.dtype
+        exact = isinstance(self.node.op, Relu)
         return resized(self.code, arithmetic.narrow(value, self.node.dtype, exact), lanes)
 
     def _origins(self, row: Index) -> list[Memory]:

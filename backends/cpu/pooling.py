@@ -17,7 +17,7 @@ _BATCH = 1024  # results
 _PREFETCH_BYTES = 4096
 _MAX_BAND_BYTES = 128 << 10  # what can wait in a second-level cache
 _MAX_PREFETCHED_BYTES = 4096  # per block
-_MAX_UNROLLED_ROWS = 4
+_MAX_UNROLLED_ROWS, _MAX_UNROLLED_EDGES = 4, 6
 _MAX_SHUFFLED_STRIDE = 8
 _MAX_SHUFFLED_KERNEL = 16
 
@@ -90,7 +90,14 @@ class _WindowWalker:
                         self._blocks(_Band(band.first, rows), result, *inner)
                     with cut_by_padding:
                         self._blocks(band, result, *inner)
-        if self.window.padding:
+        width = self.kernel.node.shape[0]
+        has_few_edges = width - len(self.inner) <= _MAX_UNROLLED_EDGES
+        if has_few_edges and self.shuffles and self.window.padding < self.window.kernel:
+            after = self.inner.start + len(self.inner)
+            for known in (*range(min(width, self.inner.start)), *range(after, width)):
+                with code.when(code.builder.and_(first <= known, code.index(known) < stop)):
+                    (result + known).store(self._known_edge(band, known))
+        elif self.window.padding:
             left, right = stop.at_most(self.inner.start), first.at_least(self.inner.stop)
             for edge in ((first, left), (right, stop)):
                 with code.count(*edge) as column:
@@ -173,6 +180,12 @@ class _WindowWalker:
                     running.add(self._widen((row + (left + tap * self.step)).gather(offsets)))
                 parts.append(self._across_lanes(running.get()))
         return reduce(self._combine, parts)
+
+    def _known_edge(self, band: _Band, column: int) -> Value:
+        left = column * self.window.stride - self.window.padding
+        first, stop = max(0, left), min(left + self.window.kernel, self.source.shape[0])
+        total = self._across_lanes(self._down(band, stop - first, self.code.index(first)))
+        return self._finish(total, self.code.index(stop - first))
 
     def _clipped(self, band: _Band, column: Index) -> Value:
         """One result, whose window may reach into the padding."""

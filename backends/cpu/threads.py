@@ -7,6 +7,7 @@ GIL. Each thread owns one share of a task, and takes chunks of the others' when 
 
 import ctypes
 import functools
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, fields
@@ -22,6 +23,7 @@ from ggbench.backends.host import reserve
 
 _CHUNK_BYTES = 4 << 20  # small enough to even out slow cores, large enough to cost nothing
 _SPINS = 20_000  # some hundreds of microseconds
+_SPINS_PER_YIELD = 256
 _EMPTY, _POSTED, _SLEEPING = range(3)
 _STOP = 0  # in place of a task's address
 
@@ -103,6 +105,14 @@ class ThreadPool:
 
 def _python_address(name: str) -> int:
     return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+
+
+def _yield_address() -> int:
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def _python_function(name: str, arguments: int = 0) -> Callable[..., int]:
@@ -199,6 +209,9 @@ class _PoolCode(Code):
                 with self.when(self.builder.extract_value(swap, 1)):
                     acquire = self.index(_python_address("PyThread_acquire_lock"))
                     self.call_address(acquire, I32, raw(self._load(signal + 8)), I32(1))
+            # The awaited thread may have been woken on this very core.
+            with self.when((spins.get() % _SPINS_PER_YIELD).equals(0)):
+                self.call_address(self.index(_yield_address()), I32)
             self._pause()
         self.builder.store_atomic(I64(_EMPTY), pointer, "monotonic", 8)
 

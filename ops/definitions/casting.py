@@ -21,7 +21,7 @@ class Cast(Elementwise):
     examples = ("--shape 4096x4096 --dtype f32:f16,f32:bf16",)
     operands = (Operand("x", default_shape="4096x4096"),)
     default_dtype = "f32:f16"
-    formula, keeps_values = operand(0), True
+    formula = operand(0)
 
     to: DType
 

@@ -51,12 +51,12 @@ def _times_sigmoid(factor: Term, minus_argument: Term) -> Term:
 
 class Neg(Unary):
     name, summary = "neg", "Negate: -x."
-    formula, keeps_values = -_X, True
+    formula = -_X
 
 
 class Abs(Unary):
     name, summary = "abs", "Absolute value: |x|."
-    formula, keeps_values = call("abs", _X), True
+    formula = call("abs", _X)
 
 
 class Sqr(Unary):
@@ -89,7 +89,7 @@ class Tanh(Unary):
 
 class Relu(Unary):
     name, summary = "relu", "Rectifier: max(x, 0)."
-    formula, keeps_values = call("at_most", _X, 0, 0, _X), True
+    formula = call("at_most", _X, 0, 0, _X)
 
 
 class Sigmoid(Unary):
