@@ -10,10 +10,12 @@ import argparse
 import json
 import os
 import shlex
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from itertools import chain
 from pathlib import Path
 
 REFERENCE = Path("results/reference")
@@ -76,6 +78,11 @@ def compact(text: str, folders: dict[str, str]) -> str:
     }.items():
         text = text.replace(folder, short)
     run = json.loads(text, parse_float=lambda number: float(f"{float(number):.6g}"))
+    for case in run["cases"] + run["ceilings"]:
+        # A run whose summaries do not follow from its samples opens with a warning.
+        if samples := list(chain(*case["samples_s"])):
+            case["median_s"] = statistics.median(samples)
+            case["bandwidth_gbs"] = case["bytes_moved"] / case["median_s"] / 1e9
     return json.dumps(run, separators=(",", ":")) + "\n"
 
 
