@@ -10,6 +10,7 @@ from typing import Any
 
 from gpu_record import Record
 from gpu_targets import OURS, Target, targets, title, vram_excess
+from msgspec.structs import replace
 
 from ggbench.records.reading import read_run
 from ggbench.records.run import CaseRecord, Comparison, Run
@@ -26,7 +27,7 @@ _NO_CARD = (
     "Every figure is from the CPU. **The CUDA backend has not yet run on hardware**, so there is "
     "no GPU\nfigure."
 )
-_WITH_CARDS = "Figures from a GPU are under [On a card](#on-a-card). All others are from this CPU:"
+_WITH_CARDS = "Figures from a GPU are under [On a card](#on-a-card). All others are from the CPU."
 _ABOUT_CARDS = """## On a card
 
 `make gpu-check` measured these, and `make gpu-import ARCHIVE=...` put them in
@@ -125,6 +126,29 @@ def losses(runs: Sequence[Run], ours: str = "cpu") -> str:
 
 def study(name: str) -> Any:
     return json.loads((REFERENCE / f"studies/{name}.json").read_text())
+
+
+def processor(run: Run) -> str:
+    """With LLVM's name for it, because a virtual machine's own may not tell its generation."""
+    target = machine.all_versions(run).get("llvm target")
+    return f"{run.environment.processor} ({target})" if target else run.environment.processor
+
+
+def machines() -> str:
+    ours = (run for run in load("") if "llvm target" in machine.all_versions(run))
+    return bullets(
+        [
+            *dict.fromkeys(
+                machine.machine_sentence(replace(run.environment, processor=processor(run)))
+                for run in ours
+            )
+        ]
+    )
+
+
+def section(name: str, runs: Sequence[Run]) -> str:
+    where = " and ".join(dict.fromkeys(map(processor, runs)))
+    return f"## {name}\n\nOn {where}.\n\n{speed_table(runs)}"
 
 
 def summary_table() -> str:
@@ -249,6 +273,7 @@ def page(cards: dict[str, Record] | None = None) -> str:
     main, (demo,) = read_run(REFERENCE / "main.json"), load("demo")
     whole_s = study("whole-command")["seconds"]
     versions = {k: v for run in load("rows") for k, v in machine.all_versions(run).items()}
+    del versions["llvm target"], versions["1.0 ggml features"]  # these follow the processor
     (fused,) = load("fusion-silu")
     unfused = (c for c in fused.comparisons if fused.cases[c.case].fusion is False)
     savings = (c for c in unfused if fused.cases[c.baseline].fusion)
@@ -258,15 +283,15 @@ def page(cards: dict[str, Record] | None = None) -> str:
         .format(
             scope=_WITH_CARDS if cards else _NO_CARD,
             cards="".join(f"\n\n{section}" for section in sections) if cards else "",
-            machines=bullets(
-                [*dict.fromkeys(machine.machine_sentence(r.environment) for r in load(""))]
-            ),
+            machines=machines(),
             versions=machine.versions_text(versions),
             summary=summary_table(),
             search_losses=search_losses(),
+            search_target=study("cliffs")["versions"]["llvm target"],
+            sweep_processor=processor(*load("sweep-f32")),
             slowest_compile=max(case["compile_s"] for case in study("cliffs")["cases"]),
             sections="\n\n".join(
-                f"## {name}\n\n{speed_table(load(*runs))}" for name, runs in _SECTIONS.items()
+                section(name, load(*runs)) for name, runs in _SECTIONS.items()
             ),
             halving=significant(demo.comparisons[0].time_ratio),
             cold=transcript("cold"),

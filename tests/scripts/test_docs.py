@@ -26,6 +26,12 @@ def test_the_performance_page_and_the_readme_match_the_reference_runs():
     assert generator["transcript"]("demo") in (ROOT / "README.md").read_text(encoding="utf-8")
 
 
+def test_the_reference_runs_open_as_they_were_measured():
+    runs = script("performance_page")["load"]("")
+    assert len(runs) == len(script("benchmarks")["RUNS"])
+    assert [warning for run in runs for warning in run.warnings if "edited" in warning] == []
+
+
 def measuring_commands():
     lines = re.findall(r"^(?:\$ )?ggbench (.*?)(?: +#.*)?$", TEXT, re.M)
     lines += [f"{name} {example}" for name, op in OPS.items() for example in op.examples]
