@@ -1,6 +1,7 @@
-"""Writes docs/performance.md and its plots from the runs in results/reference/."""
+"""Writes docs/performance.md, its plots and the README's figures from results/reference/."""
 
 import json
+import re
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -39,6 +40,13 @@ _SECTIONS = {
     "One token": ("token",),
     "Arithmetic, activations and chains": ("binary", "unary", "fusion"),
     "Layout, pooling and embedding": ("ops",),
+}
+_IN_README = ("demo",)
+_HEADLINES = {
+    "add, 16384x4096": ("binary-add", [16384, 4096]),
+    "rms-norm, 4096x8192": ("rows-rms-norm", [4096, 8192]),
+    "transpose, 8192x8192": ("ops-transpose", [8192, 8192]),
+    "fused silu(a*b+c), 4096x8192": ("fusion-silu", [4096, 8192]),
 }
 _STUDIES = {
     "equal": "our kernel against itself",
@@ -199,6 +207,20 @@ def command_table() -> str:
     return table(["command", "first release (s)", "now (s)", "times as fast"], rows, 1)
 
 
+def headline_table() -> str:
+    """For the README: against the fastest peer."""
+    rows = []
+    for about, (name, shape) in _HEADLINES.items():
+        found = [
+            (c, peers)
+            for c, peers in races([read_run(REFERENCE / f"{name}.json")])
+            if c.shape[:2] == shape
+        ]
+        speeds = {c.dtype: min(each.time_ratio for each in peers.values()) for c, peers in found}
+        rows.append([about, *(f"{significant(speeds[dtype])}x" for dtype in ("f32", "f16"))])
+    return table(["case", "f32", "f16"], rows, 1)
+
+
 def transcript(name: str) -> str:
     run = read_run(REFERENCE / f"{name}.json")
     return f"```console\n$ {run.command}\n{as_text(RunReport(run).blocks(for_sharing=False))}```"
@@ -290,9 +312,7 @@ def page(cards: dict[str, Record] | None = None) -> str:
             search_target=study("cliffs")["versions"]["llvm target"],
             sweep_processor=processor(*load("sweep-f32")),
             slowest_compile=max(case["compile_s"] for case in study("cliffs")["cases"]),
-            sections="\n\n".join(
-                section(name, load(*runs)) for name, runs in _SECTIONS.items()
-            ),
+            sections="\n\n".join(section(name, load(*runs)) for name, runs in _SECTIONS.items()),
             halving=significant(demo.comparisons[0].time_ratio),
             cold=transcript("cold"),
             unfused=" and ".join(
@@ -312,9 +332,18 @@ def page(cards: dict[str, Record] | None = None) -> str:
     )
 
 
+def readme() -> str:
+    """With its transcripts and its table of speeds brought up to date."""
+    text = (ROOT / "README.md").read_text(encoding="utf-8")
+    shown = iter(_IN_README)
+    text = re.sub(r"(?s)```console\n.*?```", lambda _: transcript(next(shown)), text)
+    return re.sub(r"\| case \|.*(\n\|.*)+", lambda _: headline_table(), text)
+
+
 def main() -> None:
     from ggbench.reports.plots import results_picture
 
+    (ROOT / "README.md").write_text(readme(), encoding="utf-8")
     (ROOT / "docs/performance.md").write_text(page(), encoding="utf-8")
     for name in ("sweep-f32", "sweep-f16"):
         rows = RunReport(read_run(REFERENCE / f"{name}.json")).rows

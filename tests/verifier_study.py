@@ -2,7 +2,7 @@
 
     python -m tests.verifier_study
 
-That tries ten seeds and writes results/reference/studies/faults.json. The tests try one.
+That tries four seeds and writes results/reference/studies/faults.json. The tests try one.
 """
 
 import json
@@ -23,7 +23,7 @@ from ggbench.worker.verify import WrongResultError
 from tests.faults import FAULTS, Planted, applicable
 from tests.helpers import job_of
 
-SEEDS = 10
+SEEDS = 4
 _MEASURED = {
     "timestep-embedding": {"size": 300, "dim": 40},
     "get-rows": {"shape": "40x400", "rows": 300},

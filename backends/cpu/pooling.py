@@ -11,6 +11,7 @@ from ggbench.backends.cpu.code import I32, Code, Index, Value
 from ggbench.backends.cpu.kernel import Kernel, Memory, Units, padded_length, resized, shuffle
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.definitions.pooling import Pool
+from ggbench.ops.tensors import transpose
 
 _LINE = CACHE_LINE_BYTES // 4  # results
 _BATCH = 1024  # results
@@ -20,9 +21,15 @@ _MAX_PREFETCHED_BYTES = 4096  # per block
 _MAX_UNROLLED_ROWS, _MAX_UNROLLED_EDGES = 4, 6
 _MAX_SHUFFLED_STRIDE = 8
 _MAX_SHUFFLED_KERNEL = 16
+_MAX_TURNED_PITCH = 4  # elements; rows further apart would be fetched one by one
 
 
 def pool_kernel(kernel: Kernel) -> Units:
+    node, op, (x,) = kernel.node, kernel.node.op, kernel.node.sources
+    assert isinstance(op, Pool)
+    if not op.is_1d and node.shape[0] == 1 < node.shape[1] and x.strides[1] <= _MAX_TURNED_PITCH:
+        # A column of results lies in memory as a row does, and a row fills vectors.
+        kernel.node = op.over(op.mode, op.rows, op.columns)(transpose(x))
     return _WindowWalker(kernel).generate()
 
 

@@ -268,6 +268,8 @@ class Pool(Op):
             yield Trial(f"{mode}, padding past the kernel", pooled(image(), mode, Window(2, 1, 5)))
             small = tensor(dtype, (3, 2, 5))
             yield Trial(f"{mode}, kernel past the input", pooled(small, mode, Window(6, 2, 2)))
+            narrow = tensor(dtype, (3, chance.randint(9, 40), 5))
+            yield Trial(f"{mode}, one column", pooled(narrow, mode, Window(3), Window(2, 1, 1)))
             view = shuffled_view(chance, dtype, (45, 11, 3, 2))
             yield Trial(f"{mode}, view", pooled(view, mode, Window(3, 2, 1)))
             yield Trial(

@@ -23,7 +23,7 @@ def script(name):
 def test_the_performance_page_and_the_readme_match_the_reference_runs():
     generator = script("performance_page")
     assert (ROOT / "docs/performance.md").read_text(encoding="utf-8") == generator["page"]()
-    assert generator["transcript"]("demo") in (ROOT / "README.md").read_text(encoding="utf-8")
+    assert (ROOT / "README.md").read_text(encoding="utf-8") == generator["readme"]()
 
 
 def test_the_reference_runs_open_as_they_were_measured():
