@@ -2,7 +2,8 @@ import importlib.util
 import json
 import shlex
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from ggbench.cases.case import Case
 from ggbench.cli.main import main
 from ggbench.ops.catalog import CHECKED, trials
 from ggbench.ops.declaration import OPS, SPECIAL_VALUES
-from ggbench.ops.dtypes import DType, bits
+from ggbench.ops.dtypes import FLOATS, DType, bits
 from ggbench.ops.graph import Graph
 from ggbench.ops.work import Work
 from ggbench.worker.job import Job
@@ -53,15 +54,24 @@ def job_of(outputs, device=None, threads=2, fuses=True, **settings):
 
 
 def chosen_trials(op, seed=0, small_only=False, compiles=True):
-    """Compiling every shape takes minutes, so each generator gets them for one op and dtype."""
+    """Compiling every case takes minutes, so each generator gets the sweeps for one op and dtype.
+
+    Where only the small cases are compiled, the dtypes take turns at them, and sweeps are thinned.
+    """
     swept = {("add", "f16"), ("cont", "f16"), ("pool1d", "f32"), ("timestep-embedding", "f32")}
     swept |= {("soft-max", "f16")}
-    return [
-        trial
-        for trial in trials(seed, [op])
-        if (trial.is_small or not small_only)
-        and (not compiles or not trial.systematic or (op, trial.dtype) in swept)
-    ]
+    found = [trial for trial in trials(seed, [op]) if trial.is_small or not small_only]
+    if not compiles:
+        return found
+    sweeps = [trial for trial in found if trial.systematic and (op, trial.dtype) in swept]
+    others = [trial for trial in found if not trial.systematic]
+    if not small_only:
+        return others + sweeps
+    turns = cycle(FLOATS)
+    whose = {number: next(turns) for number in sorted({trial.number for trial in others})}
+    dtypes = {trial.dtype for trial in others}
+    others = [t for t in others if t.dtype is whose[t.number] or not {*FLOATS} <= dtypes]
+    return others + [replace(trial, outputs=trial.outputs[seed::3]) for trial in sweeps]
 
 
 def conform(backend, op, fuses, seed=0, device=None, small_only=False, compiles=True):

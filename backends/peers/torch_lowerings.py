@@ -82,6 +82,12 @@ class _TorchSoftMax(TorchLowering):
         return replace(node.op.tolerance, precision=node.dtype if rounds_logits else None)
 
 
+class _TorchSum(TorchLowering):
+    def scratch_bytes(self, node: Tensor, device: Device) -> int:
+        widens = node.elements == 1 and node.dtype is not DType.F32 and not device.is_card
+        return 4 * node.sources[0].elements if widens else 0
+
+
 def _operator(function: Callable[..., object], bound: Tolerance | None = None) -> TorchLowering:
     def forms(array: Callable[[Layout], torch.Tensor], node: Tensor) -> list[Step]:
         result, operands = broadcast_layouts(node)
@@ -170,7 +176,7 @@ LOWERINGS: dict[type[Op], TorchLowering] = {
     RmsNorm: TorchLowering(torch_rows.rms_norm, scratch_per_element=12),
     Norm: TorchLowering(torch_rows.norm, scratch_per_element=8),
     SoftMax: _TorchSoftMax(torch_rows.soft_max, scratch_per_element=4),
-    SumRows: TorchLowering(torch_rows.sum_rows),
+    SumRows: _TorchSum(torch_rows.sum_rows),
     Rope: TorchLowering(torch_rows.rope, scratch_per_element=8),
     GetRows: TorchLowering(torch_rows.get_rows, scratch_per_element=2),
     Cast: TorchLowering(_copy),

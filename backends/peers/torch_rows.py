@@ -58,6 +58,8 @@ def soft_max(array: Arrays, node: Tensor) -> list[Step]:
 
 def sum_rows(array: Arrays, node: Tensor) -> list[Step]:
     out, x = map(array, row_layouts(node))
+    if node.elements == 1:  # threads share a lone row, and round their parts to the sum's dtype
+        return [lambda: out.copy_(x.sum(dtype=torch.float32))]
     return [partial(torch.sum, x, -1, keepdim=True, out=out)]
 
 

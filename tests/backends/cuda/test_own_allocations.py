@@ -47,7 +47,8 @@ class OwnAllocationsBackend(CudaBackend):
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", ops_of("cuda"))
 def test_on_a_card(op, card):
-    assert conform(OwnAllocationsBackend(), op, fuses=True, device=card, small_only=True) == []
+    backend = OwnAllocationsBackend()
+    assert conform(backend, op, fuses=True, device=card, small_only=True, compiles=False) == []
 
 
 def print_allocations():

@@ -8,7 +8,6 @@ import pytest
 from ggbench import ops
 from ggbench.backends.devices import Device
 from ggbench.backends.ggml.lowerings import LOWERINGS
-from ggbench.ops.catalog import CHECKED
 from tests.helpers import QUICK
 from tests.standin import cards as standin
 
@@ -32,15 +31,15 @@ def test_devices_names_a_builds_devices(cli, build):
 
 
 def test_check_finds_only_ggmls_own_two_faults(cli, build):
-    alike = "sub", "mul", "abs", "sqr", "log", "tanh", "relu", "sigmoid", "silu", "exp"  # for time
-    names = ",".join(op for op in CHECKED if op not in alike)
+    # The others are like one of these, or take Mesa half a minute each.
+    names = "add,div,sqrt,gelu,cast,pool2d,timestep-embedding,get-rows,sum-rows,swiglu"
     line = f"check --ggml-lib vk={build} {VULKAN} --op {names} --dtype f32,f16 --json"
     cases = cli(line).json["cases"]
     faults = {(c["op"], c["about"], c["status"]) for c in cases if c["command"]}
     faults.discard(("sum-rows", "a row of millions", "wrong"))  # Mesa ends a loop at 65,535 turns
     about = "padding past the kernel"
     assert faults == {("pool2d", f"{mode}, {about}", "wrong") for mode in ("avg", "max")}
-    assert sum(case["status"] == "passed" for case in cases) > 200
+    assert sum(case["status"] == "passed" for case in cases) > 150
     assert not [case for case in cases if "fast maths" in (case["reason"] or "")]
 
 
