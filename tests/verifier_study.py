@@ -2,11 +2,12 @@
 
     python -m tests.verifier_study
 
-That tries four seeds and writes results/reference/studies/faults.json. The tests try one.
+That tries ten seeds and writes results/reference/studies/faults.json. The tests try one.
 """
 
 import json
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -23,7 +24,7 @@ from ggbench.worker.verify import WrongResultError
 from tests.faults import FAULTS, Planted, applicable
 from tests.helpers import job_of
 
-SEEDS = 4
+SEEDS = 10
 _MEASURED = {
     "timestep-embedding": {"size": 300, "dim": 40},
     "get-rows": {"shape": "40x400", "rows": 300},
@@ -80,18 +81,22 @@ def missed_while_measuring(op, seed):
     return [(fault, dtype) for fault, dtype in whole if is_timed(fault, op, dtype, seed)]
 
 
-def main():
+def counts_at(seed):
     counts = Counter()
-    for seed in range(SEEDS):
-        for op in OPS:
-            missed = missed_by_check(op, seed), missed_while_measuring(op, seed)
-            whole = sum(FAULTS[fault].whole_row for fault, _ in applicable(op))
-            counts.update(
-                checked=len(applicable(op)), caught_by_check=len(applicable(op)) - len(missed[0])
-            )
-            counts.update(measured=whole, caught_while_measuring=whole - len(missed[1]))
-            if any(missed):
-                print(f"seed {seed}, {op}: missed {missed}", flush=True)
+    for op in OPS:
+        missed = missed_by_check(op, seed), missed_while_measuring(op, seed)
+        faults = applicable(op)
+        whole = sum(FAULTS[fault].whole_row for fault, _ in faults)
+        counts.update(checked=len(faults), caught_by_check=len(faults) - len(missed[0]))
+        counts.update(measured=whole, caught_while_measuring=whole - len(missed[1]))
+        if any(missed):
+            print(f"seed {seed}, {op}: missed {missed}", flush=True)
+    return counts
+
+
+def main():
+    with ProcessPoolExecutor() as pool:
+        counts = sum(pool.map(counts_at, range(SEEDS)), Counter())
     summary = {"faults": len(FAULTS), "seeds": SEEDS, **counts}
     Path("results/reference/studies/faults.json").write_text(json.dumps(summary) + "\n")
     print(summary)

@@ -205,7 +205,8 @@ class Verifier:
         for start in starts:
             stop = min(start + window, tensor.elements)
             yield np.arange(start, stop), program.read(tensor, start, stop - start)
-        row = next((length for length in tensor.shape if length > 1), 1)
+        reduces = self._plan.graph.longest_reduction > 1  # then one element can be a row's result
+        row = next((length for length in tensor.shape if length > 1 or reduces), 1)
         spacing = min(_PROBE_SPACING, max(1, row - 1))  # not `row`, or all would lie in one column
         run = np.arange(min(spacing, -(-_PROBES_PER_ROW * spacing // row)))
         for start in range(0, tensor.elements if sampled else 0, _SCAN_CHUNK):

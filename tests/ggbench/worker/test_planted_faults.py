@@ -4,17 +4,25 @@ from ggbench.ops.catalog import trials
 from ggbench.ops.declaration import OPS
 from tests.verifier_study import caught_by_check, is_timed, missed_by_check, missed_while_measuring
 
-pytestmark = pytest.mark.parametrize("op", OPS)
+every_op = pytest.mark.parametrize("op", OPS)
 
 
+@every_op
 def test_without_a_fault_the_planted_backend_passes(op):
     assert not caught_by_check(None, (t for t in trials(0, [op], ["f32"]) if t.is_small), 0)
     assert is_timed(None, op, "f32", 0)
 
 
+@every_op
 def test_check_catches_every_fault(op):
     assert missed_by_check(op, 0) == []
 
 
+@every_op
 def test_measuring_catches_every_fault_that_spoils_a_row(op):
     assert missed_while_measuring(op, 0) == []
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_sampling_meets_every_row_that_reduces_to_one_element(seed):
+    assert not is_timed("repeats_a_middle_row", "sum-rows", "f32", seed)
