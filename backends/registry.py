@@ -21,6 +21,7 @@ class Entry:
     compile_s: float = 0  # that a worker may stay silent, beyond the usual time
     fuses: bool = False  # whether it takes fused graphs
     needs_card: bool = False
+    devices_of: str = ""  # a backend with the same devices and versions that is quicker to import
     # For a ggml build or a user's kernel: the user's name for it, and the factory's arguments.
     build: str | None = None
     arguments: tuple[str, ...] = ()
@@ -59,6 +60,7 @@ BACKENDS = {
             "torch",
             process_mib=900,
             compile_s=240,
+            devices_of="torch",
         ),
         Entry("cupy", "ggbench.backends.peers.cupy_peer:CupyBackend", needs_card=True),
         Entry("ggml", "ggbench.backends.ggml.backend:GgmlBackend"),

@@ -19,9 +19,12 @@ def command(output: OutputOptions, **given: object) -> None:
 
     destination, environment = Destination.choose(output), capture_environment()
     with closing(Prober(ProgressListener())) as prober:
-        probes = [prober.probe(entry) for entry in ggml_builds(given) or registry.BACKENDS.values()]
+        probes = {
+            entry.title: prober.probe(registry.BACKENDS.get(entry.devices_of, entry))
+            for entry in ggml_builds(given) or registry.BACKENDS.values()
+        }
     backends = [
-        BackendRow(p.entry.title, p.error.reason if p.error else None, p.versions, p.devices)
-        for p in probes
+        BackendRow(title, p.error.reason if p.error else None, p.versions, p.devices)
+        for title, p in probes.items()
     ]
     destination.send(DevicesReport(environment, backends))
