@@ -30,7 +30,8 @@ def test_between_two_calls_on_a_tensor_lie_several_caches_of_others(cli, tmp_pat
     first_copy = next(n for n, address in enumerate(calls) if address != calls[0])
     last_copy = max(n for n, address in enumerate(calls) if address != calls[0])
     rotating = calls[first_copy:last_copy]
-    assert calls[0] in rotating
+    own = calls.index(calls[0], first_copy)  # the last sample's, which may end the rotation
+    assert len(set(calls[own - copies : own])) == copies
     assert all(len(set(rotating[n : n + copies])) == copies for n in range(len(rotating) - copies))
 
 
