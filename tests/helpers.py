@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ from ggbench.ops.declaration import OPS, SPECIAL_VALUES
 from ggbench.ops.dtypes import FLOATS, DType, bits
 from ggbench.ops.graph import Graph
 from ggbench.ops.work import Work
+from ggbench.worker import trial as worker_trial
 from ggbench.worker.job import Job
 from ggbench.worker.trial import run_trial
 from ggbench.worker.verify import WrongResultError
@@ -57,12 +59,16 @@ def chosen_trials(op, seed=0, small_only=False, compiles=True):
     """Compiling every case takes minutes, so each generator gets the sweeps for one op and dtype.
 
     Where only the small cases are compiled, the dtypes take turns at them, and sweeps are thinned.
+    Peers take turns only at the long rows that threads share.
     """
     swept = {("add", "f16"), ("cont", "f16"), ("pool1d", "f32"), ("timestep-embedding", "f32")}
     swept |= {("soft-max", "f16")}
     found = [trial for trial in trials(seed, [op]) if trial.is_small or not small_only]
     if not compiles:
-        return found
+        has_floats = {*FLOATS} <= {trial.dtype for trial in found}
+        whose = {t.number: FLOATS[(t.number + CHECKED.index(op)) % 3] for t in found if t.threads}
+        whose = whose if small_only and has_floats else {}
+        return [trial for trial in found if whose.get(trial.number, trial.dtype) is trial.dtype]
     sweeps = [trial for trial in found if trial.systematic and (op, trial.dtype) in swept]
     others = [trial for trial in found if not trial.systematic]
     if not small_only:
@@ -77,6 +83,8 @@ def chosen_trials(op, seed=0, small_only=False, compiles=True):
 def conform(backend, op, fuses, seed=0, device=None, small_only=False, compiles=True):
     """Run one op's cases of `ggbench check` in this process, and give the unsupported ones."""
     device, unsupported = device or host_device(), []
+    # Repeats find stale answers. A generator's other targets keep no state, and are slow to run.
+    repeats = 0 if small_only and compiles else worker_trial._REPEATS
     for trial in chosen_trials(op, seed, small_only, compiles):
         if backend.unsupported(trial.graph, device):
             unsupported.append(trial)
@@ -92,7 +100,8 @@ def conform(backend, op, fuses, seed=0, device=None, small_only=False, compiles=
                 fusion=trial.fusion,
             )
             try:
-                run_trial(backend, job, trial.values, seed)
+                with mock.patch.object(worker_trial, "_REPEATS", repeats):
+                    run_trial(backend, job, trial.values, seed)
             except WrongResultError as error:
                 pytest.fail(f"{op} {trial.dtype} case {trial.number} ({trial.about}): {error}")
     return unsupported

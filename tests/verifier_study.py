@@ -31,14 +31,16 @@ _MEASURED = {
     "rope": {"shape": "40x6x50"},
     "sum-rows": {"shape": "60x200"},
 }
+_last_caught_by = {}  # only to try a fault's likeliest case first
 
 
 def caught_by_check(fault, cases, seed):
-    for trial in cases:
+    for trial in sorted(cases, key=lambda trial: trial.about != _last_caught_by.get(fault)):
         job = job_of(trial.outputs, threads=trial.threads or 2, fuses=False, inplace=trial.inplace)
         try:
             run_trial(Planted(fault), job, trial.values, seed)
         except WrongResultError:
+            _last_caught_by[fault] = trial.about
             return True
     return False
 

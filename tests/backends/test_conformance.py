@@ -4,9 +4,9 @@ import pytest
 
 from ggbench.backends import registry
 from ggbench.backends.cpu.backend import CpuBackend, CpuProgram
-from ggbench.ops.catalog import CHECKED, trials
+from ggbench.ops.catalog import CHECKED
 from ggbench.ops.definitions.pooling import Pool
-from tests.helpers import BASELINE_TARGET, TINY_CACHES, conform, needs, ops_of
+from tests.helpers import BASELINE_TARGET, TINY_CACHES, chosen_trials, conform, needs, ops_of
 
 
 class OtherPaths(CpuBackend):
@@ -25,7 +25,8 @@ def expected_unsupported(name, op):
             return any(2 * w.padding > w.kernel for w in (first.columns, first.rows))
         return name in ("numpy", "cupy") and (op == "rope" or isinstance(first, Pool))
 
-    return [(t.number, t.dtype) for t in trials(0, [op]) if t.is_small and is_unsupported(t)]
+    cases = chosen_trials(op, small_only=True, compiles=False)
+    return [(trial.number, trial.dtype) for trial in cases if is_unsupported(trial)]
 
 
 @pytest.mark.parametrize("op", ops_of("cpu"))

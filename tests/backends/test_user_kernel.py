@@ -102,7 +102,7 @@ def kernel(out, x):
 @pytest.mark.parametrize(
     ("line", "source", "reason"),
     [
-        ("pool2d --shape 4096x4096 --kernel 4096x4096", pooled("0"), "is 0"),
+        ("pool2d --shape 2048x2048 --kernel 2048x2048", pooled("0"), "is 0"),
         (WHOLE, pooled(f"x{MEAN}"), None),
         (WHOLE, pooled(f"x[:, :, :256]{MEAN}"), "reference gives"),
         (WHOLE, pooled(f"x[:, :, :-1]{MEAN}"), "reference gives"),

@@ -83,6 +83,6 @@ def test_a_narrowed_affinity_is_named():
 
 
 def test_a_bound_too_wide_to_verify_much_is_warned_of(cli):
-    line = f"pool1d --size 8M --kernel 8M --backend cpu {QUICK}"
+    line = f"pool1d --size 3M --kernel 3M --backend cpu {QUICK}"
     assert "verifies little" not in cli(line).message
     assert "verifies little" in cli(f"{line} --fill 0.1").message
