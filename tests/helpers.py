@@ -59,15 +59,15 @@ def chosen_trials(op, seed=0, small_only=False, compiles=True):
     """Compiling every case takes minutes, so each generator gets the sweeps for one op and dtype.
 
     Where only the small cases are compiled, the dtypes take turns at them, and sweeps are thinned.
-    Peers take turns only at the long rows that threads share.
+    For peers they take turns at the sweeps alone.
     """
     swept = {("add", "f16"), ("cont", "f16"), ("pool1d", "f32"), ("timestep-embedding", "f32")}
     swept |= {("soft-max", "f16")}
     found = [trial for trial in trials(seed, [op]) if trial.is_small or not small_only]
     if not compiles:
         has_floats = {*FLOATS} <= {trial.dtype for trial in found}
-        whose = {t.number: FLOATS[(t.number + CHECKED.index(op)) % 3] for t in found if t.threads}
-        whose = whose if small_only and has_floats else {}
+        shared = {t.number for t in found if t.systematic and small_only and has_floats}
+        whose = {number: FLOATS[(number + CHECKED.index(op)) % 3] for number in shared}
         return [trial for trial in found if whose.get(trial.number, trial.dtype) is trial.dtype]
     sweeps = [trial for trial in found if trial.systematic and (op, trial.dtype) in swept]
     others = [trial for trial in found if not trial.systematic]

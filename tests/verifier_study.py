@@ -2,7 +2,8 @@
 
     python -m tests.verifier_study
 
-That tries ten seeds and writes results/reference/studies/faults.json. The tests try one.
+That tries ten seeds and writes results/reference/studies/faults.json. The tests try one,
+and each fault in one of an op's dtypes.
 """
 
 import json
@@ -45,11 +46,11 @@ def caught_by_check(fault, cases, seed):
     return False
 
 
-def missed_by_check(op, seed):
+def missed_by_check(op, faults, seed):
     small = sorted((t for t in trials(seed, [op]) if t.is_small), key=lambda t: t.graph.input_bytes)
     return [
         (fault, dtype)
-        for fault, dtype in applicable(op)
+        for fault, dtype in faults
         if not caught_by_check(fault, (t for t in small if t.dtype is dtype), seed)
     ]
 
@@ -78,16 +79,16 @@ def is_timed(fault, op, dtype, seed):
             return False
 
 
-def missed_while_measuring(op, seed):
-    whole = [(fault, dtype) for fault, dtype in applicable(op) if FAULTS[fault].whole_row]
+def missed_while_measuring(op, faults, seed):
+    whole = [(fault, dtype) for fault, dtype in faults if FAULTS[fault].whole_row]
     return [(fault, dtype) for fault, dtype in whole if is_timed(fault, op, dtype, seed)]
 
 
 def counts_at(seed):
     counts = Counter()
     for op in OPS:
-        missed = missed_by_check(op, seed), missed_while_measuring(op, seed)
         faults = applicable(op)
+        missed = missed_by_check(op, faults, seed), missed_while_measuring(op, faults, seed)
         whole = sum(FAULTS[fault].whole_row for fault, _ in faults)
         counts.update(checked=len(faults), caught_by_check=len(faults) - len(missed[0]))
         counts.update(measured=whole, caught_while_measuring=whole - len(missed[1]))

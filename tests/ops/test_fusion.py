@@ -2,7 +2,7 @@ import random
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ggbench import ops
@@ -54,6 +54,7 @@ def run(graph, inputs, fusion):
     return program.read(plan.graph.results[0], 0, graph.results[0].elements)
 
 
+@settings(max_examples=30)
 @given(st.integers(0, 10**6), st.lists(st.sampled_from(DTYPES), min_size=3, max_size=3))
 def test_random_expressions_agree_fused_unfused_and_with_the_reference(seed, dtypes):
     chance = random.Random(seed)

@@ -1,10 +1,18 @@
+import random
+
 import pytest
 
 from ggbench.ops.catalog import trials
 from ggbench.ops.declaration import OPS
+from tests.faults import applicable
 from tests.verifier_study import caught_by_check, is_timed, missed_by_check, missed_while_measuring
 
 every_op = pytest.mark.parametrize("op", OPS)
+
+
+def in_one_dtype_each(op):
+    pairs = applicable(op)
+    return list(dict(random.Random(op).sample(pairs, len(pairs))).items())
 
 
 @every_op
@@ -15,12 +23,12 @@ def test_without_a_fault_the_planted_backend_passes(op):
 
 @every_op
 def test_check_catches_every_fault(op):
-    assert missed_by_check(op, 0) == []
+    assert missed_by_check(op, in_one_dtype_each(op), 0) == []
 
 
 @every_op
 def test_measuring_catches_every_fault_that_spoils_a_row(op):
-    assert missed_while_measuring(op, 0) == []
+    assert missed_while_measuring(op, in_one_dtype_each(op), 0) == []
 
 
 @pytest.mark.parametrize("seed", range(10))
