@@ -7,8 +7,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/installed
 	@$(BIN)/python scripts/demo.py
 
+# The tests share the cores, so a peer's threads that spin would only take them from another test.
 test: $(VENV)/installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # What the peers' tests need. It takes a C++ compiler, and on Linux torch is some gigabytes.
 peers: $(VENV)/installed-peers
