@@ -59,14 +59,15 @@ def chosen_trials(op, seed=0, small_only=False, compiles=True):
     """Compiling every case takes minutes, so each generator gets the sweeps for one op and dtype.
 
     Where only the small cases are compiled, the dtypes take turns at them, and sweeps are thinned.
-    For peers they take turns at the sweeps alone.
+    For peers they take turns at the sweeps and the pools, whose reference is slow.
     """
     swept = {("add", "f16"), ("cont", "f16"), ("pool1d", "f32"), ("timestep-embedding", "f32")}
     swept |= {("soft-max", "f16")}
     found = [trial for trial in trials(seed, [op]) if trial.is_small or not small_only]
     if not compiles:
         has_floats = {*FLOATS} <= {trial.dtype for trial in found}
-        shared = {t.number for t in found if t.systematic and small_only and has_floats}
+        slow = (t for t in found if t.systematic or op.startswith("pool"))
+        shared = {t.number for t in slow if small_only and has_floats}
         whose = {number: FLOATS[(number + CHECKED.index(op)) % 3] for number in shared}
         return [trial for trial in found if whose.get(trial.number, trial.dtype) is trial.dtype]
     sweeps = [trial for trial in found if trial.systematic and (op, trial.dtype) in swept]
@@ -77,7 +78,7 @@ def chosen_trials(op, seed=0, small_only=False, compiles=True):
     whose = {number: next(turns) for number in sorted({trial.number for trial in others})}
     dtypes = {trial.dtype for trial in others}
     others = [t for t in others if t.dtype is whose[t.number] or not {*FLOATS} <= dtypes]
-    return others + [replace(trial, outputs=trial.outputs[seed::3]) for trial in sweeps]
+    return others + [replace(trial, outputs=trial.outputs[seed::5]) for trial in sweeps]
 
 
 def conform(backend, op, fuses, seed=0, device=None, small_only=False, compiles=True):

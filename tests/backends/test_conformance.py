@@ -34,7 +34,10 @@ def test_our_cpu_kernels(op):
     assert conform(CpuBackend(), op, fuses=True) == []
 
 
-@pytest.mark.parametrize("op", ops_of("cpu"))
+# Some ops of each generator. The Arm tests take every op down the streamed and threaded paths.
+@pytest.mark.parametrize(
+    "op", ["add", "sqrt", "gelu", "cast", "cont", "pool2d", "norm", "rope", "get-rows"]
+)
 def test_our_cpu_kernels_on_their_other_paths(op):
     assert conform(OtherPaths(), op, fuses=True, seed=1, small_only=True) == []
 

@@ -25,8 +25,11 @@ def copy_of_the_build(folder):
     return shutil.copytree(default_library().parent, Path(folder, "deep", "bin")).resolve()
 
 
-def test_ggml_agrees_with_the_reference_on_every_op(cli):
-    result = cli("check --backend ggml --json")
+@pytest.mark.parametrize(
+    "chosen", ["--dtype f32", "--dtype f16,bf16 --op add,gelu,geglu,cast,get-rows"]
+)
+def test_ggml_agrees_with_the_reference(cli, chosen):
+    result = cli(f"check --backend ggml {chosen} --json")
     cases = result.json["cases"]
     assert [case for case in cases if case["status"] in ("wrong", "failed")] == []
     assert {case["op"] for case in cases if case["status"] == "passed"} == {c["op"] for c in cases}

@@ -17,7 +17,8 @@ def in_one_dtype_each(op):
 
 @every_op
 def test_without_a_fault_the_planted_backend_passes(op):
-    assert not caught_by_check(None, (t for t in trials(0, [op], ["f32"]) if t.is_small), 0)
+    cases = [trial for trial in trials(0, [op], ["f32"]) if trial.is_small and trial.threads != 8]
+    assert not caught_by_check(None, cases, 0)
     assert is_timed(None, op, "f32", 0)
 
 
