@@ -7,7 +7,6 @@ import llvmlite
 from llvmlite import binding, ir
 
 from ggbench.backends.cpu.code import I8, I64, POINTER, Code
-from ggbench.backends.cpu.elementwise import elementwise_kernel
 from ggbench.backends.cpu.embedding import embedding_kernel
 from ggbench.backends.cpu.gather import get_rows_kernel
 from ggbench.backends.cpu.kernel import Kernel, Units
@@ -16,7 +15,7 @@ from ggbench.backends.cpu.rope import rope_kernel
 from ggbench.backends.cpu.rows import row_kernel
 from ggbench.backends.cpu.target import MachineCode, Target
 from ggbench.backends.cpu.threads import Task, ThreadPool
-from ggbench.backends.cpu.transpose import cont_kernel
+from ggbench.backends.cpu.transpose import layout_kernel
 from ggbench.backends.cpu.tuning import Tuning
 from ggbench.backends.devices import Device
 from ggbench.backends.host import HostProgram, host_device
@@ -35,11 +34,11 @@ from ggbench.ops.planner import Plan
 from ggbench.ops.rowwise import RowOp
 
 LOWERINGS: dict[type[Op], Lowering[Callable[[Kernel], Units]]] = {
-    Elementwise: Lowering(elementwise_kernel),
+    Elementwise: Lowering(layout_kernel),
     RowOp: Lowering(row_kernel),
     Rope: Lowering(rope_kernel),
     GetRows: Lowering(get_rows_kernel),
-    Cont: Lowering(cont_kernel),
+    Cont: Lowering(layout_kernel),
     Pool: Lowering(pool_kernel),
     TimestepEmbedding: Lowering(embedding_kernel),
 }

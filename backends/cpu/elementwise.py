@@ -23,6 +23,23 @@ def elementwise_kernel(kernel: Kernel) -> Units:
     return _RowWalker(kernel).generate()
 
 
+def compute(kernel: Kernel, operands: Sequence[Value]) -> Value:
+    """The result's stored values from the operands'."""
+    code, node, lanes = kernel.code, kernel.node, operands[0].type.count
+    if not isinstance(node.op, Elementwise):  # a plain copy
+        return operands[0]
+    if isinstance(node.op, Neg | Abs):  # only the sign bit changes, so nothing is widened
+        (x,) = operands
+        sign = ir.Constant(x.type, [1 << x.type.element.width - 1] * lanes)
+        return code.builder.xor(x if isinstance(node.op, Neg) else code.builder.or_(x, sign), sign)
+    arithmetic = kernel.arithmetic(padded := padded_length(lanes))
+    pairs = zip((resized(code, x, padded) for x in operands), node.sources, strict=True)
+    widened = [arithmetic.widen(stored, source.dtype) for stored, source in pairs]
+    (value,) = arithmetic.evaluate([node.op.formula], widened)
+    exact = isinstance(node.op, Relu)
+    return resized(code, arithmetic.narrow(value, node.dtype, exact), lanes)
+
+
 class _RowWalker:
     """Walks the result in order, row by row.
 
@@ -92,23 +109,6 @@ class _RowWalker:
                     cursor.set(stop)
             self._edge(origins, cursor, stop)
 
-    def _compute(self, operands: Sequence[Value], lanes: int) -> Value:
-        """The result's stored values from the operands'."""
-        if not isinstance(self.node.op, Elementwise):  # a plain copy
-            return operands[0]
-        if isinstance(self.node.op, Neg | Abs):  # only the sign bit changes, so nothing is widened
-            (x,), builder = operands, self.code.builder
-            sign = ir.Constant(x.type, [1 << x.type.element.width - 1] * lanes)
-            return builder.xor(x if isinstance(self.node.op, Neg) else builder.or_(x, sign), sign)
-        arithmetic = self.kernel.arithmetic(padded := padded_length(lanes))
-        pairs = zip(
-            (resized(self.code, x, padded) for x in operands), self.node.sources, strict=True
-        )
-        widened = [arithmetic.widen(stored, source.dtype) for stored, source in pairs]
-        (value,) = arithmetic.evaluate([self.node.op.formula], widened)
-        exact = isinstance(self.node.op, Relu)
-        return resized(self.code, arithmetic.narrow(value, self.node.dtype, exact), lanes)
-
     def _origins(self, row: Index) -> list[Memory]:
         """For each operand, the address from which this row's cell p lies p strides on."""
         origins = []
@@ -141,18 +141,24 @@ class _RowWalker:
                 )
             ]
             destination = self.result + (position * self.cell + first)
-            (destination.stream if stream else destination.store)(
-                self._compute(operands, len(lanes))
-            )
+            (destination.stream if stream else destination.store)(compute(self.kernel, operands))
 
     def _prefetch(self, origins: list[Memory], position: Index, cells: int) -> None:
         for which, (source, origin) in enumerate(zip(self.node.sources, origins, strict=True)):
-            ahead, stride = self.kernel.tuning.prefetch_bytes(source), self.row.strides[which]
+            stride = self.row.strides[which]
+            ahead = self.kernel.tuning.prefetch_bytes(self.node, source)
             if not ahead or stride != self.cell:
                 continue
             row_bytes = self.row.length * stride * origin.itemsize
             if self.outer and row_bytes <= _MAX_PREFETCHED_ROW_BYTES:  # the next may lie far away
-                pitch = self.outer[0].strides[which] * origin.itemsize
-                ahead = math.ceil(4 * ahead / row_bytes) * pitch
+                ahead = self._distance(which, math.ceil(4 * ahead / row_bytes)) * origin.itemsize
             for line in range(0, cells * stride * origin.itemsize, CACHE_LINE_BYTES):
                 (origin + position * stride).prefetch(ahead + line)
+
+    def _distance(self, which: int, rows: int) -> int:
+        """To a row of an operand at least `rows` later, along an axis that reaches so far."""
+        for loop in self.outer:
+            if 2 * rows <= loop.length or loop is self.outer[-1]:
+                break
+            rows = math.ceil(rows / loop.length)
+        return rows * loop.strides[which]

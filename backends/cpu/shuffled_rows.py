@@ -1,4 +1,4 @@
-"""The kernel for a large cont that moves short rows whole, as swapping heads and tokens does.
+"""The kernel for a large view that moves short rows whole, as swapping heads and tokens does.
 
 In the result's order such reads would be scattered. So a unit takes a few rows that are neighbours
 in the result, and the next unit takes those that follow them in the source.
@@ -7,6 +7,7 @@ in the result, and the next unit takes those that follow them in the source.
 import math
 
 from ggbench.backends.cpu.code import Index
+from ggbench.backends.cpu.elementwise import compute
 from ggbench.backends.cpu.kernel import Kernel, Memory, Units
 from ggbench.backends.cpu.pieces import fills_lines, pieces
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
@@ -45,7 +46,7 @@ def shuffled_rows_kernel(kernel: Kernel) -> Units:
                 piece.prefetch(origin, max(row_bytes, _AHEAD_BYTES))
                 place = destination + piece.column
                 write = place.stream if is_aligned else place.store
-                write((origin + piece.column).load(piece.count))
+                write(compute(kernel, [(origin + piece.column).load(piece.count)]))
         if not is_aligned:
             _write_out(kernel, buffer + target * -1, target, target + count * row.length)
     return Units(read.length * runs * math.prod(axis.length for axis in others))

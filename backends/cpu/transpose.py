@@ -1,10 +1,10 @@
-"""The kernel for cont. Where rows do not stay contiguous, it transposes tile by tile."""
+"""Picks the walk for cont or an element-wise op, and transposes tile by tile where that pays."""
 
 import math
 from typing import NamedTuple
 
 from ggbench.backends.cpu.code import Index, Value, Variable
-from ggbench.backends.cpu.elementwise import elementwise_kernel
+from ggbench.backends.cpu.elementwise import compute, elementwise_kernel
 from ggbench.backends.cpu.kernel import MIN_STREAMED_ROW_BYTES, Kernel, Memory, Units, shuffle
 from ggbench.backends.cpu.shuffled_rows import shuffled_rows_kernel, shuffles_rows
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
@@ -16,8 +16,12 @@ _WRITTEN_RUN_BYTES = 512
 _PREFETCHED_COLUMNS = 16
 
 
-def cont_kernel(kernel: Kernel) -> Units:
-    turn, side = transposition(kernel.node), _SQUARE_BYTES // kernel.node.dtype.itemsize
+def layout_kernel(kernel: Kernel) -> Units:
+    """An op of one operand reads a view as cont does, and computes as the elements leave."""
+    itemsize = kernel.result.itemsize
+    if [source.itemsize for source in kernel.sources] != [itemsize]:
+        return elementwise_kernel(kernel)
+    turn, side = transposition(kernel.node), _SQUARE_BYTES // itemsize
     if shuffles_rows(kernel):
         return shuffled_rows_kernel(kernel)
     if turn is None or min(turn.written.length, turn.read.length) < side:
@@ -139,14 +143,14 @@ class _TileWalker:
         def copy_rest(until: Index) -> None:
             for count in (self.side, 1):
                 with code.advance(cursor, until, count) as column:
-                    (row + column).store((buffered + column).load(count))
+                    (row + column).store(compute(self.kernel, [(buffered + column).load(count)]))
 
         if self.skew:
             with code.when(first_column.equals(0)):
                 cursor.set(0)
                 copy_rest(shift)
         with code.advance(cursor, stop, self.line) as column:
-            line = (buffered + column).load(self.line)
+            line = compute(self.kernel, [(buffered + column).load(self.line)])
             ((row + column).stream if self.streams else (row + column).store)(line)
         if self.columns % self.line:
             copy_rest(stop)

@@ -30,8 +30,10 @@ class Tuning:
     def streams(self, node: Tensor) -> bool:
         return self.exceeds_cache(op_of(node).bytes_moved(node))
 
-    def prefetch_bytes(self, source: Tensor) -> int:
-        return _PREFETCH_BYTES if self.exceeds_cache(source.size_bytes) else 0
+    def prefetch_bytes(self, node: Tensor, source: Tensor) -> int:
+        """A view's scattered rows need it sooner, since the processor cannot foresee them."""
+        is_evicted_view = self.streams(node) and not source.is_contiguous
+        return _PREFETCH_BYTES if is_evicted_view or self.exceeds_cache(source.size_bytes) else 0
 
     def threads_for(self, size_bytes: int) -> int:
         """Waking costs time for each thread and saves time over their number, hence the root.

@@ -72,6 +72,17 @@ def test_streamed_threaded_and_in_place_paths(problem, inplace, target):
     assert_same_bits(run(out, inputs, target, inplace=inplace), expected)
 
 
+@pytest.mark.parametrize("axes", [(1, 0, 2, 3), (0, 2, 1, 3)])
+@pytest.mark.parametrize(
+    ("dtype", "shape"), [("f32", (37, 531, 3)), ("f16", (64, 96, 5)), ("bf16", (40, 131, 7))]
+)
+def test_a_formula_of_a_view_equals_that_of_its_copy(dtype, shape, axes):
+    x = ops.tensor(dtype, shape)
+    view, inputs = ops.permute(x, axes), {x: random_values(x, 1)}
+    expected = run(ops.silu(ops.cont(view)), inputs)
+    assert_same_bits(run(ops.silu(view), inputs, inplace=True), expected)
+
+
 @pytest.mark.parametrize("length", [1, 2, 31, 33, 8200, 3_000_017])
 def test_any_length_on_more_threads_than_there_is_work(length):
     a, b = ops.tensor("f32", (length, 3)), ops.tensor("f16", (length,))
