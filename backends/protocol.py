@@ -54,6 +54,18 @@ class Card(ABC):
         raise NotImplementedError
 
 
+def time_between_events(
+    run: Step, events: Sequence[Any], elapsed_ms: Callable[[Any, Any], float]
+) -> float:
+    """In seconds, with a pair of CuPy's or torch's events."""
+    start, stop = events
+    start.record()
+    run()
+    stop.record()
+    stop.synchronize()
+    return float(elapsed_ms(start, stop)) / 1e3
+
+
 class Program(ABC):
     """A graph compiled for one device. It holds no tensor memory until `allocate`."""
 

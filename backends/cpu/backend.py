@@ -10,12 +10,12 @@ from ggbench.backends.cpu.code import I8, I64, POINTER, Code
 from ggbench.backends.cpu.embedding import embedding_kernel
 from ggbench.backends.cpu.gather import get_rows_kernel
 from ggbench.backends.cpu.kernel import Kernel, Units
+from ggbench.backends.cpu.layout import layout_kernel
 from ggbench.backends.cpu.pooling import pool_kernel
 from ggbench.backends.cpu.rope import rope_kernel
 from ggbench.backends.cpu.rows import row_kernel
 from ggbench.backends.cpu.target import MachineCode, Target
 from ggbench.backends.cpu.threads import Task, ThreadPool
-from ggbench.backends.cpu.transpose import layout_kernel
 from ggbench.backends.cpu.tuning import Tuning
 from ggbench.backends.devices import Device
 from ggbench.backends.host import HostProgram, host_device

@@ -1,14 +1,13 @@
-"""Picks the walk for cont or an element-wise op, and transposes tile by tile where that pays."""
+"""The kernel for a view whose rows do not stay contiguous: it transposes tile by tile."""
 
 import math
 from typing import NamedTuple
 
 from ggbench.backends.cpu.code import Index, Value, Variable
-from ggbench.backends.cpu.elementwise import compute, elementwise_kernel
+from ggbench.backends.cpu.elementwise import compute
 from ggbench.backends.cpu.kernel import MIN_STREAMED_ROW_BYTES, Kernel, Memory, Units, shuffle
-from ggbench.backends.cpu.shuffled_rows import shuffled_rows_kernel, shuffles_rows
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
-from ggbench.ops.loops import Transposition, transposition
+from ggbench.ops.loops import Transposition
 
 _SQUARE_BYTES = 16  # every vector unit shuffles quickly within this width
 _READ_RUN_BYTES = 1024
@@ -16,16 +15,11 @@ _WRITTEN_RUN_BYTES = 512
 _PREFETCHED_COLUMNS = 16
 
 
-def layout_kernel(kernel: Kernel) -> Units:
-    """An op of one operand reads a view as cont does, and computes as the elements leave."""
-    itemsize = kernel.result.itemsize
-    if [source.itemsize for source in kernel.sources] != [itemsize]:
-        return elementwise_kernel(kernel)
-    turn, side = transposition(kernel.node), _SQUARE_BYTES // itemsize
-    if shuffles_rows(kernel):
-        return shuffled_rows_kernel(kernel)
-    if turn is None or min(turn.written.length, turn.read.length) < side:
-        return elementwise_kernel(kernel)
+def turns_tiles(kernel: Kernel, turn: Transposition) -> bool:
+    return min(turn.written.length, turn.read.length) * kernel.result.itemsize >= _SQUARE_BYTES
+
+
+def transpose_kernel(kernel: Kernel, turn: Transposition) -> Units:
     return _TileWalker(kernel, turn).generate()
 
 

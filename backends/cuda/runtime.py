@@ -9,7 +9,7 @@ import numpy as np
 
 from ggbench.backends import nvml
 from ggbench.backends.devices import Device
-from ggbench.backends.protocol import Backend, Card, Program, UnavailableError
+from ggbench.backends.protocol import Backend, Card, Program, UnavailableError, time_between_events
 from ggbench.backends.registry import install_command
 from ggbench.ops.dtypes import Array
 from ggbench.ops.graph import Graph
@@ -148,12 +148,7 @@ class CupyCard(Card):
         self.runtime.memsetAsync(self._flush_buffer.ptr, 0, self._flush_bytes, 0)
 
     def time_on_card(self, run: Callable[[], object]) -> float:
-        start, stop = self._events
-        start.record()
-        run()
-        stop.record()
-        stop.synchronize()
-        return float(self.cuda.get_elapsed_time(start, stop)) / 1e3
+        return time_between_events(run, self._events, self.cuda.get_elapsed_time)
 
 
 class CupyBasedProgram(Program):

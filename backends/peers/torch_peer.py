@@ -11,7 +11,7 @@ from ggbench.backends.host import HostProgram, host_device
 from ggbench.backends.lowering import lowering_of
 from ggbench.backends.peers.layout import ArrayProgram, Layout
 from ggbench.backends.peers.torch_lowerings import LOWERINGS
-from ggbench.backends.protocol import POISONS, Backend, Card, in_sequence
+from ggbench.backends.protocol import POISONS, Backend, Card, in_sequence, time_between_events
 from ggbench.backends.racing import fastest
 from ggbench.ops.dtypes import Array, DType, bits
 from ggbench.ops.graph import Graph
@@ -153,12 +153,7 @@ class TorchCard(Card):
         self._flush_buffer.zero_()
 
     def time_on_card(self, run: Callable[[], object]) -> float:
-        start, stop = self._events
-        start.record()
-        run()
-        stop.record()
-        stop.synchronize()
-        return float(start.elapsed_time(stop)) / 1e3
+        return time_between_events(run, self._events, lambda start, stop: start.elapsed_time(stop))
 
 
 class TorchCardProgram(_TorchSteps):

@@ -138,6 +138,11 @@ def test_the_cupy_peer_is_timed_and_metered_like_ours(cards, cli, options):
     assert peer["kernel_median_s"] > 0
 
 
+def run_python(script):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+
+
 def test_compute_runs_on_a_card(cards):
     script = (
         "from ggbench import compute, ops\n"
@@ -145,8 +150,7 @@ def test_compute_runs_on_a_card(cards):
         "out = ops.add(ops.mul(a, b), a)\n"
         "print(compute(out, {a: [1, 2, 3, 4], b: [0.5, 2]}).astype(float).ravel().tolist())\n"
     )
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    done = run_python(script)
     assert done.stdout == b"[1.5, 6.0, 4.5, 12.0]\n", done.stderr
     assert cards.events.count("launch") == 1
 
@@ -182,8 +186,7 @@ def test_compute_leaves_the_caller_on_the_card_that_it_was_using(cards):
         "cupy.cuda.Device(1).use(); a = ops.tensor('f32', (1,))\n"
         "compute(ops.neg(a), {a: [1]}, 'cuda', device='0'); print(cupy.cuda.Device().id)\n"
     )
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    done = run_python(script)
     assert done.stdout == b"1\n", done.stderr
 
 
