@@ -43,7 +43,7 @@ RUNS = {
     "rows-cast": f"cast {_ROWS} {_ALL.replace('f32,f16', 'f32:f16,f16:f32')}",
     "rows-get": f"get-rows --shape 4096x32000 --rows 8K {_ALL}",
     "rows-weighted": f"expr rms_norm(x)*w {_ROWS} --input w=4096 {_ALL}",
-    "token": f"suite scripts/one_token.toml {_PEERS}",
+    "token": f"suite scripts/one_token.toml {_PEERS.replace('torch', 'torch,torch-compile')}",
     "cold": f"rms-norm --shape 4096x256 --cache warm,cold {_PEERS}",
     "fusion-silu": f"expr silu(a*b+c) {_ROWS} {_ALL} --fusion on,off",
     "unary-silu": f"silu {_ROWS} {_RACE}",
