@@ -35,6 +35,20 @@ class Lowering(Generic[Build]):
         return self.scratch_per_element * node.elements
 
 
+class ProductLowering(Lowering[Build]):
+    """Our own kernels cover the products that memory bounds."""
+
+    MAX_COLUMNS = 8
+
+    def refusal(self, node: Tensor, device: Device) -> str | None:
+        if node.shape[1] > self.MAX_COLUMNS:
+            return (
+                f"our kernels multiply at most {self.MAX_COLUMNS} columns; more are bound by "
+                "arithmetic, and are for ggml or another peer"
+            )
+        return None
+
+
 def find(table: Mapping[type[Op], Found], node: Tensor) -> Found | None:
     """The entry for the node's op, or else for its family."""
     return next((table[kind] for kind in type(node.op).__mro__ if kind in table), None)

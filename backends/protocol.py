@@ -3,7 +3,7 @@
 import copy
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
@@ -76,6 +76,8 @@ class Program(ABC):
     card: Card | None = None
     follows_plan = True  # False if the library places the tensors itself
     form: str | None = None  # what `tune` chose
+    repacked: Collection[Tensor] = ()  # in the library's own layout: written whole, and never read
+    weights_buffer: str | None = None  # the library's name for where it keeps the weights
 
     @abstractmethod
     def allocate(self) -> None:
@@ -111,12 +113,12 @@ class Program(ABC):
         self.write_bytes(tensor, start, self.read_bytes(tensor, 0, size))
 
     def write(self, tensor: Tensor, start: int, stored: Array) -> None:
-        """Flat, stored values from element `start` on."""
-        self.write_bytes(tensor, tensor.dtype.size_bytes(start), stored.view("u1"))
+        """Flat, stored values from block `start` on."""
+        self.write_bytes(tensor, start * tensor.dtype.block_bytes, stored.view("u1"))
 
     def read(self, tensor: Tensor, start: int, count: int) -> Array:
         dtype = tensor.dtype
-        data = self.read_bytes(tensor, dtype.size_bytes(start), dtype.size_bytes(count))
+        data = self.read_bytes(tensor, start * dtype.block_bytes, count * dtype.block_bytes)
         return data.view(dtype.numpy)
 
     def fill(self, tensor: Tensor, stored: Array) -> None:
@@ -147,6 +149,7 @@ class Backend(ABC):
     title: ClassVar[str]  # in reasons
     lowerings: ClassVar[Mapping[type[Op], Lowering[Any]]]
     rounds_every_step: ClassVar[bool] = False  # else it may keep a chain's values wider
+    quantised: ClassVar[Collection[DType]] = ()  # the types that it has
 
     @abstractmethod
     def devices(self) -> list[Device]:
@@ -175,6 +178,10 @@ class Backend(ABC):
     def unsupported(self, graph: Graph, device: Device) -> str | None:
         """Why this backend cannot run `graph`, or None if it can."""
         for node in graph.nodes:
+            dtypes = (tensor.dtype for tensor in (node, *node.sources))
+            if any(dtype.is_quantised and dtype not in self.quantised for dtype in dtypes):
+                own = f" but {', '.join(self.quantised)}" if self.quantised else ""
+                return f"{self.title} has no quantised type{own}"
             if (lowering := find(self.lowerings, node)) is None:
                 return f"{self.title} has no {op_of(node).name}"
             if reason := lowering.refusal(node, device):
@@ -210,7 +217,7 @@ class Backend(ABC):
                 own[each] = replace(usual, may_stay_wide=True)
         return {node: tolerance for node, tolerance in own.items() if tolerance}
 
-    def threads_used(self, requested: int) -> int:
+    def threads_used(self, graph: Graph, requested: int) -> int:
         return requested
 
     @abstractmethod

@@ -20,6 +20,7 @@ class Entry:
     process_mib: int = 150  # what a worker takes before any tensor, for deciding what fits
     compile_s: float = 0  # that a worker may stay silent, beyond the usual time
     fuses: bool = False  # whether it takes fused graphs
+    repacks: bool = False  # whether it may keep weights in a layout of its own
     needs_card: bool = False
     devices_of: str = ""  # a backend with the same devices and versions that is quicker to import
     # For a ggml build or a user's kernel: the user's name for it, and the factory's arguments.
@@ -63,7 +64,7 @@ BACKENDS = {
             devices_of="torch",
         ),
         Entry("cupy", "ggbench.backends.peers.cupy_peer:CupyBackend", needs_card=True),
-        Entry("ggml", "ggbench.backends.ggml.backend:GgmlBackend"),
+        Entry("ggml", "ggbench.backends.ggml.backend:GgmlBackend", repacks=True),
     )
 }
 AUTO = "auto"

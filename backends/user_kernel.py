@@ -17,6 +17,7 @@ from ggbench.backends.peers.layout import ArrayProgram, Layout
 from ggbench.backends.protocol import Backend, Program, Step, in_sequence
 from ggbench.backends.registry import BACKENDS
 from ggbench.ops.declaration import Op
+from ggbench.ops.dtypes import QUANTISED
 from ggbench.ops.fusion import Fused
 from ggbench.ops.graph import op_of
 from ggbench.ops.planner import Plan
@@ -27,6 +28,7 @@ from ggbench.ops.tolerance import Tolerance
 class UserKernelBackend(Backend):
     title = "your kernel"
     lowerings: ClassVar = {Op: Lowering(None)}  # the file is trusted to be for the op that is asked
+    quantised = QUANTISED
 
     def __init__(self, path: str, arrays: str) -> None:
         self._path, self._arrays = Path(path), BACKENDS[arrays].load()

@@ -55,7 +55,8 @@ def compute(
     """Run a graph once, in this process, and return its outputs.
 
     Arrays are NumPy's, so their axes are the tensors' reversed. An input may omit leading axes
-    of one, and is rounded to its tensor's dtype. A result has all four axes.
+    of one, and is rounded to its tensor's dtype. A result has all four axes. A quantised
+    tensor's array is uint8, with a row's bytes as its last axis.
     Raises ValueError for bad input, and for a graph that the backend cannot run.
     """
     from ggbench.direct import run_once
@@ -88,21 +89,20 @@ def measure(
 
     A list of outputs is one graph; `graphs` races several. Lists multiply out into cases.
     `options` are the command line's others: ggml_lib, kernel_file and baseline as dicts, fill,
-    ceiling, head, max_time and timeout. The run is saved only if `results_dir` is given.
-    Raises ValueError for bad input, and when no case can start.
+    cache, repack, ceiling, head, max_time and timeout. The run is saved only if `results_dir` is
+    given. Raises ValueError for bad input, and when no case can start.
     """
     from ggbench.cases.expand import expand
-    from ggbench.cases.options import RUN_OPTIONS, axis_options, place_options
+    from ggbench.cases.options import RUN_OPTIONS, place_options
     from ggbench.cases.request import read_request
     from ggbench.measuring.measurement import Measurement
     from ggbench.planning.schedule import Schedule
+    from ggbench.records.settings import AXES
     from ggbench.records.store import Store
     from ggbench.reports.shown import ShownRun
 
-    known = {
-        option.name for option in (*axis_options("work", None), *place_options(None), *RUN_OPTIONS)
-    }
-    for name in options.keys() - (known - {"dtype"}):  # a graph has its own dtypes
+    known = {*AXES, *(option.name for option in (*place_options(None), *RUN_OPTIONS))}
+    for name in options.keys() - (known - {"dtype", "build"}):  # a graph has its own dtypes
         raise TypeError(f"measure() got an unexpected keyword argument {name!r}")
     if isinstance(graphs, Tensor) or (outputs is None) == (not (graphs := list(graphs))):
         raise InputError("pass one graph's outputs, or a list of graphs as graphs=[...].")

@@ -7,6 +7,7 @@ from typing import Concatenate
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ggbench.backends.peers.layout import Layout
 from ggbench.backends.protocol import Program
 from ggbench.backends.registry import Entry
 from ggbench.cases.expand import expand
@@ -71,8 +72,16 @@ def run_once(graph: Graph, inputs: Mapping[Tensor, ArrayLike], given: Given) -> 
 def _flat_input(tensor: Tensor, inputs: Mapping[Tensor, ArrayLike]) -> Array:
     if tensor not in inputs:
         raise InputError(f"no values were given for {tensor!r}. Add it to the inputs.")
-    array, wanted = np.asarray(inputs[tensor]), tensor.shape[::-1]
-    if (1,) * (4 - array.ndim) + array.shape != wanted:
+    array, wanted = np.asarray(inputs[tensor]), Layout.of(tensor).shape
+    fits = (1,) * (4 - array.ndim) + array.shape == wanted
+    if tensor.dtype.is_quantised:
+        if array.dtype != np.uint8 or not fits:
+            raise InputError(
+                f"{tensor!r} needs its blocks as uint8 of shape {wanted}, not {array.dtype} of "
+                f"{array.shape}. Take them from a GGUF file, gguf.quantize or ops.cast."
+            )
+        return np.ascontiguousarray(array).reshape(-1)
+    if not fits:
         raise InputError(
             f"{tensor!r} needs an array of shape {wanted}, its axes reversed, not {array.shape}. "
             "Leading axes of one may be left out."
@@ -90,6 +99,5 @@ def _flat_input(tensor: Tensor, inputs: Mapping[Tensor, ArrayLike]) -> Array:
 
 
 def _copy_out(program: Program, output: Tensor) -> Array:
-    flat = program.read(output.storage, 0, output.elements)
-    strides = [stride * flat.itemsize for stride in reversed(output.strides)]
-    return np.ndarray(output.shape[::-1], flat.dtype, flat.view(np.uint8), 0, strides).copy()
+    data, layout = program.read_bytes(output.storage, 0, output.size_bytes), Layout.of(output)
+    return np.ndarray(layout.shape, layout.numpy, data, 0, layout.byte_strides).copy()

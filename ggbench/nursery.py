@@ -18,7 +18,7 @@ def spawn(entry: Entry, *arguments: str, **streams: Any) -> "subprocess.Popen[by
     environment = os.environ | {
         **dict(entry.environment),
         "PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path),
-        "OPENBLAS_NUM_THREADS": "1",  # nothing uses BLAS, whose threads spin after import
+        "OPENBLAS_NUM_THREADS": "1",  # its threads would spin; a product asks for its own
     }
     command = [sys.executable, "-P", "-m", "ggbench.worker", *arguments]
     return subprocess.Popen(command, env=environment, **streams)

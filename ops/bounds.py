@@ -21,7 +21,7 @@ wide = DType.decoded
 
 @dataclass(frozen=True)
 class Expected:
-    value: Array  # in the tensor's dtype
+    value: Array  # in the tensor's dtype; quantised blocks have a line of the interval each
     # As f64; None when only `value` is right. From NaN to infinity admits anything.
     interval: tuple[Array, Array] | None = None
     copied: bool = False  # no arithmetic was done, so even a NaN's payload must survive
@@ -35,10 +35,11 @@ class Expected:
         if self.copied or accepted.all():
             return accepted
         found, value = wide(actual), wide(self.value)
-        accepted |= np.isnan(found) & np.isnan(value)
+        close = np.isnan(found) & np.isnan(value)
         if self.interval:
             low, high = self.interval
-            accepted |= ((low <= found) & (found <= high)) | self.admits_anything
+            close |= ((low <= found) & (found <= high)) | self.admits_anything
+        accepted |= close.all(axis=1) if actual.dtype.names else close
         return accepted
 
     @property

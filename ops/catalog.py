@@ -5,13 +5,14 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from ggbench.ops import expression
-from ggbench.ops.declaration import OPS, Op, Trial, every_view
+from ggbench.ops.declaration import OPS, Op, Trial, every_view, in_blocks
 from ggbench.ops.dtypes import FLOATS, DType
 from ggbench.ops.tensors import Tensor, tensor
 
 CHECKED = [*OPS, "expr"]
 # Past four of the widest f32 vectors, and then around the ends of unrolled loops.
 _ROW_LENGTHS = *range(1, 68), 127, 128, 129, 257
+_ROW_BLOCKS = *range(1, 10), 15, 16, 17, 33
 _SHARED_ROW = 40_009  # long enough that libraries wake their threads
 
 
@@ -21,7 +22,7 @@ def trials(
     """A case depends on the seed, its op and its dtype only, so a filter never changes it."""
     for name in names:
         op = OPS.get(name)
-        for dtype in (d for d in (op.operands[0].dtypes if op else FLOATS) if d in dtypes):
+        for dtype in (d for d in (op.main_dtypes() if op else FLOATS) if d in dtypes):
             chance = random.Random(f"{seed} {name} {dtype}")
             found = (
                 [*op.trials(chance, dtype), *_systematic(op, dtype)]
@@ -46,9 +47,13 @@ def _systematic(op: type[Op], dtype: DType) -> Iterator[Trial]:
         if outputs := [output for x in operands for output in op.typical(x)]:
             yield Trial(about, outputs, threads=threads, systematic=True)
 
-    yield from case("every row length", (tensor(dtype, [length]) for length in _ROW_LENGTHS))
-    for about, views in every_view(dtype, (9, 4, 3, 2)).items():
+    lengths = (
+        n * dtype.block_elements for n in (_ROW_BLOCKS if dtype.is_quantised else _ROW_LENGTHS)
+    )
+    yield from case("every row length", (tensor(dtype, [length]) for length in lengths))
+    for about, views in every_view(dtype, (in_blocks(dtype, 9), 4, 3, 2)).items():
         yield from case(about, views)
-    for threads, counts in ((3, (1, 2, 3, 4, 5)), (8, (7, 9))):
-        shared = (tensor(dtype, (_SHARED_ROW, rows)) for rows in counts)
+    splits = [(3, (2, 4))] if dtype.is_quantised else [(3, (1, 2, 3, 4, 5)), (8, (7, 9))]
+    for threads, counts in splits:
+        shared = (tensor(dtype, (in_blocks(dtype, _SHARED_ROW), rows)) for rows in counts)
         yield from case(f"rows shared by {threads} threads", shared, threads)

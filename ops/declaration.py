@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from ggbench.ops.dtypes import FLOATS, Array, DType
+from ggbench.ops.dtypes import FLOATS, Array, DType, any_of
 from ggbench.ops.errors import InputError
 from ggbench.ops.graph import Graph
 from ggbench.ops.options import Option
@@ -42,7 +42,8 @@ def op_named(spelling: str) -> str:
         return name.replace("-", "").replace("_", "")
 
     word = spelling.strip().lower()
-    return next((name for name in OPS if letters(name) == letters(word)), word)
+    names = {letters(name): op.name for op in OPS.values() for name in (op.name, *op.aliases)}
+    return names.get(letters(word), word)
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,14 @@ class Operand:
     name: str
     dtypes: tuple[DType, ...] = FLOATS
     # The command's --shape is the first operand's. Any other follows from it, or from its option.
-    default_shape: str = DEFAULT_SIZE
+    default_shape: str | None = DEFAULT_SIZE  # None: the command has no --shape
     option: Option[Any] | None = None
     # From the node: generated values that reveal this op's faults better than the usual ones.
     draw: Callable[[Tensor], ValueRange | Pattern | None] = lambda node: None
     is_data: bool = True  # a mask is not: its values are always drawn, and --dtype is not its own
+    # What may change between timed calls. New signs keep a product exact, and weights are constant,
+    # so a backend may keep them in a layout of its own.
+    changes: Literal["values", "signs", "nothing"] = "values"
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +84,8 @@ class Trial:
     outputs: Tensor | Sequence[Tensor]
     inplace: bool = False
     # special: infinities, NaN, zeros and subnormals too. extreme: also every magnitude.
-    values: Literal["ordinary", "near 100", "near 500", "special", "extreme"] = "ordinary"
+    # uneven: of many sizes, and with all their bits in use.
+    values: Literal["ordinary", "uneven", "near 100", "near 500", "special", "extreme"] = "ordinary"
     threads: int | None = None  # however many the machine has
     systematic: bool = False  # many separate nodes, whose shapes owe nothing to the seed
     # The catalog sets these.
@@ -102,6 +107,7 @@ class Op:
     """A subclass declares an op, and an instance has values for its parameters."""
 
     name: ClassVar[str]
+    aliases: ClassVar[tuple[str, ...]] = ()
     summary: ClassVar[str]  # declaring one gives the op a command
     examples: ClassVar[tuple[str, ...]]  # options, as typed after the name
     operands: ClassVar[tuple[Operand, ...]]  # a node may lack the last, as softmax may its mask
@@ -110,6 +116,7 @@ class Op:
     verified_by: ClassVar[Literal["element", "row"]] = "element"
     compute_bound: ClassVar[bool] = False  # so elements per second say more than bandwidth
     mostly_reads: ClassVar[bool] = False  # so its ceiling is a plain read, not a copy
+    multiplies: ClassVar[bool] = False  # matrices, so its arithmetic is worth a rate
 
     def __init_subclass__(cls) -> None:
         if "summary" in vars(cls):
@@ -150,7 +157,16 @@ class Op:
     def dtypes(self, node: Tensor) -> list[DType]:
         """Those that `--dtype` speaks of."""
         pairs = zip(self.operands, node.sources, strict=False)
-        return [s.dtype for operand, s in pairs if operand.is_data and s.dtype in FLOATS]
+        return [s.dtype for operand, s in pairs if operand.is_data and s.dtype is not DType.I32]
+
+    @classmethod
+    def main_dtypes(cls) -> tuple[DType, ...]:
+        """What the first of those may be."""
+        return cls.operands[0].dtypes
+
+    @classmethod
+    def has_weights(cls) -> bool:
+        return any(operand.changes == "nothing" for operand in cls.operands)
 
     def bytes_moved(self, node: Tensor) -> int:
         """Each distinct byte read, once, and each byte written, once."""
@@ -196,7 +212,7 @@ class Op:
         for operand, source in zip(self.operands, sources, strict=False):
             if source.dtype not in operand.dtypes:
                 raise InputError(
-                    f"{self.name} takes {' or '.join(operand.dtypes)} as {operand.name}, not "
+                    f"{self.name} takes {any_of(operand.dtypes)} as {operand.name}, not "
                     f"{source.dtype}. Change its dtype.",
                     "dtype",
                 )
@@ -210,15 +226,21 @@ class Op:
         return sum(operand.is_data and operand.dtypes[0] in FLOATS for operand in cls.operands)
 
 
+def in_blocks(dtype: DType, length: int) -> int:
+    """A row's length in an odd number of whole blocks, near `length` if the blocks allow."""
+    block = dtype.block_elements
+    return (length // block | 1) * block if dtype.is_quantised else length
+
+
 def shuffled_view(chance: random.Random, dtype: DType, shape: Sequence[int]) -> Tensor:
     """A tensor of four-axis `shape` whose memory is in another order."""
-    axes = chance.sample(range(4), 4)
+    axes = [0, *chance.sample(range(1, 4), 3)] if dtype.is_quantised else chance.sample(range(4), 4)
     return permute(tensor(dtype, [shape[axis] for axis in axes]), axes)
 
 
 def every_view(dtype: DType, shape: Shape) -> dict[str, list[Tensor]]:
     """Of `shape`, in two lists, because many kernels take only the first."""
-    orders = list(itertools.permutations(range(4)))[1:]
+    orders = list(itertools.permutations(range(4)))[1 : 6 if dtype.is_quantised else None]
     views = [permute(tensor(dtype, [shape[axis] for axis in axes]), axes) for axes in orders]
     return {
         "every view that keeps its rows": [view for view in views if view.strides[0] == 1],

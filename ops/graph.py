@@ -50,6 +50,28 @@ class Graph:
         floats = (t for t in self.inputs if t.dtype.kind is not Kind.INTEGER)
         return tuple(t for t in floats if t.constant is None and t in data)
 
+    @cached_property
+    def changes(self) -> dict[Tensor, str]:
+        """What may change in each variable between timed calls: the least that its uses allow."""
+        allowed = {tensor: {"values"} for tensor in self.variables}
+        for node in self.nodes:
+            for operand, source in zip(
+                getattr(node.op, "operands", ()), node.sources, strict=False
+            ):
+                allowed.get(source.storage, set()).add(operand.changes)
+        order = "nothing", "signs", "values"
+        return {tensor: min(kinds, key=order.index) for tensor, kinds in allowed.items()}
+
+    @cached_property
+    def weights(self) -> tuple[Tensor, ...]:
+        """The inputs that are used whole, and only as weights."""
+        others = {output.storage for output in self.outputs}
+        for node in self.nodes:
+            operands = getattr(node.op, "operands", ())
+            held = {n for n, operand in enumerate(operands) if operand.changes == "nothing"}
+            others |= {s.storage for n, s in enumerate(node.sources) if n not in held or s.base}
+        return tuple(tensor for tensor in self.inputs if tensor not in others)
+
     @property
     def results(self) -> tuple[Tensor, ...]:
         """The nodes whose memory the outputs show."""

@@ -115,3 +115,9 @@ class Option(Generic[Value]):
             items = [items] if all(isinstance(item, Integral) for item in items) else items
             items = [joiner.join(map(str, i)) if isinstance(i, list | tuple) else i for i in items]
         return [parsed for item in items for parsed in self.read(item)]
+
+
+def at_least_one(option: Option[int], chosen: Mapping[str, int]) -> int:
+    if (count := chosen[option.name]) < 1:
+        raise InputError(f"{option.flag} must be 1 or more, not {count}.", option.name)
+    return count

@@ -16,6 +16,7 @@ class Plan:
     offsets: dict[Tensor, int]  # in bytes, for each tensor that owns memory
     size_bytes: int
     overwritten: tuple[Tensor, ...]  # the inputs that a run destroys
+    repackable: tuple[Tensor, ...] = ()  # the inputs that a library may keep in its own layout
 
     def offset(self, tensor: Tensor) -> int:
         return self.offsets[tensor.storage]
@@ -25,7 +26,7 @@ class Plan:
         return self.offset(node) == self.offset(source)
 
 
-def plan_memory(graph: Graph, inplace: bool = False) -> Plan:
+def plan_memory(graph: Graph, inplace: bool = False, repack: bool = True) -> Plan:
     """Lay out `graph` so that no live tensor is clobbered.
 
     Dead intermediates are always reused. Inputs are kept, unless `inplace` lets an element-wise
@@ -68,7 +69,7 @@ def plan_memory(graph: Graph, inplace: bool = False) -> Plan:
             if source.op and source is not donor:
                 del live[offsets[source]]
     size_bytes = max(offset + tensor.size_bytes for tensor, offset in offsets.items())
-    return Plan(graph, offsets, size_bytes, tuple(overwritten))
+    return Plan(graph, offsets, size_bytes, tuple(overwritten), graph.weights if repack else ())
 
 
 def _can_overwrite(node: Tensor, storage: Tensor) -> bool:
@@ -91,7 +92,7 @@ def guarded(plan: Plan, added_bytes: int = 0) -> tuple[Plan, list[Tensor]]:
 
     def guard_up_to(start: int) -> None:
         guards.append(tensor("f16", [(start - end) // 2]))
-        offsets[guards[-1]] = end
+        offsets[guards[-1]] = end + end % 2  # some blocks have an odd size
 
     for each, offset in sorted(plan.offsets.items(), key=lambda item: item[1]):
         if offset + shift >= end:

@@ -1,11 +1,14 @@
 """The right values of any chosen elements of a graph. No element is computed twice."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from ggbench.ops.bounds import Expected, bounded
+from ggbench.ops.bounds import Expected, bounded, wide
 from ggbench.ops.dtypes import Array
 from ggbench.ops.graph import op_of
 from ggbench.ops.tensors import Shape, Tensor
@@ -16,7 +19,7 @@ class Patch(NamedTuple):
     """A stretch of an input that holds other values than its block's. A later patch wins."""
 
     tensor: Tensor
-    start: int
+    start: int  # in blocks
     values: Array
 
 
@@ -32,7 +35,7 @@ class Reference:
     ) -> None:
         """Each input is its flat block, repeated. `tolerances` replace some nodes' own.
 
-        References to the same inputs may share the `summaries` that row ops make of their rows.
+        References to the same inputs may share the `summaries` that ops keep of costly work.
         """
         self.summaries = {} if summaries is None else summaries
         self._blocks, self.tolerances, self._patches = blocks, tolerances or {}, patches
@@ -40,7 +43,7 @@ class Reference:
         self._known: dict[Tensor, tuple[Array, Expected]] = {}
         self._offsets: dict[tuple[Shape, Shape, Shape, int], tuple[Array, Array]] = {}
 
-    def afresh(self) -> "Reference":
+    def afresh(self) -> Reference:
         """For a batch that is not worth keeping."""
         return Reference(self._blocks, self.tolerances, self._patches, self.summaries)
 
@@ -58,10 +61,45 @@ class Reference:
         key = (tensor.shape, tensor.strides, within, id(indexes))
         if key not in self._offsets:
             self._offsets[key] = indexes, tensor.offsets(indexes, within)
-        return self.stored(tensor.storage, self._offsets[key][1])
+        offsets = self._offsets[key][1]
+        if not tensor.dtype.is_quantised:
+            return self.stored(tensor.storage, offsets)
+        numbers, within_block = divmod(offsets, tensor.dtype.block_elements)
+        distinct, which = np.unique(numbers, return_inverse=True)
+        held = self.stored(tensor.storage, distinct)
+        value, *ends = (lines[which, within_block] for lines in (wide(held.value), *held.ends))
+        return Expected(value.astype(np.float32), held.interval and (ends[0], ends[1]))
+
+    def rows(self, tensor: Tensor, numbers: Array) -> tuple[Array, Array | None]:
+        """Whole rows in f64, and how far a kernel's own may lie from them, if at all."""
+        storage, length, block = tensor.storage, tensor.shape[0], tensor.dtype.block_elements
+        starts = tensor.offsets(numbers * length, tensor.shape)
+
+        def read(starts: Array) -> Expected:
+            steps = np.arange(length // block) * tensor.strides[0]
+            return self.stored(storage, (starts[:, None] // block + steps).ravel())
+
+        if storage.op or tensor.strides[0] != 1:
+            found = read(starts)
+            value = wide(found.value).reshape(-1, length)
+            if found.interval is None:
+                return value, None
+            low, high = (end.reshape(value.shape) for end in found.interval)
+            return value, np.where(np.isnan(low), np.inf, np.fmax(high - value, value - low))
+        # An input repeats, so its rows are windows on one decoded period.
+        period = len(self._blocks[storage]) * block
+        if len(self.summaries.get(storage, ())) < period + length:
+            self.summaries[storage] = np.resize(wide(self._blocks[storage]), period + length)
+        value = sliding_window_view(self.summaries[storage], length)[starts % period]
+        for _, start, values in (patch for patch in self._patches if patch.tensor is storage):
+            met = (starts < (start + len(values)) * block) & (starts + length > start * block)
+            if met.any():
+                value[met] = wide(read(starts[met]).value).reshape(-1, length)
+        self.last_read[storage] = starts // block
+        return value, None
 
     def stored(self, storage: Tensor, offsets: Array, repeating: bool = False) -> Expected:
-        """What the memory of `storage` holds at `offsets`, which may be `repeating` a lot."""
+        """The blocks of `storage` at `offsets`, which may be `repeating` a lot."""
         if storage.op is None:
             return self._input(storage, offsets)
         if storage not in self._known:

@@ -42,8 +42,18 @@ class Tensor:
         return math.prod(self.shape)
 
     @property
+    def blocks(self) -> int:
+        """What its memory holds. Unless it is quantised, a block is an element."""
+        return self.elements // self.dtype.block_elements
+
+    @property
     def size_bytes(self) -> int:
         return self.dtype.size_bytes(self.elements)
+
+    @property
+    def steps(self) -> Shape:
+        """The strides in what kernels and arrays address: elements, or the bytes of blocks."""
+        return _four([self.strides[0], *map(self.dtype.items, self.strides[1:])])
 
     @property
     def storage(self) -> Tensor:
@@ -73,8 +83,9 @@ class Tensor:
 
 def tensor(dtype: str, shape: Sequence[int]) -> Tensor:
     """An input of up to four axes, fastest first."""
-    full_shape = as_shape(shape)
-    return Tensor(DType.parse(dtype), full_shape, contiguous_strides(full_shape))
+    stored, full_shape = DType.parse(dtype), as_shape(shape)
+    require_whole_blocks(stored, full_shape[0])
+    return Tensor(stored, full_shape, contiguous_strides(full_shape))
 
 
 def permute(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -86,6 +97,8 @@ def permute(x: Tensor, axes: Sequence[int]) -> Tensor:
             f"permutation {','.join(map(str, order))} must name each of the axes 0, 1, 2 and 3 "
             "once, as in 1,0,2,3."
         )
+    if x.dtype.is_quantised and order[0]:
+        raise InputError(f"blocks of {x.dtype} lie along axis 0, so a view must leave that first.")
     origins = [order.index(position) for position in range(4)]
     shape = _four(x.shape[origin] for origin in origins)
     return Tensor(x.dtype, shape, _four(x.strides[origin] for origin in origins), base=x.storage)
@@ -109,7 +122,18 @@ def transpose(x: Tensor) -> Tensor:
 def computed(op: Op, dtype: DType, shape: Sequence[int], *sources: Tensor) -> Tensor:
     """The contiguous result of `op`."""
     full_shape = as_shape(shape)
+    require_whole_blocks(dtype, full_shape[0])
     return Tensor(dtype, full_shape, contiguous_strides(full_shape), op, sources)
+
+
+def require_whole_blocks(dtype: DType, length: int) -> None:
+    if rest := length % (block := dtype.block_elements):
+        nearest = " or ".join(str(n) for n in (length - rest, length - rest + block) if n)
+        raise InputError(
+            f"{dtype} stores rows in blocks of {block} elements, and a row of {length} is no "
+            f"whole number of them. Try a length of {nearest}; rows lie along the first axis.",
+            "shape",
+        )
 
 
 def as_shape(lengths: Sequence[int]) -> Shape:

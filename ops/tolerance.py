@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ggbench.ops.dtypes import DType
 
 INPUT_CAP = 10
+ROUNDING = {DType.F32: 2**-24, DType.F16: 2**-11, DType.BF16: 2**-8}  # relative, at most
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,8 @@ class Tolerance:
     ulps: float = 0  # of f32, at the true value
     absolute: float = 0
     # Times the first operand's magnitude, capped at INPUT_CAP. For rope it adds to the angle's
-    # error, and for norm, times the squared mean, to the variance's.
+    # error, and for norm, times the squared mean, to the variance's. For a product or attention it
+    # adds to the relative error of the last sum.
     per_input: float = 0
     precision: DType | None = None  # a peer's result passes through this narrower dtype
     may_stay_wide: bool = False  # a fused kernel need not round this value at all

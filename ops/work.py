@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ggbench.ops.declaration import OPS
-from ggbench.ops.definitions.casting import Cast
+from ggbench.ops.definitions.casting import Conversion
 from ggbench.ops.dtypes import Kind, dtype_label
 from ggbench.ops.graph import Graph, op_of
 from ggbench.ops.options import PERMUTATION, SHAPE
@@ -37,6 +37,15 @@ class Work:
         return math.prod(self.shape)
 
     @property
+    def bits_per_weight(self) -> float | None:
+        """Of a lone op's matrices, or else of its quantised tensor."""
+        if self.op not in OPS:
+            return None
+        dtypes = op_of(node := self.graph.nodes[0]).dtypes(node)
+        stored = [d.bits_per_element for d in dtypes if d.is_quantised or multiplies(self.op)]
+        return sum(stored) / len(stored) if stored else None
+
+    @property
     def key(self) -> str:
         return work_key(self.op, self.shape, self.params)
 
@@ -48,6 +57,14 @@ def work_key(op: str, shape: list[int], params: Params) -> str:
 
 def mostly_reads(op: str) -> bool:
     return op in OPS and OPS[op].mostly_reads
+
+
+def has_weights(op: str) -> bool:
+    return op in OPS and OPS[op].has_weights()
+
+
+def multiplies(op: str) -> bool:
+    return op in OPS and OPS[op].multiplies
 
 
 def spell_param(op: str, name: str, value: Any) -> str:
@@ -69,7 +86,7 @@ def listing(graph: Graph) -> str:
     lines = [f"{names[tensor]}=[{format_shape(tensor.shape)}]" for tensor in graph.inputs]
     for node in graph.nodes:
         params = [f"{key}={value}" for key, value in op_of(node).params.items()]
-        params += [node.dtype] if isinstance(node.op, Cast) else []
+        params += [node.dtype] if isinstance(node.op, Conversion) else []
         lines.append(
             f"{names[node]}={op_of(node).name}({','.join([*map(use, node.sources), *params])})"
         )

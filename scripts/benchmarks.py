@@ -25,6 +25,7 @@ _PEERS = f"--backend cpu,torch --ggml-lib 1.0={GGML} {_BRIEF}"
 _RACE = f"--dtype f32,f16 {_PEERS} --ceiling"
 _ALL = _RACE.replace("torch", "torch,torch-compile").replace("--samples 5", "--samples 12")
 _ROWS = "--shape 4096x8192"
+_COLD = f"--dtype f16,q8_0,q4_0,q4_K,q6_K --cache cold --backend cpu --ggml-lib 1.0={GGML}"
 # ggml needs rows to use more than one core.
 _SWEEP = " ".join(f"--shape 1024x{4**power}" for power in range(1, 9))
 _SWEEP += f" {_PEERS.replace('torch', 'numpy,torch')} --ceiling"
@@ -32,6 +33,15 @@ _SWEEP += f" {_PEERS.replace('torch', 'numpy,torch')} --ceiling"
 RUNS = {
     "main": "add --dtype f16 --size 500M",
     "demo": "add --dtype f32,f16 --size 500M",
+    "quants": "mul-mat --shape 4096x14336 --dtype f16,q8_0,q4_K --backend cpu,ggml --cache cold",
+    "products-1-token": f"mul-mat --shape 4096x14336 {_COLD} --rounds 8 --samples 20 --ceiling",
+    "products-2-columns": f"mul-mat --shape 4096x14336 --batch 2,3,8 {_COLD} --rounds 3",
+    "products-3-shapes": "mul-mat --shape 14336x4096 --shape 4096x1024 --shape 2048x32000 "
+    f"{_COLD} --rounds 3",
+    "products-4-floats": "mul-mat --shape 4096x8192 --batch 1,8 --dtype f32,bf16 --cache cold "
+    f"--backend cpu,torch,numpy --ggml-lib 1.0={GGML} --rounds 3",
+    "products-5-cast": f"cast {_ROWS} --dtype f32:q8_0,f32:q4_0,q4_K:f32 --backend cpu "
+    f"--ggml-lib 1.0={GGML} --rounds 5",
     "rows-rms-norm": f"rms-norm {_ROWS} {_ALL}",
     "rows-norm": f"norm {_ROWS} {_ALL}",
     "rows-soft-max": f"soft-max {_ROWS} {_ALL}",

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from ggbench import ops
+from ggbench.backends.blocks import FORMATS
 from ggbench.backends.registry import Entry
 from ggbench.cases.expand import expand
 from ggbench.listener import Listener
@@ -41,7 +42,9 @@ from ggbench.worker.session import Session
 RESULT = Path(__file__).parents[1] / "results/reference/studies/cliffs.json"
 CASES, PEERS = 200, "torch,torch-compile,ggml"
 _ROWS = 3, 8, 31, 40, 64, 80, 96, 128, 197, 256, 320, 512, 768, 1000, 1536, 4096, 4097, 11008, 32000
+_MODEL_WIDTHS = 768, 1536, 2048, 3072, 3584, 4096, 5120, 11008
 _CHAINS = "silu(a*b+c)", "gelu(a+b)*c", "rms_norm(a+b)*c", "norm(a)*b+c", "a/sum_rows(exp(a))"
+NOT_OURS = {"flash-attn"}
 _SAMPLES, _DOUBTFUL_BELOW, _ROUNDS_IF_DOUBTFUL = 7, 1.0, 5
 
 
@@ -72,6 +75,10 @@ def random_use(chance: random.Random, op: type[Op], x: Tensor) -> Tensor:
     length, rows, *_ = x.shape
     if op.name == "cast":
         return ops.cast(x, chance.choice([dtype for dtype in FLOATS if dtype is not x.dtype]))
+    if op.name == "mul-mat":
+        dtype, length = chance.choice([*FLOATS, *FORMATS]), chance.choice(_MODEL_WIDTHS)
+        weights = ops.tensor(dtype, (length, max(8, x.elements // length)))
+        return ops.mul_mat(weights, ops.tensor("f32", (length, chance.choice((1, 1, 2, 3, 4, 8)))))
     if op.name == "cont":
         axes = chance.choice([(1, 0, 2, 3), (0, 2, 1, 3), (1, 2, 0, 3), (2, 0, 1, 3)])
         return ops.cont(ops.permute(x.storage, axes))
@@ -103,8 +110,8 @@ def random_use(chance: random.Random, op: type[Op], x: Tensor) -> Tensor:
 
 
 def random_cases(seed: int, count: int) -> Iterator[tuple[str, Work]]:
-    """Every op takes its turn, and every chain. A case depends on its seed and its number only."""
-    kinds = [*OPS, *_CHAINS]
+    """Our ops and the chains take turns. A case depends on its seed and its number only."""
+    kinds = [*(name for name in OPS if name not in NOT_OURS), *_CHAINS]
     for number in range(count):
         chance, kind = random.Random(f"{seed} {number}"), kinds[number % len(kinds)]
         x = random_tensor(chance, chance.choice([*FLOATS, DType.F32]), random_shape(chance))

@@ -12,6 +12,7 @@ from importlib.util import find_spec
 _OURS = "--backend cuda --rounds 3"
 _RACE = "--backend cuda,torch,cupy --device cuda --rounds 3 --ceiling"
 _OPS = "--dtype f32,f16 --backend cuda,torch --device cuda --rounds 3 --ceiling"
+_QUANTISED = "q8_0,q4_0,q4_K,q6_K"
 # Workers are child processes. A failed CUDA call raises in CuPy, or is one that CuPy expects.
 _SANITIZER = "compute-sanitizer --target-processes all --report-api-errors no"
 # Without padding, one allocation may begin where another ends.
@@ -24,12 +25,13 @@ PARTS = {
         "ggbench add --dtype f16 --size 2100M --inplace --verify full --backend cuda --rounds 1",
     ],
     "memcheck": [
-        f"{_MEMCHECK} ggbench check --backend cuda --dtype f32,f16",
+        f"{_MEMCHECK} ggbench check --backend cuda --dtype f32,f16,{_QUANTISED}",
         f"{_MEMCHECK} pytest {_OWN_ALLOCATIONS}",
     ],
-    # The transpose and the row kernel use shared memory, which is all that racecheck watches.
+    # These kernels use shared memory, which is all that racecheck watches.
     "racecheck": [
-        f"{_SANITIZER} --tool racecheck pytest {_OWN_ALLOCATIONS}[cont] {_OWN_ALLOCATIONS}[norm]"
+        f"{_SANITIZER} --tool racecheck pytest {_OWN_ALLOCATIONS}[cont] {_OWN_ALLOCATIONS}[norm]",
+        f"{_SANITIZER} --tool racecheck ggbench check --backend cuda --op mul-mat --dtype q6_K",
     ],
     # Each case takes over 200 MiB, so that the driver's rounding to 2 MiB stays within 1%.
     "binary": [
@@ -54,13 +56,19 @@ PARTS = {
         f"ggbench cast --shape 4096x32K --dtype f32:f16,f32:bf16 {_RACE}",
         f"ggbench expr rms_norm(x+r)*w --shape 4096x32K --input w=4096 {_OPS}",
     ],
+    "quants": [
+        f"ggbench mul-mat --shape 8192x57344 --batch 1,8 {_OPS}",
+        f"ggbench mul-mat --shape 8192x57344 --batch 1,4,8 --dtype {_QUANTISED} {_OURS} --ceiling",
+        f"ggbench get-rows --shape 4096x32000 --rows 16K --dtype {_QUANTISED} {_OURS} --ceiling",
+        f"ggbench cast --shape 4096x32K --dtype f32:q8_0,f32:q4_0,q4_K:f16 {_OURS} --ceiling",
+    ],
     "fusion": [
         f"ggbench expr silu(a*b+c) --size 100M --fusion on,off {_OPS}",
         *(f"ggbench {op} --size 100M {_OPS}" for op in ("silu", "gelu")),
     ],
 }
 
-_ESSENTIAL = "ggbench cupy llvmlite ml_dtypes msgspec numpy psutil pynvml rich scipy typer"
+_ESSENTIAL = "ggbench cupy gguf llvmlite ml_dtypes msgspec numpy psutil pynvml rich scipy typer"
 # What else a command needs, by a word in it. Without these, the check still runs.
 _NEEDED_FOR = {"pytest": ("pytest", "hypothesis"), "torch": ("torch",)}
 _INSTALL_NAMES = {"cupy": "cupy-cuda12x or cupy-cuda13x", "pynvml": "nvidia-ml-py"}

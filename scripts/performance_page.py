@@ -36,12 +36,13 @@ _ABOUT_CARDS = """## On a card
 is `same`. A target is unknown if no case missed it, but some case has no figure."""
 _VERDICT_MARKS = {"same": " (same)", "inconclusive": " (?)"}
 _SECTIONS = {
+    "Matrix products and quantised types": ("products",),
     "A transformer's ops": ("rows",),
     "One token": ("token",),
     "Arithmetic, activations and chains": ("binary", "unary", "fusion"),
     "Layout, pooling and embedding": ("ops",),
 }
-_IN_README = ("demo",)
+_IN_README = "demo", "quants"
 _HEADLINES = {
     "add, 16384x4096": ("binary-add", [16384, 4096]),
     "rms-norm, 4096x8192": ("rows-rms-norm", [4096, 8192]),
@@ -98,7 +99,7 @@ def speed_table(runs: Sequence[Run], ours: str = "cpu") -> str:
             rows[-1].append(
                 f"{significant(comparison.time_ratio)}x{mark}" if comparison else MISSING
             )
-    return table(["case", "dtype", "our time", "GB/s", "of copy", *peers], rows, 2)
+    return table(["case", "dtype", "our time", "GB/s", "of ceiling", *peers], rows, 2)
 
 
 def memory_table() -> str:
@@ -109,7 +110,7 @@ def memory_table() -> str:
             *(format_mib(size or 0) for size in (case.planned_bytes, case.host_peak_bytes)),
             str(case.verified),
         ]
-        for case, _ in races(load("demo", "memory"))
+        for case, _ in races(load("demo", "memory", "products-1"))
     ]
     return table(["case", "dtype", "tensors (MiB)", "host peak (MiB)", "verified"], rows, 2)
 

@@ -8,20 +8,24 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ggbench.backends.blocks import FORMATS
 from ggbench.backends.host import HostProgram
 from ggbench.backends.lowering import Lowering
 from ggbench.backends.peers.numpy_peer import NumpyBackend
 from ggbench.ops.declaration import OPS, Op
+from ggbench.ops.definitions.attention import FlashAttn
 from ggbench.ops.definitions.binary import Binary
 from ggbench.ops.definitions.pooling import Pool
+from ggbench.ops.definitions.products import MulMat
 from ggbench.ops.definitions.reductions import Norm, RmsNorm, SoftMax, SumRows
 from ggbench.ops.definitions.rope import Rope
-from ggbench.ops.dtypes import DType, bits
+from ggbench.ops.dtypes import FLOATS, QUANTISED, DType, bits
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.reference import Reference
 from ggbench.ops.tensors import contiguous_strides
 
 FAULTS = {}
+DTYPES = *FLOATS, *FORMATS
 NEVER_NEGATIVE = "abs", "sqr", "sqrt", "exp", "relu", "sigmoid", "soft-max"
 EXACT_ROUNDING = "add", "sub", "mul", "div", "sqr", "sqrt"
 
@@ -48,7 +52,10 @@ def of(family):
 def applicable(name):
     op = OPS[name]
     return [
-        (f, d) for f, one in FAULTS.items() for d in op.operands[0].dtypes if one.applies(op, d)
+        (f, d)
+        for f, one in FAULTS.items()
+        for d in op.main_dtypes()
+        if d in DTYPES and one.applies(op, d)
     ]
 
 
@@ -57,16 +64,16 @@ class Call:
 
     def __init__(self, program, node):
         self.program, self.node, self.threads, self.memory = program, node, program.threads, {}
-        self.out = program.read(node, 0, node.elements)
-        self.rows = self.out.reshape(-1, node.shape[0])
-        self.inputs = [program.read(s.storage, 0, s.elements) for s in node.sources]
+        self.out = program.read(node, 0, node.blocks)
+        self.rows = self.out.reshape(node.elements // node.shape[0], -1)
+        self.inputs = [program.read(s.storage, 0, s.blocks) for s in node.sources]
 
     def right(self, node=None, inputs=None):
         node = node or self.node
         blocks = dict(
             zip((s.storage for s in self.node.sources), inputs or self.inputs, strict=True)
         )
-        return Reference(blocks).at(node, np.arange(node.elements)).value
+        return Reference(blocks).stored(node, np.arange(node.blocks)).value
 
     def write(self, values, but=None):
         before = self.out.copy()
@@ -78,9 +85,9 @@ class Call:
         return DType.decoded(self.right())
 
     def beside(self, tensor, start, count):
-        itemsize = tensor.dtype.itemsize
-        first = self.program.plan.offset(tensor) + start * itemsize
-        return self.program.buffer[first:][: count * itemsize].view(tensor.dtype.numpy)
+        size = tensor.dtype.block_bytes
+        first = self.program.plan.offset(tensor) + start * size
+        return self.program.buffer[first:][: count * size].view(tensor.dtype.numpy)
 
 
 class PlantedProgram(HostProgram):
@@ -98,6 +105,7 @@ class PlantedProgram(HostProgram):
 
 class Planted(NumpyBackend):
     lowerings = {Op: Lowering(None)}  # noqa: RUF012
+    quantised = QUANTISED
 
     def __init__(self, name=None):
         self.fault = FAULTS[name].call if name else lambda call: call.write(call.right())
@@ -108,17 +116,17 @@ class Planted(NumpyBackend):
         return program
 
 
-def has_rows(op, dtype):
-    return op is not SumRows
+def has_ragged_rows(op, dtype):
+    return op not in (SumRows, FlashAttn) and (op is MulMat or not dtype.is_quantised)
 
 
-@fault("tails", has_rows, whole_row=False)
+@fault("tails", has_ragged_rows, whole_row=False)
 def skips_one_element_of_rows_7_modulo_8(call):
     length = call.node.shape[0]
     call.write(call.right(), but=np.s_[:, -1] if length > 8 and length % 8 == 7 else None)
 
 
-@fault("tails", has_rows, whole_row=False)
+@fault("tails", has_ragged_rows, whole_row=False)
 def zeroes_a_tail_of_one_past_two_vectors(call):
     call.write(call.right())
     if call.node.shape[0] == 33:
@@ -130,7 +138,7 @@ def skips_the_last_row(call):
     call.write(call.right(), but=np.s_[-1])
 
 
-@fault("tails", whole_row=False)
+@fault("tails", lambda op, dtype: op is not FlashAttn, whole_row=False)
 def loses_the_rows_left_over_by_three_threads(call):
     left_over = len(call.rows) % 3 if call.threads == 3 else 0
     call.write(call.right(), but=np.s_[-left_over:] if left_over else None)
@@ -148,12 +156,18 @@ def repeats_a_middle_row(call):
     call.rows[middle] = call.rows[middle - 1]
 
 
-@fault("indexes", whole_row=False)
+@fault("indexes", lambda op, dtype: op is not FlashAttn, whole_row=False)
 def wraps_at_16_bits(call):
-    call.write(call.right()[np.arange(call.node.elements) % 65536])
+    call.write(call.right()[np.arange(call.node.blocks) % 65536])
 
 
-@fault("indexes", lambda op, dtype: op.name != "timestep-embedding", whole_row=False)
+@fault(
+    "indexes",
+    lambda op, d: (
+        op.name != "timestep-embedding" and (op.name, d.is_quantised) != ("get-rows", True)
+    ),
+    whole_row=False,
+)
 def takes_a_view_for_contiguous(call):
     first, *others = call.node.sources
     packed = replace(first, strides=contiguous_strides(first.shape), base=first.storage)
@@ -268,6 +282,81 @@ def takes_the_variance_in_one_pass(call):
     call.write(np.where(is_offset, ((x - mean) / np.sqrt(variance + op.eps)).ravel(), call.wide()))
 
 
+def of_blocks(*dtypes):
+    """To the ops whose first operand is quantised."""
+    return lambda op, dtype: op is not FlashAttn and dtype in (dtypes or FORMATS)
+
+
+def with_blocks(call, spoil):
+    """`spoil` changes a copy of the first operand's bytes, which has a line for each block."""
+    dtype = call.node.sources[0].dtype
+    blocks = call.inputs[0].copy()
+    spoil(blocks.view("u1").reshape(-1, dtype.block_bytes), FORMATS[dtype])
+    call.write(call.right(inputs=[blocks, *call.inputs[1:]]))
+
+
+@fault("blocks", of_blocks(DType.Q4_0, DType.Q4_K, DType.Q6_K))
+def swaps_the_nibbles(call):
+    def spoil(blocks, layout):
+        levels = blocks[:, layout.runs[0].level[0].byte :][:, :16]
+        levels[:] = levels << 4 | levels >> 4
+
+    with_blocks(call, spoil)
+
+
+@fault("blocks", of_blocks())
+def takes_the_scale_of_the_block_before(call):
+    def spoil(blocks, layout):
+        scales = blocks[:, layout.scale_byte :][:, :2]
+        scales[:] = np.roll(scales, 1, axis=0)
+
+    with_blocks(call, spoil)
+
+
+@fault("blocks", of_blocks())
+def loses_the_last_bit_of_each_scale(call):
+    def spoil(blocks, layout):
+        blocks[:, layout.scale_byte] &= 0xFE
+
+    with_blocks(call, spoil)
+
+
+@fault("blocks", of_blocks())
+def leaves_out_each_rows_last_block(call):
+    x = call.node.sources[0]
+    with_blocks(call, lambda blocks, _: blocks[:: -x.shape[0] // x.dtype.block_elements].fill(0))
+
+
+@fault("blocks", lambda op, dtype: op is MulMat and dtype.is_quantised, whole_row=False)
+def truncates_the_activations(call):
+    groups = call.inputs[1].astype("f8").reshape(-1, call.node.sources[0].dtype.block_elements)
+    step = abs(groups).max(axis=1, keepdims=True) / 127
+    if call.node.sources[1].is_contiguous:
+        groups = np.trunc(groups / step) * step
+    call.write(call.right(inputs=[call.inputs[0], groups.astype("f4").ravel()]))
+
+
+@fault("blocks", lambda op, dtype: op.name == "cast" and dtype in FLOATS, whole_row=False)
+def quantises_a_rows_last_block_as_its_first(call):
+    call.write(call.right())
+    if call.node.dtype.is_quantised:
+        call.rows[:, -1] = call.rows[:, 0]
+
+
+@fault("indexes", of((MulMat, FlashAttn)), whole_row=False)
+def takes_another_groups_matrix(call):
+    which = int(isinstance(call.node.op, FlashAttn))
+    inputs, matrices = list(call.inputs), call.node.sources[which].storage.shape[2]
+    inputs[which] = np.roll(inputs[which].reshape(matrices, -1), 1, axis=0).ravel()
+    call.write(call.right(inputs=inputs))
+
+
+@fault("tails", of(FlashAttn))
+def sees_one_token_too_many(call):
+    masks = [np.maximum(mask, np.roll(mask, 1)) for mask in call.inputs[3:]]
+    call.write(call.right(inputs=[*call.inputs[:3], *masks]))
+
+
 @fault("constants")
 def writes_zeros(call):
     call.out[:] = 0
@@ -303,7 +392,7 @@ def drops_the_second_operands_sign(call):
     call.write(call.right(inputs=[call.inputs[0], np.abs(call.inputs[1])]))
 
 
-@fault("precision", lambda op, dtype: dtype is DType.F32)
+@fault("precision", lambda op, dtype: dtype is DType.F32 and op is not FlashAttn)
 def reads_f32_through_f16(call):
     call.write(call.right(inputs=[call.inputs[0].astype("f2").astype("f4"), *call.inputs[1:]]))
 
@@ -338,7 +427,8 @@ def works_only_once(call):
         call.write(call.right())
 
 
-@fault("stale results")
+# New activations change a product's first result too, so there it would do all its work.
+@fault("stale results", lambda op, dtype: not op.multiplies)
 def returns_if_the_first_result_is_right(call):
     if bits(call.out)[0] != bits(right := call.right())[0]:
         call.write(right)
@@ -367,13 +457,14 @@ def computes_in_its_input(call):
 def uses_a_row_of_its_input_as_scratch(call):
     call.write(call.right())
     source = call.node.sources[0].storage
-    call.inputs[0].reshape(-1, source.shape[0])[source.elements // source.shape[0] // 2] = 0
+    rows = source.elements // source.shape[0]
+    call.inputs[0].view("u1").reshape(rows, -1)[rows // 2] = 0
 
 
 @fault("overruns")
 def writes_past_its_end(call):
     call.write(call.right())
-    call.beside(call.node, call.node.elements, 8)[:] = 0
+    call.beside(call.node, call.node.blocks, 8).view("u1")[:] = 0
 
 
 @fault("overruns")
@@ -382,7 +473,7 @@ def writes_before_its_start(call):
     call.beside(call.node, -1, 1)[:] = call.out[0]
 
 
-@fault("overruns", lambda op, dtype: issubclass(op, Elementwise) or op.name == "cont")
+@fault("overruns", lambda op, d: (issubclass(op, Elementwise) or op.name == "cont") and d in FLOATS)
 def copies_one_vector_too_many(call):
     call.write(call.right())
     source = call.node.sources[0]

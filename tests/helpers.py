@@ -12,6 +12,7 @@ import pytest
 from hypothesis import strategies as st
 
 from ggbench import ops
+from ggbench.backends.blocks import FORMATS
 from ggbench.backends.cpu.backend import LOWERINGS as CPU_LOWERINGS
 from ggbench.backends.cpu.target import Target
 from ggbench.backends.cpu.tuning import Tuning
@@ -62,8 +63,10 @@ def chosen_trials(op, seed=0, small_only=False, compiles=True):
     For peers they take turns at the sweeps and the pools, whose reference is slow.
     """
     swept = {("add", "f16"), ("cont", "f16"), ("pool1d", "f32"), ("timestep-embedding", "f32")}
-    swept |= {("soft-max", "f16")}
-    found = [trial for trial in trials(seed, [op]) if trial.is_small or not small_only]
+    swept |= {("soft-max", "f16"), ("mul-mat", "f16")}
+    found = [trial for trial in trials(seed, [op], FLOATS) if trial.is_small or not small_only]
+    if compiles and op == "mul-mat":
+        found = [trial for trial in found if _has_few_columns(trial)]
     if not compiles:
         has_floats = {*FLOATS} <= {trial.dtype for trial in found}
         slow = (t for t in found if t.systematic or op.startswith("pool"))
@@ -72,21 +75,35 @@ def chosen_trials(op, seed=0, small_only=False, compiles=True):
         return [trial for trial in found if whose.get(trial.number, trial.dtype) is trial.dtype]
     sweeps = [trial for trial in found if trial.systematic and (op, trial.dtype) in swept]
     others = [trial for trial in found if not trial.systematic]
+    quantised = [t for t in _quantised_in_turns(op, seed) if not (small_only and t.systematic)]
     if not small_only:
-        return others + sweeps
+        return others + sweeps + quantised
     turns = cycle(FLOATS)
     whose = {number: next(turns) for number in sorted({trial.number for trial in others})}
     dtypes = {trial.dtype for trial in others}
     others = [t for t in others if t.dtype is whose[t.number] or not {*FLOATS} <= dtypes]
-    return others + [replace(trial, outputs=trial.outputs[seed::5]) for trial in sweeps]
+    thinned = [replace(trial, outputs=trial.outputs[seed::5]) for trial in sweeps]
+    return others + thinned + [trial for trial in quantised if trial.is_small]
 
 
-def conform(backend, op, fuses, seed=0, device=None, small_only=False, compiles=True):
+def _has_few_columns(trial):
+    return all(node.shape[1] <= 8 for node in trial.graph.nodes)
+
+
+def _quantised_in_turns(op, seed):
+    """Each case in one of our types. Of the sweeps, every third node."""
+    for trial in trials(seed, [op], FORMATS):
+        is_its_turn = trial.dtype is list(FORMATS)[(trial.number + seed) % len(FORMATS)]
+        if is_its_turn and (op != "mul-mat" or _has_few_columns(trial)):
+            yield replace(trial, outputs=trial.outputs[seed::3]) if trial.systematic else trial
+
+
+def conform(backend, op, fuses, seed=0, device=None, small_only=False, compiles=True, cases=()):
     """Run one op's cases of `ggbench check` in this process, and give the unsupported ones."""
     device, unsupported = device or host_device(), []
     # Repeats find stale answers. A generator's other targets keep no state, and are slow to run.
     repeats = 0 if small_only and compiles else worker_trial._REPEATS
-    for trial in chosen_trials(op, seed, small_only, compiles):
+    for trial in cases or chosen_trials(op, seed, small_only, compiles):
         if backend.unsupported(trial.graph, device):
             unsupported.append(trial)
         elif trial.values not in SPECIAL_VALUES or not backend.special_values_differ(

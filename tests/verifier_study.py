@@ -16,13 +16,14 @@ from ggbench.backends.registry import Entry
 from ggbench.cases.works import read_works
 from ggbench.ops.catalog import trials
 from ggbench.ops.declaration import OPS
+from ggbench.ops.dtypes import DType
 from ggbench.records.run import Method
 from ggbench.worker import session, timing, verify
 from ggbench.worker.job import CaseError
 from ggbench.worker.session import Session
 from ggbench.worker.trial import run_trial
 from ggbench.worker.verify import WrongResultError
-from tests.faults import FAULTS, Planted, applicable
+from tests.faults import DTYPES, FAULTS, Planted, applicable
 from tests.helpers import job_of
 
 SEEDS = 10
@@ -30,6 +31,8 @@ _MEASURED = {
     "timestep-embedding": {"size": 300, "dim": 40},
     "get-rows": {"shape": "40x400", "rows": 300},
     "rope": {"shape": "40x6x50"},
+    "mul-mat": {"shape": "512x40", "batch": 5},
+    "flash-attn": {"head_size": 32, "heads": 4, "kv_heads": 2, "context": 20, "batch": 6},
     "sum-rows": {"shape": "60x200"},
 }
 _last_caught_by = {}  # only to try a fault's likeliest case first
@@ -47,7 +50,9 @@ def caught_by_check(fault, cases, seed):
 
 
 def missed_by_check(op, faults, seed):
-    small = sorted((t for t in trials(seed, [op]) if t.is_small), key=lambda t: t.graph.input_bytes)
+    small = sorted(
+        (t for t in trials(seed, [op], DTYPES) if t.is_small), key=lambda t: t.graph.input_bytes
+    )
     return [
         (fault, dtype)
         for fault, dtype in faults
@@ -57,7 +62,10 @@ def missed_by_check(op, faults, seed):
 
 def is_timed(fault, op, dtype, seed):
     """One round, with limits so low that this small result is verified as a large one is."""
-    (work,) = read_works(OPS[op], {"dtype": dtype} | _MEASURED.get(op, {"shape": "120x100"}))
+    given = {"dtype": dtype} | _MEASURED.get(op, {"shape": "120x100"})
+    if DType(dtype).is_quantised and op in ("cast", "get-rows"):
+        given |= {"shape": "512x24", "rows": 24, "dtype": f"{dtype}:f32" if op == "cast" else dtype}
+    (work,) = read_works(OPS[op], given)
     worker = Session()
     with (
         mock.patch.object(session, "FULL_UP_TO_ELEMENTS", 100),

@@ -62,6 +62,12 @@ class Arithmetic:
             return builder.bitcast(builder.fptrunc(value, self._halves), self._shorts)
         return builder.trunc(self._narrow_f16_by_hand(self._as_words(value)), self._shorts)
 
+    def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
+        return self._code.intrinsic(f"llvm.fmuladd.v{self._lanes}f32", self._floats, a, b, c)
+
+    def from_whole(self, numbers: Value) -> Value:
+        return self._builder.sitofp(numbers, self._floats)
+
     def constant(self, value: float) -> Value:
         return ir.Constant(self._floats, [F32(float(value))] * self._lanes)
 

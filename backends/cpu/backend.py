@@ -6,12 +6,15 @@ from collections.abc import Callable
 import llvmlite
 from llvmlite import binding, ir
 
+from ggbench.backends.blocks import FORMATS
 from ggbench.backends.cpu.code import I8, I64, POINTER, Code
 from ggbench.backends.cpu.embedding import embedding_kernel
 from ggbench.backends.cpu.gather import get_rows_kernel
 from ggbench.backends.cpu.kernel import Kernel, Units
 from ggbench.backends.cpu.layout import layout_kernel
 from ggbench.backends.cpu.pooling import pool_kernel
+from ggbench.backends.cpu.quantised_products import CpuProduct, product_kernel
+from ggbench.backends.cpu.quantising import dequantise_kernel, quantise_kernel
 from ggbench.backends.cpu.rope import rope_kernel
 from ggbench.backends.cpu.rows import row_kernel
 from ggbench.backends.cpu.target import MachineCode, Target
@@ -22,9 +25,11 @@ from ggbench.backends.host import HostProgram, host_device
 from ggbench.backends.lowering import Lowering, lowering_of
 from ggbench.backends.protocol import Backend, Program, Step, kernel_name
 from ggbench.ops.declaration import Op
+from ggbench.ops.definitions.casting import Dequantise, Quantise
 from ggbench.ops.definitions.copying import Cont
 from ggbench.ops.definitions.embedding import TimestepEmbedding
 from ggbench.ops.definitions.pooling import Pool
+from ggbench.ops.definitions.products import MulMat
 from ggbench.ops.definitions.rope import Rope
 from ggbench.ops.definitions.rows import GetRows
 from ggbench.ops.dtypes import Array
@@ -36,6 +41,9 @@ from ggbench.ops.rowwise import RowOp
 LOWERINGS: dict[type[Op], Lowering[Callable[[Kernel], Units]]] = {
     Elementwise: Lowering(layout_kernel),
     RowOp: Lowering(row_kernel),
+    MulMat: CpuProduct(product_kernel),
+    Quantise: Lowering(quantise_kernel),
+    Dequantise: Lowering(dequantise_kernel),
     Rope: Lowering(rope_kernel),
     GetRows: Lowering(get_rows_kernel),
     Cont: Lowering(layout_kernel),
@@ -45,7 +53,7 @@ LOWERINGS: dict[type[Op], Lowering[Callable[[Kernel], Units]]] = {
 
 
 class CpuBackend(Backend):
-    title, lowerings = "cpu", LOWERINGS
+    title, lowerings, quantised = "cpu", LOWERINGS, tuple(FORMATS)
     rounds_every_step = True
 
     def devices(self) -> list[Device]:

@@ -73,6 +73,21 @@ class Variable:
         self.builder.store(raw(value), self.slot)
 
 
+@dataclass(frozen=True)
+class Cell:
+    """Any other value that changes."""
+
+    builder: ir.IRBuilder
+    slot: Value
+    kind: ir.Type
+
+    def get(self) -> Value:
+        return self.builder.load(self.slot, typ=self.kind)
+
+    def set(self, value: Value) -> None:
+        self.builder.store(value, self.slot)
+
+
 class Code:
     """A function that returns nothing, under construction."""
 
@@ -96,6 +111,11 @@ class Code:
         variable = Variable(self.builder, self.stack(I64))
         variable.set(initial)
         return variable
+
+    def cell(self, initial: Value) -> Cell:
+        cell = Cell(self.builder, self.stack(initial.type), initial.type)
+        cell.set(initial)
+        return cell
 
     def offset(self, pointer: Value, size_bytes: Index | int) -> Value:
         return self.builder.gep(pointer, [raw(size_bytes)], source_etype=I8)

@@ -1,8 +1,8 @@
 """What every kernel generator starts from: the function, its tensors, and vector memory access."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llvmlite import ir
 
@@ -36,16 +36,21 @@ class Memory:
     pointer: Value
     itemsize: int
     constant: bool = False  # nothing writes here during the kernel, so loads may be hoisted
+    alignment: int = 0  # if not the itemsize
 
     def __add__(self, elements: Index | int) -> "Memory":
         pointer = self.code.offset(self.pointer, elements * self.itemsize)
-        return Memory(self.code, pointer, self.itemsize, self.constant)
+        return replace(self, pointer=pointer)
 
     def load(self, count: int) -> Value:
-        loaded = self.code.builder.load(self.pointer, typ=self._vector(count), align=self.itemsize)
+        loaded = self.code.builder.load(self.pointer, typ=self._vector(count), align=self._align)
         if self.constant:
             loaded.set_metadata("invariant.load", self.code.function.module.add_metadata([]))
         return loaded
+
+    def of(self, itemsize: int) -> "Memory":
+        """The same address, as elements of another width."""
+        return replace(self, itemsize=itemsize, alignment=min(itemsize, self._align))
 
     def gather(self, offsets: Sequence[int]) -> Value:
         """The elements at `offsets`, touching nothing outside their span."""
@@ -61,20 +66,22 @@ class Memory:
         return gathered
 
     def store(self, vector: Value) -> None:
-        self.code.builder.store(vector, self.pointer, align=self.itemsize)
+        self.code.builder.store(vector, self.pointer, align=self._align)
 
     def stream(self, vector: Value) -> None:
         """Store whole, aligned cache lines without reading them into the cache first."""
         store = self.code.builder.store(vector, self.pointer, align=CACHE_LINE_BYTES)
         store.set_metadata("nontemporal", self.code.function.module.add_metadata([I32(1)]))
 
-    def prefetch(self, ahead_bytes: int) -> None:
+    def prefetch(self, ahead_bytes: int, level: int = 2) -> None:
+        """The first level is too small to hold a row that is fetched while another is worked on."""
         address = self.code.offset(self.pointer, ahead_bytes)
-        # The first level is too small to hold a row that is fetched while another is worked on.
-        for_reading, into_second_level, as_data = I32(0), I32(2), I32(1)
-        self.code.intrinsic(
-            "llvm.prefetch.p0", VOID, address, for_reading, into_second_level, as_data
-        )
+        for_reading, locality, as_data = I32(0), I32(4 - level), I32(1)
+        self.code.intrinsic("llvm.prefetch.p0", VOID, address, for_reading, locality, as_data)
+
+    @property
+    def _align(self) -> int:
+        return self.alignment or self.itemsize
 
     def _vector(self, count: int) -> ir.VectorType:
         return ir.VectorType(ir.IntType(8 * self.itemsize), count)
@@ -83,6 +90,39 @@ class Memory:
 def shuffle(code: Code, first: Value, second: Value, lanes: Sequence[int]) -> Value:
     mask = ir.Constant(ir.VectorType(I32, len(lanes)), [I32(lane) for lane in lanes])
     return code.builder.shuffle_vector(first, second, mask)
+
+
+def joined(code: Code, vectors: Sequence[Value]) -> Value:
+    """One after the other. Their number is a power of two."""
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [shuffle(code, a, b, range(2 * a.type.count)) for a, b in pairs]
+    return vectors[0]
+
+
+def spread(code: Code, vector: Value, lanes: int, lane: int = 0) -> Value:
+    return shuffle(code, vector, vector, [lane] * lanes)
+
+
+def splat(kind: ir.VectorType, value: int) -> Value:
+    return ir.Constant(kind, [kind.element(value)] * kind.count)
+
+
+def fold_each(code: Code, vectors: Sequence[Value], combine: Callable[..., Value]) -> Value:
+    """Lane n is all of vector n combined. Folded together, they share their shuffles."""
+
+    def halved(a: Value, b: Value, lanes: int) -> Value:
+        return combine(*(shuffle(code, a, b, range(odd, lanes, 2)) for odd in (0, 1)))
+
+    count = padded_length(len(vectors))
+    vectors = [*vectors, *[vectors[-1]] * (count - len(vectors))]
+    while len(vectors) > max(1, count // vectors[0].type.count):
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [halved(a, b, 2 * a.type.count) for a, b in pairs]
+    folded = joined(code, vectors)
+    while folded.type.count > count:
+        folded = halved(folded, folded, folded.type.count)
+    return folded
 
 
 def padded_length(count: int) -> int:

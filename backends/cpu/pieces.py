@@ -27,6 +27,10 @@ class Piece:
     def arithmetic(self) -> Arithmetic:
         return self.kernel.arithmetic(self.lanes)
 
+    def split(self, width: int) -> list["Piece"]:
+        starts = range(0, self.count, width)
+        return [Piece(self.kernel, self.column + at, min(width, self.count - at)) for at in starts]
+
     def load(self, row: Memory, dtype: DType = DType.F32, stride: int = 1) -> Value:
         stored = (row + self.column * stride).gather([n * stride for n in range(self.count)])
         return self.arithmetic.widen(resized(self.kernel.code, stored, self.lanes), dtype)
@@ -37,9 +41,9 @@ class Piece:
         stored = resized(self.kernel.code, self.arithmetic.narrow(value, dtype), self.count)
         ((row + self.column).stream if stream else (row + self.column).store)(stored)
 
-    def prefetch(self, row: Memory, ahead_bytes: int = 0) -> None:
+    def prefetch(self, row: Memory, ahead_bytes: int = 0, level: int = 2) -> None:
         for line in range(0, self.count * row.itemsize, CACHE_LINE_BYTES):
-            (row + self.column).prefetch(ahead_bytes + line)
+            (row + self.column).prefetch(ahead_bytes + line, level)
 
 
 def pieces(kernel: Kernel, length: int, width: int | None = None) -> Iterator[Piece]:

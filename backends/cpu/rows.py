@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from ggbench.backends.cpu.code import Index, Value
-from ggbench.backends.cpu.kernel import Kernel, Memory, Units, shuffle
+from ggbench.backends.cpu.code import Cell, Index, Value
+from ggbench.backends.cpu.kernel import Kernel, Memory, Units, shuffle, spread
 from ggbench.backends.cpu.pieces import Piece, fills_lines, pieces, row_start
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.approximations import cost
@@ -95,8 +95,8 @@ class _RowPasses:
         for reduction, factor in zip(
             self._pending(), self.factors[self.buffered or 0 :], strict=True
         ):
-            spread = shuffle(self.code, factor, factor, [0] * piece.lanes)
-            (value,) = piece.arithmetic.evaluate([reduction.update], [value, spread])
+            in_each_lane = spread(self.code, factor, piece.lanes)
+            (value,) = piece.arithmetic.evaluate([reduction.update], [value, in_each_lane])
         return value
 
     def _evaluate(self, formula: Term, piece: Piece, *value: Value) -> Value:
@@ -133,10 +133,8 @@ class Total:
         self._nothing = -0.0 if self._is_sum else -math.inf
         self._start = kernel.arithmetic(width).constant(self._nothing)
         levels = (length >= width) + (self._is_sum and length > width * _STEPS_PER_SUBTOTAL)
-        self._slots = [kernel.code.stack(self._start.type) for _ in range(levels)]
+        self._cells = [kernel.code.cell(self._start) for _ in range(levels)]
         self._rest: list[Value] = []
-        for slot in self._slots:
-            self._builder.store(self._start, slot)
 
     def add(self, piece: Piece, terms: Value) -> None:
         if piece.count < self._width:
@@ -144,17 +142,17 @@ class Total:
             nothing = piece.arithmetic.constant(self._nothing)
             self._rest.append(shuffle(self._kernel.code, terms, nothing, lanes))
             return
-        subtotal, above = self._slots[0], self._slots[1:]
+        subtotal, above = self._cells[0], self._cells[1:]
         self._add_to(subtotal, terms)
         for total in above:
             with self._kernel.code.when(
                 (piece.column % (self._width * _STEPS_PER_SUBTOTAL)).equals(0)
             ):
-                self._add_to(total, self._load(subtotal))
-                self._builder.store(self._start, subtotal)
+                self._add_to(total, subtotal.get())
+                subtotal.set(self._start)
 
     def get(self) -> Value:
-        total, *others = [self._load(slot) for slot in self._slots] + self._rest
+        total, *others = [cell.get() for cell in self._cells] + self._rest
         for other in others:
             total = self._combine(self._folded(total, other.type.count), other)
         return self._folded(total, 1)
@@ -165,11 +163,8 @@ class Total:
             vector = self._combine(*(shuffle(self._kernel.code, vector, vector, h) for h in halves))
         return vector
 
-    def _add_to(self, slot: Value, terms: Value) -> None:
-        self._builder.store(self._combine(self._load(slot), terms), slot)
-
-    def _load(self, slot: Value) -> Value:
-        return self._builder.load(slot, typ=self._start.type)
+    def _add_to(self, cell: Cell, terms: Value) -> None:
+        cell.set(self._combine(cell.get(), terms))
 
     def _combine(self, a: Value, b: Value) -> Value:
         """A maximum may lose a NaN, which the next pass meets again."""

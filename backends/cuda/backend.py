@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from ggbench.backends.blocks import FORMATS
 from ggbench.backends.cuda import source
 from ggbench.backends.cuda.kernels import LOWERINGS, generate
 from ggbench.backends.cuda.runtime import (
@@ -19,7 +20,7 @@ from ggbench.ops.planner import Plan
 
 
 class CudaBackend(CupyBasedBackend):
-    title, lowerings = "cuda", LOWERINGS
+    title, lowerings, quantised = "cuda", LOWERINGS, tuple(FORMATS)
     rounds_every_step = True
 
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:

@@ -32,9 +32,15 @@ __device__ inline float rough_reciprocal(float value) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
     return value;
 }
+// The sum, and the products of four signed bytes with four others.
+__device__ inline int dot4(unsigned a, unsigned b, int sum) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
 """
 
 PRELUDE = r"""
+typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
@@ -220,9 +226,9 @@ def within_warp(total: str, combined: str, members: int) -> list[str]:
 def row_start(tensor: Tensor, within: Shape, row: str = "row") -> str:
     """Where `tensor`, tiled to the shape `within`, has that shape's `row`."""
     if tensor.shape[1:] == within[1:] and tensor.is_contiguous:
-        return f"{row} * {tensor.shape[0]}"
+        return f"{row} * {tensor.dtype.items(tensor.shape[0])}"
     terms = [
-        f"{row} / {math.prod(within[1:axis])} % {tensor.shape[axis]} * {tensor.strides[axis]}"
+        f"{row} / {math.prod(within[1:axis])} % {tensor.shape[axis]} * {tensor.steps[axis]}"
         for axis in (1, 2, 3)
         if tensor.shape[axis] > 1
     ]

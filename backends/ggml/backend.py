@@ -11,14 +11,14 @@ import numpy as np
 
 from ggbench.backends import nvml, system
 from ggbench.backends.devices import Device
-from ggbench.backends.ggml.graph import GgmlGraph
+from ggbench.backends.ggml.graph import GgmlGraph, repacking
 from ggbench.backends.ggml.library import Library, MissingFunctionError
 from ggbench.backends.ggml.locate import BUILD_TYPE, build_type, default_library
 from ggbench.backends.ggml.lowerings import LOWERINGS
-from ggbench.backends.host import host_device
+from ggbench.backends.host import host_device, reserve
 from ggbench.backends.lowering import find
 from ggbench.backends.protocol import Backend, Card, Program, UnavailableError
-from ggbench.ops.dtypes import Array
+from ggbench.ops.dtypes import QUANTISED, Array
 from ggbench.ops.graph import Graph, op_of
 from ggbench.ops.planner import Plan
 from ggbench.ops.tensors import Tensor
@@ -28,7 +28,7 @@ _ROWLESS_WARNING_ELEMENTS = 1 << 16
 
 
 class GgmlBackend(Backend):
-    title, lowerings = "ggml", LOWERINGS
+    title, lowerings, quantised = "ggml", LOWERINGS, QUANTISED
 
     def __init__(self, path: str | None = None) -> None:
         self._named = path is not None
@@ -74,13 +74,21 @@ class GgmlBackend(Backend):
 
     def advice(self, graph: Graph, device: Device, threads: int) -> str | None:
         """Its other threads spin meanwhile, so the CPU time does not show this."""
-        rowless = (node.elements for node in graph.nodes if node.elements == node.shape[0])
+        split = (node for node in graph.nodes if not op_of(node).multiplies)
+        rowless = (node.elements for node in split if node.elements == node.shape[0])
         if device.is_card or threads == 1 or max(rowless, default=0) < _ROWLESS_WARNING_ELEMENTS:
             return None
         return (
             "ggml splits work by rows, so it gives a one-dimensional tensor to a single "
             "core. For a fair race use a shape with rows, such as --shape 16Kx32000."
         )
+
+    def scratch_bytes(self, graph: Graph, device: Device) -> int:
+        """Weights to be repacked are written at once, from a copy."""
+        copied = (
+            t.size_bytes for t in graph.weights if t.dtype.is_quantised and not device.is_card
+        )
+        return super().scratch_bytes(graph, device) + max(copied, default=0)
 
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
         return GgmlProgram(self._library, self._handle(device), device, plan, threads)
@@ -186,6 +194,7 @@ class GgmlCard(Card):
 class GgmlProgram(Program):
     follows_plan = False
     card: GgmlCard | None
+    repacked: dict[Tensor, int]  # with the type of its buffer
 
     def __init__(
         self, library: Library, handle: int, device: Device, plan: Plan, threads: int
@@ -198,20 +207,28 @@ class GgmlProgram(Program):
             set_threads(self._backend, threads)
         self.card = GgmlCard(library, handle, device) if device.is_card else None
         self._graph: GgmlGraph | None = None
+        self.repacked = repacking(library, handle, plan.graph, plan.repackable)
+        usual = library.backend_get_default_buffer_type(self._backend)
+        kinds = (self.repacked.get(weights, usual) for weights in plan.graph.weights)
+        names = dict.fromkeys(library.backend_buft_name(kind).decode() for kind in kinds)
+        self.weights_buffer = " and ".join(names) or None
 
     def allocate(self) -> None:
         library = self._library
         # Out of place ggml keeps every input. In place its allocator may take any of them.
         overwritable = self.plan.graph.inputs if self.plan.overwritten else ()
-        self._graph = graph = GgmlGraph(library, self.plan.graph, overwritable)
+        self._graph = graph = GgmlGraph(library, self.plan.graph, overwritable, self.repacked)
         self._allocator = library.gallocr_new(
             library.backend_get_default_buffer_type(self._backend)
         )
         if not library.gallocr_alloc_graph(self._allocator, graph.handle):
             raise MemoryError("ggml could not allocate its buffer")
         if self._on_host:  # the same pages as ours
-            start = min(map(library.get_data, graph.tensors.values()))
-            system.advise_huge_pages(start, library.gallocr_get_buffer_size(self._allocator, 0))
+            starts = {tensor: library.get_data(made) for tensor, made in graph.tensors.items()}
+            for weights in self.repacked:
+                system.advise_huge_pages(starts.pop(weights), weights.size_bytes)
+            size_bytes = library.gallocr_get_buffer_size(self._allocator, 0)
+            system.advise_huge_pages(min(starts.values()), size_bytes)
         # This returns once the work is done. A failed run leaves poison for the verifier.
         self.run = partial(library.backend_graph_compute, self._backend, graph.handle)
 
@@ -224,6 +241,11 @@ class GgmlProgram(Program):
         return data
 
     def fill_bytes(self, tensor: Tensor, pattern: Array) -> None:
+        if tensor in self.repacked:
+            repeats = -(-tensor.size_bytes // len(pattern))
+            whole = reserve(repeats * len(pattern))
+            whole.reshape(repeats, -1)[:] = pattern
+            pattern = whole
         for start in range(0, tensor.size_bytes, len(pattern)):
             self.write_bytes(tensor, start, pattern[: tensor.size_bytes - start])
 

@@ -1,6 +1,9 @@
 """Our graph in ggml's own ops."""
 
-from ggbench.backends.ggml.library import TYPE_CODES, InitParams, Library
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+
+from ggbench.backends.ggml.library import InitParams, Library
 from ggbench.backends.ggml.lowerings import LOWERINGS
 from ggbench.backends.lowering import lowering_of
 from ggbench.ops.graph import Graph
@@ -8,19 +11,21 @@ from ggbench.ops.tensors import Tensor, permutation
 
 
 class GgmlGraph:
-    """Tensors without memory, in a context of their own."""
+    """Tensors without memory, except those that are `placed` in a type of buffer."""
 
     def __init__(
-        self, library: Library, graph: Graph, overwritable: tuple[Tensor, ...] = ()
+        self,
+        library: Library,
+        graph: Graph,
+        overwritable: tuple[Tensor, ...] = (),
+        placed: Mapping[Tensor, int] | None = None,
     ) -> None:
-        self._library = library
+        self._library, self._contexts, self._buffers = library, list[int](), list[int]()
         capacity = 4 * (len(graph.inputs) + len(graph.nodes))  # views and repeats are nodes too
-        size = capacity * library.tensor_overhead() + library.graph_overhead_custom(capacity, False)
-        self._context = library.init(InitParams(size, None, True))
+        self._context = self._new_context(capacity, library.graph_overhead_custom(capacity, False))
         self.tensors: dict[Tensor, int] = {}
         for tensor in graph.inputs:
-            made = library.new_tensor_4d(self._context, TYPE_CODES[tensor.dtype], *tensor.shape)
-            self.tensors[tensor] = made
+            self.tensors[tensor] = made = self._input(tensor, (placed or {}).get(tensor))
             library.set_input(made)
             if tensor not in overwritable:
                 library.set_output(made)  # the allocator overwrites any input that is no output
@@ -33,10 +38,45 @@ class GgmlGraph:
             library.build_forward_expand(self.handle, self.tensors[result])
 
     def close(self) -> None:
-        self._library.free(self._context)
+        for buffer in self._buffers:
+            self._library.backend_buffer_free(buffer)
+        for context in self._contexts:
+            self._library.free(context)
+
+    def _new_context(self, tensors: int, more_bytes: int = 0) -> int:
+        size = tensors * self._library.tensor_overhead() + more_bytes
+        self._contexts.append(self._library.init(InitParams(size, None, True)))
+        return self._contexts[-1]
+
+    def _input(self, tensor: Tensor, buffer_type: int | None) -> int:
+        library, context = self._library, self._new_context(1) if buffer_type else self._context
+        made: int = library.new_tensor_4d(context, library.type_code(tensor.dtype), *tensor.shape)
+        if buffer_type:
+            if not (buffer := library.backend_alloc_ctx_tensors_from_buft(context, buffer_type)):
+                raise MemoryError("ggml could not allocate a buffer for the weights")
+            self._buffers.append(buffer)
+        return made
 
     def _view(self, tensor: Tensor) -> int:
         stored = self.tensors[tensor.storage]
         if tensor.base is None:
             return stored
         return int(self._library.permute(self._context, stored, *permutation(tensor)))
+
+
+def repacking(
+    library: Library, device: int, graph: Graph, weights: Sequence[Tensor]
+) -> dict[Tensor, int]:
+    """For each of `weights`, the first extra buffer type that its uses accept, as in llama.cpp.
+
+    ggml answers only for weights that lie in such a buffer already, and writing one after a no
+    would crash. So the question is put to a graph of its own, whose memory is never touched.
+    """
+    chosen: dict[Tensor, int] = {}
+    for kind in library.extra_buffer_types(device) if weights else ():
+        with closing(GgmlGraph(library, graph, placed=dict.fromkeys(weights, kind))) as built:
+            for each in weights:
+                uses = (built.tensors[node] for node in graph.nodes if each in node.sources)
+                if all(library.backend_dev_supports_op(device, use) for use in uses):
+                    chosen.setdefault(each, kind)
+    return chosen

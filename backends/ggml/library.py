@@ -4,6 +4,7 @@ Structs are avoided where a function will do, because their layouts change betwe
 """
 
 import ctypes
+import itertools
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from ggbench.backends.ggml.locate import libraries_below
 from ggbench.backends.protocol import UnavailableError
 from ggbench.ops.dtypes import DType
 
-TYPE_CODES = {DType.F32: 0, DType.F16: 1, DType.BF16: 30, DType.I32: 26}
+_PLAIN_CODES = {DType.F32: 0, DType.F16: 1, DType.BF16: 30, DType.I32: 26}
 
 
 class InitParams(ctypes.Structure):
@@ -41,6 +42,7 @@ class _DeviceProperties(ctypes.Structure):
     )
 
 
+_DEBUG_LEVEL = 1
 _P = c_void_p
 # The result, then the parameters. The ops' builders declare theirs in `lowerings`.
 SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -59,6 +61,9 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "get_data": (_P, _P),
     "set_input": (None, _P),
     "set_output": (None, _P),
+    "prec_set_acc": (c_bool, _P, c_int),
+    "flash_attn_ext_set_prec": (None, _P, c_int),
+    "log_set": (None, _P, _P),
     "gallocr_new": (_P, _P),
     "gallocr_free": (None, _P),
     "gallocr_alloc_graph": (c_bool, _P, _P),
@@ -66,6 +71,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_load_all_from_path": (None, c_char_p),
     "backend_reg_get_proc_address": (_P, _P, c_char_p),
     "backend_buft_alloc_buffer": (_P, _P, c_size_t),
+    "backend_buft_name": (c_char_p, _P),
+    "backend_alloc_ctx_tensors_from_buft": (_P, _P, _P),
     "backend_buffer_clear": (None, _P, ctypes.c_uint8),
     "backend_buffer_free": (None, _P),
     "backend_dev_count": (c_size_t,),
@@ -87,8 +94,17 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 
+def _log(level: int, text: bytes, _: object) -> None:
+    """ggml's own would also print a line for each tensor that it repacks."""
+    if level != _DEBUG_LEVEL:
+        os.write(2, text)
+
+
+_LOG = ctypes.CFUNCTYPE(None, c_int, c_char_p, _P)(_log)
+
+
 class MissingFunctionError(UnavailableError, AttributeError):
-    """The build is older than the function."""
+    """The build is older than the function, or the type."""
 
 
 class Library:
@@ -101,9 +117,10 @@ class Library:
             # By path and first, because a moved build tree still names its old folder.
             parts = [*self._own("ggml-base"), *self._linked_backends(), path]
             self._handles = [system.load_library(part) for part in parts]
+            self.log_set(_LOG, None)
             if not self.backend_dev_count():
                 self._load_modules()
-            names = {dtype: self.type_name(code).decode() for dtype, code in TYPE_CODES.items()}
+            names = {dtype: self.type_name(code).decode() for dtype, code in _PLAIN_CODES.items()}
         except (OSError, AttributeError) as error:
             raise UnavailableError(
                 f"{path} does not load as ggml: {error}. Rebuild it for this machine."
@@ -138,6 +155,21 @@ class Library:
         registry = self.backend_dev_backend_reg(device)
         address = self.backend_reg_get_proc_address(registry, f"ggml_backend_{name}".encode())
         return ctypes.CFUNCTYPE(*signature)(address) if address else None
+
+    def type_code(self, dtype: DType) -> int:
+        if not dtype.is_quantised:
+            return _PLAIN_CODES[dtype]
+        # Asking for the name of a number that it lacks would abort.
+        is_known = any(hasattr(handle, f"dequantize_row_{dtype}") for handle in self._handles)
+        if not is_known or self.type_name(int(dtype.in_gguf)).decode() != dtype:
+            raise MissingFunctionError(f"this ggml has no {dtype}")
+        return int(dtype.in_gguf)
+
+    def extra_buffer_types(self, device: int) -> list[int]:
+        """Those in which the device keeps weights in a layout of its own."""
+        listing = self.optional(device, "dev_get_extra_bufts", ctypes.POINTER(_P), _P)
+        kinds = listing(device) if listing else None
+        return list(itertools.takewhile(bool, kinds)) if kinds else []
 
     def features(self, device: int) -> list[str]:
         listing = self.optional(device, "get_features", ctypes.POINTER(_Feature), _P)

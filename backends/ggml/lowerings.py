@@ -5,24 +5,28 @@ from ctypes import c_float, c_int, c_void_p
 from typing import Any, ClassVar
 
 from ggbench.backends.devices import Device
-from ggbench.backends.ggml.library import TYPE_CODES, Library
+from ggbench.backends.ggml.library import Library
 from ggbench.backends.lowering import Lowering
 from ggbench.ops.declaration import Op
 from ggbench.ops.definitions import binary, reductions, unary
-from ggbench.ops.definitions.casting import Cast
+from ggbench.ops.definitions.attention import FlashAttn
+from ggbench.ops.definitions.casting import Cast, Dequantise, Quantise
 from ggbench.ops.definitions.copying import Cont
 from ggbench.ops.definitions.embedding import TimestepEmbedding
 from ggbench.ops.definitions.gates import Gated, Geglu, Swiglu
 from ggbench.ops.definitions.pooling import Pool, Pool1d, Pool2d
+from ggbench.ops.definitions.products import MulMat
 from ggbench.ops.definitions.reductions import SoftMax
 from ggbench.ops.definitions.rope import Rope
 from ggbench.ops.definitions.rows import GetRows
-from ggbench.ops.dtypes import FLOATS, DType
+from ggbench.ops.dtypes import FLOATS, QUANTISED, DType
 from ggbench.ops.graph import op_of
 from ggbench.ops.tensors import Tensor
 from ggbench.ops.tolerance import EITHER_ZERO, Tolerance
 
 _FAST_MATHS = Tolerance(ulps=32, absolute=2**-21)  # as its card kernels are built
+_HALF_SUMS = Tolerance(per_input=2**-6)  # card kernels may multiply, and even add, in f16
+_PRECISION_F32 = 10
 _POOL_MODES = {"max": 0, "avg": 1}
 _ROPE_MODES = {"normal": 0, "neox": 2}
 
@@ -252,11 +256,80 @@ class _GateBuilder(_RowsBuilder):
         return LOWERINGS[node.op.activation].tolerance(node, device)
 
 
-class _CastBuilder(Builder):
-    argument_types = (c_int,)
+class _GetRowsBuilder(_RowsBuilder):
+    dtypes = FLOATS + QUANTISED
 
-    def arguments(self, op: Cast) -> Sequence[object]:
-        return (TYPE_CODES[op.to],)
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
+        return _decoding(node)
+
+
+class _CastBuilder(Builder):
+    def call(self, library: Library, context: int, node: Tensor, operands: list[int]) -> int:
+        return library.builder("cast", 1, [c_int])(
+            context, *operands, library.type_code(node.dtype)
+        )
+
+    def limits(self, node: Tensor, device: Device) -> Iterator[str]:
+        (x,) = node.sources
+        if x.dtype.is_quantised and node.dtype is not DType.F32:
+            yield "ggml casts a quantised type only to f32"
+        if node.dtype.is_quantised and x.strides[0] != 1:
+            yield "ggml quantises only contiguous rows"
+
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
+        # Its vector code divides otherwise than its reference does, and rounds a tie to even.
+        return Tolerance() if node.dtype.is_quantised else _decoding(node)
+
+
+def _decoding(node: Tensor) -> Tolerance | None:
+    """Scales may be applied in any order."""
+    return Tolerance(ulps=2) if node.sources[0].dtype.is_quantised else None
+
+
+class _ProductBuilder(Builder):
+    def refusal(self, node: Tensor, device: Device) -> str | None:
+        weights = node.sources[0]
+        if weights.strides[0] > weights.strides[1]:  # its builder aborts
+            return "ggml's mul_mat takes no transposed weights"
+        return None
+
+    def limits(self, node: Tensor, device: Device) -> Iterator[str]:
+        if any(source.strides[0] != 1 for source in node.sources):
+            yield "ggml's mul_mat needs contiguous rows"
+
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
+        return _HALF_SUMS if device.is_card else None
+
+    def scratch_bytes(self, node: Tensor, device: Device) -> int:
+        """The converted activations; on a card, for a prompt, the converted weights too."""
+        weights, x = node.sources
+        return x.size_bytes + (4 * weights.elements if device.is_card and x.shape[1] > 8 else 0)
+
+
+class _AttentionBuilder(Builder):
+    argument_types = (c_float,) * 3
+
+    def arguments(self, op: FlashAttn) -> Sequence[object]:
+        no_alibi = no_soft_cap = 0
+        return op.scale, no_alibi, no_soft_cap
+
+    def call(self, library: Library, context: int, node: Tensor, operands: list[int]) -> int:
+        made = super().call(library, context, node, operands)
+        set_precision = getattr(library, "prec_set_acc", None) or library.flash_attn_ext_set_prec
+        set_precision(made, _PRECISION_F32)  # as llama.cpp does; the function was renamed in 1.0
+        return made
+
+    def refusal(self, node: Tensor, device: Device) -> str | None:
+        if any(source.strides[0] != 1 for source in node.sources[:3]):
+            return "ggml's flash_attn needs contiguous rows"
+        if not all(mask.is_contiguous for mask in node.sources[3:]):
+            return "ggml's flash_attn takes no view as its mask"
+        return None
+
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
+        if device.is_card:
+            return Tolerance(per_input=2**-7, precision=DType.F16)
+        return Tolerance(precision=DType.F16) if node.sources[2].dtype is DType.F16 else None
 
 
 LOWERINGS: dict[type[Op], Builder] = {
@@ -279,7 +352,7 @@ LOWERINGS: dict[type[Op], Builder] = {
     Pool1d: _Pool1dBuilder("pool_1d"),
     Pool2d: _Pool2dBuilder("pool_2d"),
     TimestepEmbedding: _EmbeddingBuilder("timestep_embedding"),
-    GetRows: _RowsBuilder("get_rows"),
+    GetRows: _GetRowsBuilder("get_rows"),
     reductions.RmsNorm: _NormBuilder("rms_norm"),
     reductions.Norm: _NormBuilder("norm"),
     reductions.SumRows: _SumBuilder("sum_rows"),
@@ -287,5 +360,7 @@ LOWERINGS: dict[type[Op], Builder] = {
     Rope: _RopeBuilder("rope_ext"),
     Swiglu: _GateBuilder("swiglu_split"),
     Geglu: _GateBuilder("geglu_split", specials="ggml's gelu of -inf is 0"),
-    Cast: _CastBuilder("cast"),
+    **dict.fromkeys((Cast, Quantise, Dequantise), _CastBuilder("cast")),
+    MulMat: _ProductBuilder("mul_mat"),
+    FlashAttn: _AttentionBuilder("flash_attn_ext"),
 }

@@ -1,5 +1,6 @@
 """CuPy's stock ufuncs as a peer."""
 
+import importlib
 import os
 from typing import Any
 
@@ -13,7 +14,7 @@ from ggbench.backends.devices import Device
 from ggbench.backends.peers import ufuncs
 from ggbench.backends.peers.layout import ArrayProgram, Layout
 from ggbench.backends.protocol import Program
-from ggbench.ops.graph import Graph
+from ggbench.ops.graph import Graph, op_of
 from ggbench.ops.planner import Plan
 
 
@@ -27,13 +28,29 @@ class CupyBackend(CupyBasedBackend, ufuncs.UfuncBackend):
                 "the card is newer than this CUDA's compiler, so CuPy's own kernels would not "
                 "load. Upgrade NVRTC, or set CUPY_COMPILE_WITH_PTX=1."
             )
-        return super().unsupported(graph, device)
+        if reason := super().unsupported(graph, device):
+            return reason
+        if any(op_of(node).multiplies for node in graph.nodes) and not _has_cublas():
+            major = load_cupy().cuda.runtime.runtimeGetVersion() // 1000
+            return (
+                f'CuPy multiplies with cuBLAS. Run: pip install "cuda-toolkit[cublas]=={major}.*"'
+            )
+        return None
 
     def special_values_differ(self, graph: Graph, device: Device) -> str | None:
         return "CuPy compiles its kernels to flush subnormals to zero"
 
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
         return CupyProgram(plan, device)
+
+
+def _has_cublas() -> bool:
+    """Our extras leave it out: it is several times the size of all the rest."""
+    try:
+        importlib.import_module("cupy_backends.cuda.libs.cublas")
+    except ImportError:
+        return False
+    return True
 
 
 class CupyProgram(CupyBasedProgram, ArrayProgram):
@@ -52,7 +69,7 @@ class CupyProgram(CupyBasedProgram, ArrayProgram):
             # In place, CuPy copies an operand first unless it is the very object of the output.
             dtype, offset = layout.tensor.dtype, self.plan.offset(layout.tensor)
             pointer = cupy.cuda.MemoryPointer(self.memory, offset)
-            made = cupy.ndarray(layout.shape, dtype.numpy, pointer, layout.byte_strides)
+            made = cupy.ndarray(layout.shape, layout.numpy, pointer, layout.byte_strides)
             return arrays.setdefault((offset, dtype, layout.shape, layout.strides), made)
 
         graph = self.plan.graph

@@ -11,7 +11,10 @@ from ggbench.ops.tensors import Tensor
 
 @dataclass(frozen=True)
 class Layout:
-    """An array over a tensor's memory, slowest axis first, with strides in elements."""
+    """An array over a tensor's memory, slowest axis first, with strides in elements.
+
+    A quantised tensor is an array of bytes.
+    """
 
     tensor: Tensor
     shape: tuple[int, ...]
@@ -19,7 +22,12 @@ class Layout:
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Layout":
-        return cls(tensor, tensor.shape[::-1], tensor.strides[::-1])
+        length, *others = tensor.shape
+        return cls(tensor, (*others[::-1], tensor.dtype.items(length)), tensor.steps[::-1])
+
+    @property
+    def numpy(self) -> Any:
+        return "uint8" if self.tensor.dtype.is_quantised else self.tensor.dtype.numpy
 
     @property
     def byte_strides(self) -> tuple[int, ...]:
@@ -58,6 +66,21 @@ def row_layouts(node: Tensor) -> list[Layout]:
                 axes += [(period, stride), (length // period, stride * period)]
             else:
                 axes.append((length, stride))
+        return Layout(tensor, *zip(*axes[::-1], strict=True))
+
+    return [layout(tensor) for tensor in (node, *node.sources)]
+
+
+def product_layouts(node: Tensor) -> list[Layout]:
+    """The result, weights and x of a product, so that broadcasting does the grouping."""
+    _, _, across, deep = node.sources[0].shape
+
+    def layout(tensor: Tensor) -> Layout:
+        axes = [*zip(tensor.shape[:2], tensor.strides[:2], strict=True)]
+        for axis, groups in ((2, across), (3, deep)):
+            members, stride = tensor.shape[axis] // groups, tensor.strides[axis]
+            axes += [(members, stride)] * (node.shape[axis] > groups)
+            axes += [(groups, stride * members)] * (groups > 1)
         return Layout(tensor, *zip(*axes[::-1], strict=True))
 
     return [layout(tensor) for tensor in (node, *node.sources)]

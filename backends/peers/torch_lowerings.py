@@ -9,22 +9,24 @@ import torch
 
 from ggbench.backends.devices import Device
 from ggbench.backends.lowering import Lowering
-from ggbench.backends.peers import torch_rows
+from ggbench.backends.peers import torch_products, torch_rows
 from ggbench.backends.peers.layout import Layout, broadcast_layouts
 from ggbench.backends.protocol import Step, in_sequence
 from ggbench.ops.declaration import Op
 from ggbench.ops.definitions import binary, unary
+from ggbench.ops.definitions.attention import FlashAttn
 from ggbench.ops.definitions.casting import Cast
 from ggbench.ops.definitions.copying import Cont
 from ggbench.ops.definitions.embedding import TimestepEmbedding
 from ggbench.ops.definitions.gates import Gated, Geglu, Swiglu
 from ggbench.ops.definitions.pooling import Pool
+from ggbench.ops.definitions.products import MulMat
 from ggbench.ops.definitions.reductions import Norm, RmsNorm, SoftMax, SumRows
 from ggbench.ops.definitions.rope import Rope
 from ggbench.ops.definitions.rows import GetRows
 from ggbench.ops.dtypes import DType
 from ggbench.ops.tensors import Tensor
-from ggbench.ops.tolerance import EITHER_ZERO, Tolerance
+from ggbench.ops.tolerance import EITHER_ZERO, ROUNDING, Tolerance
 
 _aten = torch.ops.aten
 _gelu = partial(torch.nn.functional.gelu, approximate="tanh")
@@ -86,6 +88,33 @@ class _TorchSum(TorchLowering):
     def scratch_bytes(self, node: Tensor, device: Device) -> int:
         widens = node.elements == 1 and node.dtype is not DType.F32 and not device.is_card
         return 4 * node.sources[0].elements if widens else 0
+
+
+class _TorchProduct(TorchLowering):
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance:
+        dtype = node.sources[0].dtype
+        # On a card, parts of a sum may be added in that dtype.
+        return Tolerance(per_input=2 * ROUNDING[dtype] if device.is_card else 0, precision=dtype)
+
+    def scratch_bytes(self, node: Tensor, device: Device) -> int:
+        weights, x = node.sources
+        spread = weights.size_bytes * (node.elements * x.shape[0] // x.shape[1] // weights.elements)
+        is_plain = weights.is_contiguous and spread == weights.size_bytes
+        return x.size_bytes + 2 * node.size_bytes + (0 if is_plain else spread)
+
+
+class _TorchAttention(TorchLowering):
+    def refusal(self, node: Tensor, device: Device) -> str | None:
+        _, k, v, *_ = node.sources
+        return None if k.dtype is v.dtype else "torch's keys and values have one dtype"
+
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance:
+        """The shares are rounded to the cache's dtype, and so is the result."""
+        return Tolerance(per_input=2 * ROUNDING[node.sources[2].dtype])
+
+    def scratch_bytes(self, node: Tensor, device: Device) -> int:
+        q, k, _, *masks = node.sources
+        return 4 * q.size_bytes + sum(2 * m.size_bytes * q.shape[2] // k.shape[2] for m in masks)
 
 
 def _operator(function: Callable[..., object], bound: Tolerance | None = None) -> TorchLowering:
@@ -179,6 +208,8 @@ LOWERINGS: dict[type[Op], TorchLowering] = {
     SumRows: _TorchSum(torch_rows.sum_rows),
     Rope: TorchLowering(torch_rows.rope, scratch_per_element=8),
     GetRows: TorchLowering(torch_rows.get_rows, scratch_per_element=2),
+    MulMat: _TorchProduct(torch_products.mul_mat),
+    FlashAttn: _TorchAttention(torch_products.flash_attn),
     Cast: TorchLowering(_copy),
     Cont: TorchLowering(_copy),
     Pool: _TorchPool(_pool),

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from ggbench.backends.devices import Device
 from ggbench.backends.lowering import Lowering, lowering_of
-from ggbench.backends.peers.layout import Layout, broadcast_layouts, row_layouts
+from ggbench.backends.peers.layout import Layout, broadcast_layouts, product_layouts, row_layouts
 from ggbench.backends.protocol import Backend, Step, in_sequence
 from ggbench.ops.declaration import Op
 from ggbench.ops.definitions import binary, unary
@@ -16,8 +16,10 @@ from ggbench.ops.definitions.casting import Cast
 from ggbench.ops.definitions.copying import Cont
 from ggbench.ops.definitions.embedding import TimestepEmbedding
 from ggbench.ops.definitions.gates import Geglu, Swiglu
+from ggbench.ops.definitions.products import MulMat
 from ggbench.ops.definitions.reductions import SumRows
 from ggbench.ops.definitions.rows import GetRows
+from ggbench.ops.dtypes import DType
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.formula import Term, evaluate
 from ggbench.ops.graph import Graph
@@ -135,6 +137,26 @@ def _embedding(xp: ModuleType, array: Arrays, node: Tensor) -> Step:
     return in_sequence(steps)
 
 
+def _product(xp: ModuleType, array: Arrays, node: Tensor) -> Step:
+    """NumPy's BLAS has only f32, so other weights are widened in every call. cuBLAS has f16."""
+    out, weights, x = map(array, product_layouts(node))
+    turned = weights.swapaxes(-1, -2)
+    if xp.__name__ == "cupy" and node.sources[0].dtype is DType.F16:
+        return lambda: out.__setitem__(..., xp.matmul(x.astype(weights.dtype), turned))
+    return lambda: xp.matmul(x, turned.astype(xp.float32, copy=False), out=out)
+
+
+class _Product(Lowering[Build]):
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
+        in_f16 = device.is_card and node.sources[0].dtype is DType.F16
+        return Tolerance(per_input=2**-10, precision=DType.F16) if in_f16 else None
+
+    def scratch_bytes(self, node: Tensor, device: Device) -> int:
+        weights, x = node.sources
+        is_plain = weights.dtype is DType.F32 and weights.is_contiguous
+        return x.size_bytes + node.size_bytes + (0 if is_plain else 4 * weights.elements)
+
+
 LOWERINGS: dict[type[Op], Lowering[Build]] = {
     binary.Add: _ufunc("add"),
     binary.Sub: _ufunc("subtract"),
@@ -157,6 +179,7 @@ LOWERINGS: dict[type[Op], Lowering[Build]] = {
     SumRows: Lowering(_sum),
     Cast: Lowering(_cast),
     GetRows: Lowering(_get_rows, scratch_per_element=2),
+    MulMat: _Product(_product),
     Cont: Lowering(_copy),
     TimestepEmbedding: Lowering(_embedding, scratch_per_element=2),
 }

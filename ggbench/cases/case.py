@@ -26,6 +26,5 @@ class Case:
 
     def plan_on(self, entry: Entry | None) -> Plan:
         fuses = self.settings.fusion is not False and (entry is None or entry.fuses)
-        return plan_memory(
-            fuse(self.work.graph) if fuses else self.work.graph, self.settings.inplace
-        )
+        graph = fuse(self.work.graph) if fuses else self.work.graph
+        return plan_memory(graph, self.settings.inplace, self.settings.repack is not False)

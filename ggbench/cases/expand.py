@@ -25,6 +25,8 @@ def expand(works: Sequence[Work], given: Given) -> list[Case]:
         # A lone op, a peer and a user's kernel offer no choice of fusion.
         can_fuse = len(work.graph.nodes) > 1 and (entry is None or entry.is_ours)
         own = lists if can_fuse else lists | {"fusion": []}
+        if not (work.graph.weights and (entry is None or entry.repacks)):
+            own = own | {"repack": []}
         for values in product(*own.values()):
             cases.append(Case.of(work, entry, **dict(zip(own, values, strict=True))))
         require_case_count(len(cases))

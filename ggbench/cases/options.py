@@ -133,7 +133,10 @@ def axis_options(about: str, op: type[Op] | None) -> list[Option[Any]]:
 
 def work_options(op: type[Op] | None) -> list[Option[Any]]:
     """Of an op, or of an expression."""
-    return [SIZE, SHAPES, *(op.options() if op else [INPUT]), *axis_options("work", op)]
+    shapes: list[Option[Any]] = (
+        [] if op and op.operands[0].default_shape is None else [SIZE, SHAPES]
+    )
+    return [*shapes, *(op.options() if op else [INPUT]), *axis_options("work", op)]
 
 
 def place_options(op: type[Op] | None) -> list[Option[Any]]:

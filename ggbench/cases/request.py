@@ -49,6 +49,8 @@ def read_request(cases: list[Case], given: Given, command: str | None = None) ->
         require_measurable(case)
     values: dict[str, Any] = {field: option.value(given) for field, option in METHOD.items()}
     values["fill"] = _fill(given, max(len(case.work.graph.variables) for case in cases))
+    if values["fill"] and any(t.dtype.is_quantised for c in cases for t in c.work.graph.inputs):
+        raise InputError("quantised inputs are random blocks. Leave out --fill.", FILL.name)
     values = {field: value for field, value in values.items() if value is not None}
     if {"rounds", "max_time_s"} <= values.keys():
         raise InputError(

@@ -120,7 +120,7 @@ def _keys(table: Given, allowed: Iterable[Option[Any]]) -> dict[str, object]:
 def _usable(op: type[Op] | None, common: Given) -> dict[str, object]:
     """Less what this op has no use for: a suite's dtypes leave an f32-only op as it is."""
     names = {option.name for option in _case_options(op)}
-    if op and len(op.operands[0].dtypes) == 1:
+    if op and len(op.main_dtypes()) == 1:
         names.remove("dtype")
     return {name: value for name, value in common.items() if name in names}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ggbench.cases.options import EXPRESSION, INPUT, SHAPES, SIZE
 from ggbench.ops.declaration import DEFAULT_SIZE, Op
-from ggbench.ops.dtypes import DType, dtype_label
+from ggbench.ops.dtypes import FLOATS, DType, any_of, dtype_label
 from ggbench.ops.errors import InputError, blaming, quoted, unknown
 from ggbench.ops.expression import Expression
 from ggbench.ops.graph import Graph
@@ -44,7 +44,8 @@ def _op_works(op: type[Op], given: Given) -> list[Work]:
     options = {option.name: option.values(given) for option in op.options()}
     if given.get("dtype") is None:
         given = {**given, "dtype": op.default_dtype}
-    shapes, dtypes = _shapes(given, op.operands[0].default_shape), _dtypes(given, op.dtype_count())
+    shapes = _shapes(given, op.operands[0].default_shape or "1")
+    dtypes = _dtypes(given, op.dtype_count())
     return [
         Work.of(Graph.of(op.from_options(shape, dtype, **dict(zip(options, values, strict=True)))))
         for shape, *values, dtype in product(shapes, *options.values(), dtypes)
@@ -59,6 +60,12 @@ def _expression_works(given: Given) -> list[Work]:
         own_shapes, own_dtypes = _own_inputs(INPUT.values(given), names)
     shapes = _shapes(given, _DEFAULT_ROWS if expression.has_rows else DEFAULT_SIZE)
     for shape, dtypes in product(shapes, _dtypes(given, len(names))):
+        for dtype in (d for d in (*dtypes, *own_dtypes.values()) if d.is_quantised):
+            raise InputError(
+                f"an expression takes {any_of(FLOATS)}, not {dtype}. Quantised types are for "
+                "mul-mat, get-rows, cast and flash-attn.",
+                "dtype",
+            )
         inputs = {
             name: tensor(own_dtypes.get(name, dtype), own_shapes.get(name, shape))
             for name, dtype in zip(names, dtypes, strict=True)

@@ -144,6 +144,7 @@ def _planned(job: Job) -> CaseRecord:
         status="planned",
         bytes_moved=job.bytes_moved or job.plan.graph.bytes_moved,
         flops=job.graph.flops,
+        bits_per_weight=work.bits_per_weight,
         cache_bytes=cache_bytes,
         fits_in_cache=job.working_set_bytes * (1 + job.copies) <= cache_bytes
         if cache_bytes
@@ -182,6 +183,7 @@ def _measured(job: Job, results: Mapping[int, Result]) -> CaseRecord:
         verified=rounds[0].verified,
         head=rounds[0].head,
         form=" or ".join(sorted({one.form for one in rounds if one.form})) or None,
+        weights_buffer=rounds[0].weights_buffer,
         elements_per_s=result.elements / median_s if op_of(result).compute_bound else None,
     )
 

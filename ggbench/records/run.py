@@ -89,6 +89,8 @@ class CaseRecord(Settings, Struct, kw_only=True):
     loaded_files: list[str] = []
     file_hashes: dict[str, str] = {}  # the SHA-256 of each, by its name
     form: str | None = None  # which copy a ceiling is
+    weights_buffer: str | None = None  # ggml's name for where it kept a product's weights
+    bits_per_weight: Positive | None = None  # or for each element of attention's cache
     versions: dict[str, str] = {}
     status: Status
     reason: str | None = None
@@ -123,6 +125,10 @@ class CaseRecord(Settings, Struct, kw_only=True):
     def __post_init__(self) -> None:
         if any(card.l2_flushed for card in self.card_rounds):
             self.cache = "cold"
+
+    @property
+    def gflops(self) -> float | None:
+        return self.flops / self.median_s / 1e9 if self.flops and self.median_s else None
 
     @property
     def work(self) -> str:

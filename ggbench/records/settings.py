@@ -53,7 +53,12 @@ class Settings(Struct, kw_only=True):
     dtype: Annotated[
         str,
         Axis(
-            Option("dtype", DTYPES, "f32, f16 or bf16; f16:f32 gives each input its own.", "f32"),
+            Option(
+                "dtype",
+                DTYPES,
+                "f32, f16, bf16, or a type such as q4_K. f16:f32 gives each input its own.",
+                "f32",
+            ),
             "work",
         ),
     ]
@@ -121,6 +126,16 @@ class Settings(Struct, kw_only=True):
             "place",
         ),
     ] = "warm"
+    repack: Annotated[
+        bool | None,
+        Axis(
+            Option("repack", SWITCHES, "Let ggml repack weights, as llama.cpp does.", "on"),
+            "place",
+            lambda on: "repacking on" if on else "repacking off",
+            follows_backend=True,
+            offered=lambda op: op is not None and op.has_weights(),
+        ),
+    ] = None
 
     @property
     def spelled(self) -> Spelled:

@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from msgspec import structs
 
+from ggbench.ops.dtypes import QUANTISED
 from ggbench.records.checks import Outcome
 from ggbench.records.run import SCHEMA
 from ggbench.reports.formats import Sheet
@@ -27,7 +29,7 @@ class CheckReport:
         blocks: list[Block] = []
         for title, outcomes in targets.items():
             reasons = Counter(o.reason for o in outcomes if o.status == "unsupported")
-            blocks += [Heading(f"{title}: {_counts(outcomes)}"), _matrix(outcomes)]
+            blocks += [Heading(f"{title}: {_counts(outcomes)}"), *_matrices(outcomes)]
             blocks.append(
                 Statements([f"{n} unsupported: {reason}" for reason, n in reasons.items()])
             )
@@ -59,18 +61,27 @@ def _counts(outcomes: Sequence[Outcome]) -> str:
     return ", ".join(f"{counts[status]} {status}" for status in shown)
 
 
-def _matrix(outcomes: Sequence[Outcome]) -> Table:
-    dtypes = list(dict.fromkeys(outcome.dtype for outcome in outcomes))
-    rows = []
-    for op in dict.fromkeys(outcome.op for outcome in outcomes):
-        own, cells = [outcome for outcome in outcomes if outcome.op == op], []
-        for dtype in dtypes:
-            counts = Counter(outcome.status for outcome in own if outcome.dtype == dtype)
+def _matrices(outcomes: Sequence[Outcome]) -> list[Table]:
+    """Many ops take a few floats, and a few ops many quantised types. Of those, only the tried."""
+    tried = {outcome.dtype for outcome in outcomes if outcome.status != "unsupported"}
+    floats = [outcome for outcome in outcomes if outcome.dtype not in QUANTISED]
+    quantised = [o for o in outcomes if o.dtype in QUANTISED and o.dtype in tried]
+    tables = _matrix(floats, "op", "dtype"), _matrix(quantised, "dtype", "op")
+    return [table for table in tables if table.rows]
+
+
+def _matrix(outcomes: Sequence[Outcome], down: str, across: str) -> Table:
+    row_of, column_of = attrgetter(down), attrgetter(across)
+    columns, rows = list(dict.fromkeys(map(column_of, outcomes))), []
+    for name in dict.fromkeys(map(row_of, outcomes)):
+        own, cells = [outcome for outcome in outcomes if row_of(outcome) == name], []
+        for column in columns:
+            counts = Counter(outcome.status for outcome in own if column_of(outcome) == column)
             cell = (
                 f"{counts['passed']}/{counts['unsupported']}/{counts['wrong'] + counts['failed']}"
             )
             cells.append(cell if counts else MISSING)
         errors = [o.largest_error for o in own if o.largest_error is not None]
-        rows.append([op, *cells, f"{max(errors):.2g}" if errors else MISSING])
-    figures = [*dtypes, "largest error"]
-    return Table([Column("op"), *(Column(name, numeric=True) for name in figures)], rows)
+        rows.append([name, *cells, f"{max(errors):.2g}" if errors else MISSING])
+    figures = [*columns, "largest error"]
+    return Table([Column(down), *(Column(figure, numeric=True) for figure in figures)], rows)

@@ -6,7 +6,7 @@ from functools import partial
 
 from ggbench.ops.declaration import OPS
 from ggbench.ops.tensors import format_shape
-from ggbench.ops.work import spell_param
+from ggbench.ops.work import multiplies, spell_param
 from ggbench.records.run import CaseRecord
 from ggbench.records.settings import AXES
 from ggbench.reports.names import op_name, shape_name
@@ -42,12 +42,13 @@ def _words(cases: Sequence[CaseRecord], default_threads: int) -> list[str]:
             words += [option.flag] if values == ["on"] else []
         elif values and values != [usual.get(name, option.default)]:
             words += [option.flag, ",".join(values)]
-    if all(case.shape[0] == case.elements for case in cases):
+    takes_shape = first.op not in OPS or OPS[first.op].operands[0].default_shape
+    if takes_shape and all(case.shape[0] == case.elements for case in cases):
         words += [
             "--size",
             ", ".join(distinct(shape_name)).replace("K, ", "K,").replace("M, ", "M,"),
         ]
-    else:
+    elif takes_shape:
         words += [
             w for shape in distinct(lambda c: format_shape(c.shape)) for w in ("--shape", shape)
         ]
@@ -70,5 +71,6 @@ def _words(cases: Sequence[CaseRecord], default_threads: int) -> list[str]:
 
 
 def _spelled(name: str, case: CaseRecord) -> str | None:
-    unchosen = name == "threads" and case.backend == "numpy"  # it has one, whatever was asked
+    # NumPy has one, whatever was asked.
+    unchosen = name == "threads" and case.backend == "numpy" and not multiplies(case.op)
     return None if unchosen else case.spelled.get(name)

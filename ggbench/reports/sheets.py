@@ -27,7 +27,14 @@ _COMPARISON_COLUMNS = [
 ]
 # Columns are only ever added at the end, so that none changes its place.
 _LATER_SETTINGS = [name for name in AXES if name not in _IDENTITY_COLUMNS]
-_LATER_COLUMNS = ["flops", "busy_cores", "name", "warnings", *_LATER_SETTINGS]
+_LATER_COLUMNS = [
+    *dict.fromkeys(
+        (
+            *("flops", "busy_cores", "name", "warnings", "cache", "repack"),
+            *("weights_buffer", "bits_per_weight", "gflops", *_LATER_SETTINGS),
+        )
+    )
+]
 
 
 def case_sheet(rows: Sequence[Row], comparisons: Sequence[Comparison]) -> Sheet:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 
-from ggbench.ops.work import mostly_reads
+from ggbench.ops.work import has_weights, mostly_reads, multiplies
 from ggbench.records.run import CaseRecord
 from ggbench.records.settings import AXES
 from ggbench.reports import names
@@ -128,15 +128,30 @@ def _figures(rows: Sequence[Row]) -> list[Field]:
     def rate(row: Row) -> str:
         return significant(row.case.elements_per_s / 1e9) if row.case.elements_per_s else MISSING
 
+    def arithmetic(row: Row) -> str:
+        gflops = row.case.gflops if multiplies(row.case.op) else None
+        return significant(gflops) if gflops else MISSING
+
+    def bits(row: Row) -> str:
+        return f"{row.case.bits_per_weight:.4g}" if row.case.bits_per_weight else MISSING
+
     cases = [row.case for row in rows]
     # Among several ops, the columns that only one of them needs would crowd the table.
     one_op = len({case.op for case in cases}) == 1
     ceiling = "of " + "/".join(sorted({"read" if mostly_reads(c.op) else "copy" for c in cases}))
     candidates: list[tuple[bool, Field]] = [
+        (
+            one_op and any(c.bits_per_weight for c in cases),
+            (Column("weight", "bits", numeric=True), bits),
+        ),
         (True, (Column("time", unit, numeric=True), time)),
         (True, (Column("spread", numeric=True), spread)),
         (any(c.kernel_median_s for c in cases), (Column("kernel", unit, numeric=True), kernel)),
         (True, (Column("bandwidth", "GB/s", numeric=True), bandwidth)),
+        (
+            one_op and multiplies(cases[0].op),
+            (Column("arithmetic", "GFLOP/s", numeric=True), arithmetic),
+        ),
         (any(c.ceiling_share for c in cases), (Column(ceiling, numeric=True), share)),
         (
             one_op and any(c.elements_per_s for c in cases),
@@ -170,6 +185,9 @@ def notes(rows: Sequence[Row], shown: Sequence[Row]) -> list[str]:
     lines = []
     if any(_is_cached(row.case) for row in shown):
         lines.append("* The tensors fit in the last-level cache: this is not memory's bandwidth.")
+    if any(_is_cached(row.case) and has_weights(row.case.op) for row in shown):
+        lines.append("A model reads each matrix from memory, once a token. Use --cache cold.")
+    lines += _repacking_notes([row.case for row in shown])
     lines += _card_notes([row.case for row in shown if row.case.vram_source])
     lines += trouble_notes([row for row in rows if row.case.reason], rows)
     for name, case in zip(names.case_names(rows), (row.case for row in rows), strict=True):
@@ -177,6 +195,20 @@ def notes(rows: Sequence[Row], shown: Sequence[Row]) -> list[str]:
             values = (value if isinstance(value, str) else f"{value:.7g}" for value in case.head)
             lines.append(f"First results of {name}: {' '.join(values)}")
     return lines
+
+
+def _repacking_notes(cases: Sequence[CaseRecord]) -> list[str]:
+    dtypes: dict[tuple[str, str], dict[str, None]] = {}
+    for case in cases:
+        if case.device == "cpu" and case.weights_buffer not in (None, "CPU"):
+            dtypes.setdefault((names.backend_name(case), str(case.weights_buffer)), {})[
+                case.dtype
+            ] = None
+    advice = "" if any(case.repack is False for case in cases) else " --repack off stops that."
+    return [
+        f"{backend} repacks {', '.join(repacked)} into {buffer}, as in llama.cpp.{advice}"
+        for (backend, buffer), repacked in dtypes.items()
+    ]
 
 
 def _card_notes(cases: Sequence[CaseRecord]) -> list[str]:

@@ -12,12 +12,12 @@ import numpy as np
 
 from ggbench.backends.protocol import POISONS, Program
 from ggbench.ops.bounds import wide
-from ggbench.ops.dtypes import Array, bits
+from ggbench.ops.dtypes import Array
 from ggbench.ops.planner import Plan
 from ggbench.ops.reference import Patch, Reference, input_values
 from ggbench.ops.tensors import Tensor
 
-_RUN = 16  # neighbouring elements
+_RUN = 16  # neighbouring blocks
 _SITES, _SITES_PER_CALL = 16, 2
 _READS_PER_SITE = 1 << 16  # beyond that, the reference's cost allows fewer
 
@@ -40,8 +40,9 @@ class Challenges:
         self._sites = [
             self._site(1 if costly else _RUN, chance) for _ in range(1 if costly else _SITES)
         ]
-        self._answers = np.ones((capacity, _SITES_PER_CALL, _RUN), np.uint32)
-        self._answered, self._poison = 0, np.full(2 * _RUN, POISONS[0], np.uint16).view(np.uint8)
+        run_bytes = _RUN * max(result.dtype.block_bytes for result in plan.graph.results)
+        self._answers = np.ones((capacity, _SITES_PER_CALL, run_bytes), np.uint8)
+        self._answered, self._poison = 0, np.full(run_bytes, POISONS[0], np.uint16).view(np.uint8)
         self.patches: list[Patch] = []  # that the inputs hold now
         self._next: tuple[list[Site], list[Patch], list[Patch]] = [], [], []
         self.draw()
@@ -54,9 +55,9 @@ class Challenges:
         sites, patches, originals = self._next
         if not self._plan.overwritten:  # in place, a result is an input too
             for result, indexes, _ in sites:
-                itemsize = program.stored_dtype(result).itemsize
-                poison = self._poison[: len(indexes) * itemsize]
-                program.write_bytes(result, int(indexes[0]) * itemsize, poison)
+                size = program.stored_dtype(result).block_bytes
+                poison = self._poison[: len(indexes) * size]
+                program.write_bytes(result, int(indexes[0]) * size, poison)
         self.patches = patches
         for patch in (*originals, *patches):
             program.write(*patch)
@@ -64,7 +65,8 @@ class Challenges:
     def note_answer(self, program: Program) -> None:
         answers = self._answers[self._answered % len(self._answers)]
         for answer, (result, indexes, _) in zip(answers, self._next[0], strict=False):
-            answer[: len(indexes)] = bits(program.read(result, int(indexes[0]), len(indexes)))
+            data = program.read(result, int(indexes[0]), len(indexes)).view(np.uint8)
+            answer[: len(data)] = data
         self._answered += 1
 
     @property
@@ -90,18 +92,18 @@ class Challenges:
                 self._answers[number % len(self._answers)],
             )
             for answer, (result, indexes, _) in zip(noted, sites, strict=False):
-                stored = answer[: len(indexes)].astype(f"u{result.dtype.itemsize}")
+                stored = answer[: len(indexes) * result.dtype.block_bytes]
                 yield result, indexes, stored.view(result.dtype.numpy), patches
 
     def _site(self, length: int, chance: np.random.Generator) -> Site:
-        results, variables = self._plan.graph.results, self._plan.graph.variables
+        results, changes = self._plan.graph.results, self._plan.graph.changes
         result = results[chance.integers(len(results))]
-        length = min(length, result.elements)
-        indexes = chance.integers(result.elements - length + 1) + np.arange(length)
+        length = min(length, result.blocks)
+        indexes = chance.integers(result.blocks - length + 1) + np.arange(length)
         reference = Reference(self._blocks, summaries=self._summaries)
-        reference.at(result, indexes[:1])
-        read = [(t, int(at[0])) for t, at in reference.last_read.items() if t in variables]
-        return Site(result, indexes, read)
+        reference.stored(result, indexes[:1])
+        read = (each for each in reference.last_read if changes.get(each, "nothing") != "nothing")
+        return Site(result, indexes, [(t, int(reference.last_read[t][0])) for t in read])
 
     def _challenge(self, number: int) -> tuple[list[Site], list[Patch]]:
         chance = np.random.default_rng([*self._seed, number])
@@ -111,8 +113,15 @@ class Challenges:
     @np.errstate(all="ignore")  # inputs may be infinite or NaN
     def _patch(self, tensor: Tensor, start: int, chance: np.random.Generator) -> Patch:
         block = self._blocks[tensor]
-        length = min(max(_RUN, min(self._reads >> 14, 1024)), tensor.elements - start)
-        values = wide(block[chance.integers(len(block), size=length)])
+        elements = max(_RUN, min(self._reads >> 14, 1024))
+        length = min(-(-elements // tensor.dtype.block_elements), tensor.blocks - start)
+        others = Patch(tensor, start, block[chance.integers(len(block), size=length)])
+        if tensor.dtype.is_quantised:
+            return others
+        if self._plan.graph.changes[tensor] == "signs":
+            values = wide(self._original(others).values) * chance.choice([-1, 1], length)
+            return Patch(tensor, start, tensor.dtype.encoded(values))
+        values = wide(others.values)
         if self._reads == 1:
             values *= chance.uniform(0.75, 1, length)
         else:  # enough to top a window or move its average, and still exact in its sum

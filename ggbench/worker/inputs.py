@@ -1,5 +1,6 @@
 """Input values: for each input one seeded block, repeated to its length."""
 
+import functools
 import itertools
 import math
 import random
@@ -28,13 +29,16 @@ _ALTERNATIVES = [
     for sign in (1, -1)
 ]
 _SPANS_PER_BLOCK, _MAX_BLOCK_LENGTH, _PIECE = 16, 1 << 25, 1 << 16
+_FEWEST_BLOCKS = 500
+_ORDINARY_PEAKS = 0.25, 4
 _SEARCH_STEPS = 400
 _SEARCH_EVALUATIONS = 10_000  # of one node, so that long graphs do not search for minutes
 _SEARCH_LENGTH = 2039
 
 
 def input_blocks(graph: Graph, seed: int, fill: Sequence[float] | None) -> dict[Tensor, Array]:
-    ranges = _usual_ranges(graph) if fill else _ranges_in_domain(graph)
+    has_domain = any(isinstance(node.op, Elementwise) for node in graph.nodes)
+    ranges = _ranges_in_domain(graph) if has_domain and not fill else _usual_ranges(graph)
     blocks = _blocks(graph, ranges, seed)
     for tensor, value in zip(graph.variables, itertools.cycle(fill or ())):
         blocks[tensor] = tensor.dtype.encoded(np.full(len(blocks[tensor]), value))
@@ -49,6 +53,10 @@ def _blocks(
         drawn, chance = ranges.get(tensor), np.random.default_rng([seed, position])
         length = _SEARCH_LENGTH if searching else _block_length(position, drawn)
         length = min(length, tensor.elements)
+        if tensor.dtype.is_quantised:
+            ordinary = _ordinary_blocks(tensor.dtype, seed)
+            blocks[tensor] = ordinary[chance.permutation(len(ordinary))[: tensor.blocks]]
+            continue
         if drawn is None:
             values = np.full(length, tensor.constant)
         elif isinstance(drawn, Pattern):
@@ -67,8 +75,26 @@ def _block_length(position: int, drawn: ValueRange | Pattern | None) -> int:
     usual = _BLOCK_LENGTHS[position % len(_BLOCK_LENGTHS)]
     if not isinstance(drawn, Pattern) or _SPANS_PER_BLOCK * drawn.span <= usual:
         return usual
-    longer = itertools.count(min(_SPANS_PER_BLOCK * drawn.span, _MAX_BLOCK_LENGTH))
-    return next(n for n in longer if all(n % d for d in range(2, math.isqrt(n) + 1)))
+    return _prime_from(min(_SPANS_PER_BLOCK * drawn.span, _MAX_BLOCK_LENGTH))
+
+
+def _prime_from(least: int) -> int:
+    return next(
+        n for n in itertools.count(least) if all(n % d for d in range(2, math.isqrt(n) + 1))
+    )
+
+
+@functools.lru_cache(maxsize=len(DType))
+def _ordinary_blocks(dtype: DType, seed: int) -> Array:
+    """Random bytes that decode to values of ordinary size. They use every code of the format."""
+    count = _prime_from(max(_FEWEST_BLOCKS, _BLOCK_LENGTHS[0] // dtype.block_elements))
+    chance = np.random.default_rng(seed)
+    (low, high), found = _ORDINARY_PEAKS, np.empty(0, dtype.numpy)
+    while len(found) < count:
+        drawn = np.frombuffer(chance.bytes(count * dtype.block_bytes), dtype.numpy)
+        peaks = abs(wide(drawn)).max(axis=1)
+        found = np.concatenate([found, drawn[(low <= peaks) & (peaks <= high)]])
+    return found[:count]
 
 
 def _distinct(span: ValueRange, count: int, chance: np.random.Generator) -> Array:

@@ -88,6 +88,8 @@ class Job:
             settings.threads = None if self.device.is_card else self.threads
         if not self.entry.is_ours:
             settings.fusion = None
+        if not self.entry.repacks:
+            settings.repack = None
         return settings
 
     def __getstate__(self) -> dict[str, object]:
@@ -113,3 +115,4 @@ class Result:
     busy_cores: float | None
     started_processes: bool
     kept: dict[str, bytes]  # for the next round's worker
+    weights_buffer: str | None = None

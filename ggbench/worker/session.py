@@ -78,11 +78,8 @@ class Session:
 
     def complete(self, job: Job) -> Job:
         """The job with what the backend says of it."""
-        backend, graph, threads = (
-            self.backend,
-            job.plan.graph,
-            self.backend.threads_used(job.threads),
-        )
+        backend, graph = self.backend, job.plan.graph
+        threads = backend.threads_used(graph, job.threads)
         if reason := backend.unsupported(graph, job.on):
             return replace(job, threads=threads, refusal=CaseError("unsupported", reason))
         return replace(
@@ -198,6 +195,7 @@ class Session:
             verified=verified,
             head=None if head is None else [_spell(float(value)) for value in head],
             form=program.form,
+            weights_buffer=program.weights_buffer,
             weakness=None
             if method.fill and verifier.weakness == "not finite"
             else verifier.weakness,

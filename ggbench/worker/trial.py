@@ -50,13 +50,14 @@ def run_trial(backend: Backend, job: Job, values: str, seed: int) -> float:
     if reason:
         raise UnavailableError(reason)
     (plan, guards), blocks = guarded(job.plan), input_blocks(job.graph, seed, None)
+    floats = [t for t in job.graph.variables if not t.dtype.is_quantised]
+    chance = np.random.default_rng(seed)
     if level := _LEVELS.get(values):
-        blocks |= {
-            t: t.dtype.encoded(level + DType.decoded(blocks[t])) for t in job.graph.variables
-        }
+        blocks |= {t: t.dtype.encoded(level + DType.decoded(blocks[t])) for t in floats}
+    if values == "uneven":
+        blocks |= {t: t.dtype.encoded(_uneven(DType.decoded(blocks[t]), chance)) for t in floats}
     if values in SPECIAL_VALUES:
-        chance = np.random.default_rng(seed)
-        blocks |= {t: _awkward(t, blocks[t], chance, values) for t in job.graph.variables}
+        blocks |= {t: _awkward(t, blocks[t], chance, values) for t in floats}
     tolerances = backend.tolerances(job.graph, job.on)
     verifier = Verifier(plan, guards, blocks, tolerances, [seed], calls=_REPEATS)
     with closing(backend.prepare(plan, job.on, job.threads)) as program, np.errstate(all="ignore"):
@@ -104,6 +105,13 @@ def trials_of_limits(
         chosen = [trial for trial in met if met[trial] and met[trial] <= set(reasons)]
         found[limit] = chosen if set().union(*map(met.__getitem__, chosen)) == set(reasons) else []
     return found
+
+
+def _uneven(ordinary: Array, chance: np.random.Generator) -> Array:
+    """Each stretch of 32 has its own size."""
+    sizes = 2 ** chance.uniform(-2, 0, len(ordinary) // 32 + 1).repeat(32)[: len(ordinary)]
+    values: Array = ordinary * sizes * chance.uniform(0.5, 1, len(ordinary))
+    return values
 
 
 def _awkward(of: Tensor, ordinary: Array, chance: np.random.Generator, kind: str) -> Array:

@@ -73,7 +73,7 @@ class Verifier:
     def check_twin(self, twin: Program) -> None:
         """Its first results. In place it has run on its own results, and is never timed."""
         for tensor in () if self._plan.overwritten else self._plan.graph.results:
-            count = min(tensor.elements, max(1, _WINDOW // self._costliness))
+            count = min(tensor.blocks, max(1, _WINDOW // self._costliness))
             self._compare(tensor, np.arange(count), twin.read(tensor, 0, count), [])
 
     def restore(self, program: Program) -> None:
@@ -132,9 +132,9 @@ class Verifier:
         self.challenges.withdraw(program)
         rerun()
         result = self._plan.graph.results[0]
-        values = program.read(result, 0, min(count, result.elements))
+        values = program.read(result, 0, min(count, result.blocks))
         self._compare(result, np.arange(len(values)), values, [])
-        return values
+        return wide(values).ravel()[:count]
 
     def _summaries(self) -> dict[Tensor, Array] | None:
         """To share between comparisons. Those of short rows would outgrow the tensors."""
@@ -162,7 +162,7 @@ class Verifier:
             if (bits(program.read(guard, 0, guard.elements)) != bits(nans)[0]).any():
                 raise WrongResultError(f"it wrote beside its output, in {self._around(guard)}")
         for number, tensor in enumerate(self._plan.graph.inputs):
-            if tensor in self._destroyed(program):
+            if tensor in self._destroyed(program) or tensor in program.repacked:
                 continue
             sampled = full_up_to and tensor.elements > full_up_to
             pieces = (
@@ -174,14 +174,13 @@ class Verifier:
                 held = input_values(tensor, self._blocks[tensor], self.challenges.patches, offsets)
                 if len(changed := offsets[bits(actual) != bits(held)]):
                     name = tensor.name or f"{number} ({format_shape(tensor.shape)})"
-                    raise WrongResultError(
-                        f"it changed its input {name} at {_place(tensor, changed[0])}"
-                    )
+                    place = _place(tensor, changed[0] * tensor.dtype.block_elements)
+                    raise WrongResultError(f"it changed its input {name} at {place}")
 
     def _unlike_block(self, program: Program, tensor: Tensor) -> Iterator[tuple[Array, Array]]:
         block = bits(self._blocks[tensor])
-        for start in range(0, tensor.elements, len(block)):
-            actual = program.read(tensor, start, min(len(block), tensor.elements - start))
+        for start in range(0, tensor.blocks, len(block)):
+            actual = program.read(tensor, start, min(len(block), tensor.blocks - start))
             if len(unlike := np.flatnonzero(bits(actual) != block[: len(actual)])):
                 yield start + unlike, actual[unlike]
 
@@ -194,34 +193,34 @@ class Verifier:
     def _pieces(
         self, program: Program, tensor: Tensor, limit: int | None, costliness: int = 1
     ) -> Iterator[tuple[Array, Array]]:
-        """All of the tensor; or above `limit` both ends, seeded windows, any poison, and probes.
+        """All of the blocks; or above `limit` both ends, seeded windows, any poison, and probes.
 
         The probes meet every row. In place they are also what finds a stretch left unwritten.
         """
-        window, sampled = max(1, _WINDOW // costliness), bool(limit and tensor.elements > limit)
-        starts = (
-            self._seeded_starts(tensor, window) if sampled else range(0, tensor.elements, window)
-        )
-        for start in starts:
-            stop = min(start + window, tensor.elements)
+        count, block = tensor.blocks, tensor.dtype.block_elements
+        window, scan = max(1, _WINDOW // costliness // block), _SCAN_CHUNK // block
+        sampled = bool(limit and tensor.elements > limit)
+        for start in self._seeded_starts(tensor, window) if sampled else range(0, count, window):
+            stop = min(start + window, count)
             yield np.arange(start, stop), program.read(tensor, start, stop - start)
         reduces = self._plan.graph.longest_reduction > 1  # then one element can be a row's result
-        row = next((length for length in tensor.shape if length > 1 or reduces), 1)
+        row = next((length for length in tensor.shape if length > 1 or reduces), 1) // block
         spacing = min(_PROBE_SPACING, max(1, row - 1))  # not `row`, or all would lie in one column
-        run = np.arange(min(spacing, -(-_PROBES_PER_ROW * spacing // row)))
-        for start in range(0, tensor.elements if sampled else 0, _SCAN_CHUNK):
-            chunk = program.read(tensor, start, min(_SCAN_CHUNK, tensor.elements - start))
+        run = np.arange(min(spacing, -(-_PROBES_PER_ROW * spacing // (row * block))))
+        for start in range(0, count if sampled else 0, scan):
+            chunk = program.read(tensor, start, min(scan, count - start))
             chosen = (np.arange(-start % spacing, len(chunk), spacing)[:, None] + run).ravel()
             chosen = chosen[chosen < len(chunk)]
             poison = bits(self._poisons[tensor])[0] if tensor in self._poisons else None
-            if poison and bits(chunk).max() >= poison:  # quicker than a search; only NaNs get here
+            # The maximum is quicker than a search, and only NaNs reach the poison.
+            if poison is not None and (block > 1 or bits(chunk).max() >= poison):
                 chosen = np.append(np.flatnonzero(bits(chunk) == poison)[:_SUSPECTS], chosen)
             for first in range(0, len(chosen), window):
                 some = chosen[first : first + window]
                 yield start + some, chunk[some]
 
     def _seeded_starts(self, tensor: Tensor, window: int) -> list[int]:
-        last = max(0, tensor.elements - window)
+        last = max(0, tensor.blocks - window)
         seeded = np.random.default_rng(self._seed).integers(0, last + 1, _SEEDED_WINDOWS)
         if tensor.op and tensor.op.verified_by == "row":
             seeded -= seeded % tensor.shape[0]
@@ -235,12 +234,15 @@ class Verifier:
         patches: Sequence[Patch],
         summaries: dict[Tensor, Array] | None = None,
     ) -> Expected:
-        expected = Reference(self._blocks, self._tolerances, patches, summaries).at(tensor, indexes)
+        reference = Reference(self._blocks, self._tolerances, patches, summaries)
+        expected = reference.stored(tensor, indexes)
         if not (accepted := expected.accepts(actual)).all():
             first = accepted.argmin()
             poisoned = bits(actual)[first] == bits(self._poisons[tensor])[0]
-            found = "was never written" if poisoned else f"is {float(actual[first]):.9g}"
-            _refuse(tensor, indexes[first], found, float(expected.value[first]))
+            own, right = (wide(values[first:][:1]).ravel() for values in (actual, expected.value))
+            within = (own != right).argmax()
+            found = "was never written" if poisoned else f"is {own[within]:.9g}"
+            _refuse(tensor, indexes[first] * len(own) + within, found, right[within])
         return expected
 
     def _note(
@@ -272,7 +274,9 @@ class Verifier:
         for tensor, indexes in self._suspects.items():
             for index in indexes:
                 if bits(program.read(tensor, index, 1))[0] == bits(others[tensor])[0]:
-                    _refuse(tensor, index, "was never written", np.nan)
+                    _refuse(
+                        tensor, index * tensor.dtype.block_elements, "was never written", np.nan
+                    )
 
 
 def _refuse(tensor: Tensor, index: int, found: str, right: float) -> NoReturn:
@@ -294,5 +298,5 @@ def _call(node: Tensor) -> str:
 
 
 def _nans(tensor: Tensor, pattern: int) -> Array:
-    size_bytes = min(tensor.elements, 2 * _WINDOW) * tensor.dtype.itemsize
+    size_bytes = tensor.dtype.size_bytes(min(tensor.elements, 2 * _WINDOW))
     return np.full(size_bytes // 2, pattern, np.uint16).view(tensor.dtype.numpy)

@@ -1,43 +1,96 @@
-"""cast: the same values in another dtype, rounded to nearest even."""
+"""cast: the same values in another dtype, rounded to nearest even, or quantised as ggml does."""
+
+from __future__ import annotations
 
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ggbench.ops.declaration import Operand, Trial, shuffled_view
-from ggbench.ops.dtypes import FLOATS, DType
+from ggbench.ops.declaration import Op, Operand, Trial, in_blocks, shuffled_view
+from ggbench.ops.definitions.reductions import uneven_rows
+from ggbench.ops.dtypes import FLOATS, QUANTISED, Array, DType, any_of
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.errors import InputError
 from ggbench.ops.formula import operand
-from ggbench.ops.tensors import Shape, Tensor, computed, tensor
+from ggbench.ops.tensors import Shape, Tensor, computed, require_tensors, tensor
+
+if TYPE_CHECKING:
+    from ggbench.ops.bounds import Expected
+    from ggbench.ops.reference import Reference
+
+ENCODED = DType.Q8_0, DType.Q4_0  # the others need a search, whose result nothing defines
 
 
 @dataclass(eq=False)
-class Cast(Elementwise):
+class Conversion(Op):
     """The dtypes are a setting and no parameter, so that casts of one shape are compared."""
 
-    name, summary = "cast", "Convert to another dtype, given as --dtype FROM:TO."
-    examples = ("--shape 4096x4096 --dtype f32:f16,f32:bf16",)
-    operands = (Operand("x", default_shape="4096x4096"),)
-    default_dtype = "f32:f16"
-    formula = operand(0)
+    name = "cast"
 
     to: DType
 
-    def __call__(self, *operands: Tensor, like: Tensor | None = None) -> Tensor:
-        self.require_operands(operands)
-        if self.to not in FLOATS:
-            raise InputError(
-                f"cast gives {' or '.join(FLOATS)}, not {self.to}. Change it.", "dtype"
-            )
-        return computed(self, self.to, operands[0].shape, *operands)
+    def result(self, *sources: Tensor) -> tuple[DType, Sequence[int]]:
+        return self.to, sources[0].shape
 
     def flops(self, node: Tensor) -> int:
         return 0
 
     def dtypes(self, node: Tensor) -> list[DType]:
         return [node.sources[0].dtype, self.to]
+
+
+class Quantise(Conversion):
+    """With a tolerance, a value that lies between two levels may take either."""
+
+    operands = (Operand("x", draw=lambda node: uneven_rows(node.dtype.block_elements, tilt=0.3)),)
+
+    def reference(self, node: Tensor, indexes: Array, reference: Reference) -> Expected:
+        import numpy as np
+
+        from ggbench.ops.bounds import Expected, wide
+        from ggbench.ops.row_bounds import Ball
+
+        length = self.to.block_elements
+        found = reference.at(
+            node.sources[0], (indexes[:, None] * length + np.arange(length)).ravel()
+        )
+        x, radius = (part.reshape(-1, length) for part in Ball.around(found))
+        value, peak = self.to.encoded(x), abs(x).max(axis=1, keepdims=True)
+        if radius.any():  # then even the scale is open, and only the step is known
+            step = (peak + radius.max(axis=1, keepdims=True)) / (
+                100 if self.to is DType.Q8_0 else 7
+            )
+            return Expected(value, (x - radius - step - 2**-17, x + radius + step + 2**-17))
+        if node not in reference.tolerances:
+            return Expected(value)
+        nudge = np.where(abs(x) < 0.999 * peak, 2**-18, 0)  # the peak sets the scale
+        ends = [wide(self.to.encoded(x * (1 + sign * nudge))) for sign in (-1, 1)]
+        return Expected(value, (np.minimum(*ends), np.maximum(*ends)))
+
+
+class Dequantise(Conversion):
+    operands = (Operand("x", QUANTISED),)
+
+    def reference(self, node: Tensor, indexes: Array, reference: Reference) -> Expected:
+        from ggbench.ops.bounds import expect_formula
+
+        decoded = reference.at(node.sources[0], indexes)
+        return expect_formula(operand(0), [decoded], self.to, reference.tolerances.get(node))
+
+
+class Cast(Conversion, Elementwise):
+    """Between floats. It also declares the command for the other two."""
+
+    summary = "Convert to another dtype, given as --dtype FROM:TO."
+    examples = "--shape 4096x4096 --dtype f32:f16,f32:q8_0", "--dtype q4_K:f32,q6_K:f32"
+    operands = (Operand("x", FLOATS + QUANTISED, "4096x4096"),)
+    default_dtype = "f32:f16"
+    formula = operand(0)
+
+    def __call__(self, *operands: Tensor, like: Tensor | None = None) -> Tensor:
+        self.require_operands(operands)
+        return computed(self, self.to, operands[0].shape, *operands)
 
     @classmethod
     def dtype_count(cls) -> int:
@@ -55,12 +108,30 @@ class Cast(Elementwise):
     def trials(cls, chance: random.Random, dtype: DType) -> Iterator[Trial]:
         odd = chance.randrange(33, 999, 2)
         for to in FLOATS:
-            yield Trial(f"to {to}", cast(tensor(dtype, (odd, 3)), to))
-            yield Trial(f"a view to {to}", cast(shuffled_view(chance, dtype, (19, 5, 3, 2)), to))
-            special = cast(tensor(dtype, [65536 + odd]), to)
-            yield Trial(f"special values to {to}", special, values="extreme")
+            view = shuffled_view(chance, dtype, (in_blocks(dtype, 19), 5, 3, 2))
+            yield Trial(f"to {to}", cast(tensor(dtype, (in_blocks(dtype, odd), 3)), to))
+            yield Trial(f"a view to {to}", cast(view, to))
+            if not dtype.is_quantised:
+                special = cast(tensor(dtype, [65536 + odd]), to)
+                yield Trial(f"special values to {to}", special, values="extreme")
+        if dtype.is_quantised:
+            yield Trial("many rows", cast(tensor(dtype, (1024, 77)), DType.F32))
+        for to in () if dtype.is_quantised else ENCODED:
+            yield Trial(f"to {to}", cast(tensor(dtype, (in_blocks(to, odd), 3)), to))
+            yield Trial(f"a view to {to}", cast(shuffled_view(chance, dtype, (96, 5, 3, 2)), to))
+            yield Trial(f"many rows to {to}", cast(tensor(dtype, (2080, 1013)), to), threads=3)
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:
-    """A contiguous copy of `x` in `dtype`."""
-    return Cast(DType.parse(dtype))(x)
+    """A contiguous copy of `x` in `dtype`: a float, or from a float also q8_0 or q4_0."""
+    require_tensors("cast", x)
+    to, targets = DType.parse(dtype), FLOATS if x.dtype.is_quantised else FLOATS + ENCODED
+    if to not in targets:
+        raise InputError(
+            f"from {x.dtype}, cast gives {any_of(targets)}, not {to}. Change it, as in "
+            f"{f'{x.dtype}:f32' if x.dtype.is_quantised else 'f32:q8_0'}.",
+            "dtype",
+        )
+    if to.is_quantised:
+        return Quantise(to)(x)
+    return Dequantise(to)(x) if x.dtype.is_quantised else Cast(to)(x)

@@ -23,11 +23,11 @@ if TYPE_CHECKING:
 
     from ggbench.ops.row_bounds import Ball, Rows
 
-_NO_MASK = "none"
-_MASK = Option("mask", WORDS, "A causal mask's dtype, or none. Axes 2 and 3 share it.", _NO_MASK)
+NO_MASK = "none"
+_MASK = Option("mask", WORDS, "A causal mask's dtype, or none. Axes 2 and 3 share it.", NO_MASK)
 
 
-def _uneven_rows(length: int, tilt: float = 1, whole: bool = False) -> Pattern:
+def uneven_rows(length: int, tilt: float = 1, whole: bool = False) -> Pattern:
     """Each row has its own spread, and a level of up to `tilt` times that."""
 
     def values(offsets: Array, chance: np.random.Generator) -> Array:
@@ -42,18 +42,18 @@ def _uneven_rows(length: int, tilt: float = 1, whole: bool = False) -> Pattern:
 
 
 def _first_operand(default_shape: str) -> Operand:
-    return Operand("x", default_shape=default_shape, draw=lambda node: _uneven_rows(node.shape[0]))
+    return Operand("x", default_shape=default_shape, draw=lambda node: uneven_rows(node.shape[0]))
 
 
 def _summands(node: Tensor) -> Pattern:
     """Long rows hold whole numbers, whose sum is exact. Its level stays within f16's range."""
     length = node.sources[0].shape[0]
-    return _uneven_rows(length, tilt=4 / math.sqrt(length), whole=length > 8192)
+    return uneven_rows(length, tilt=4 / math.sqrt(length), whole=length > 8192)
 
 
-def _causal_mask(node: Tensor) -> Pattern:
+def causal_mask(node: Tensor) -> Pattern:
     """The last row sees every column. What is seen has a small bias, lest its value be ignored."""
-    length, rows, _, _ = node.sources[1].shape
+    length, rows, _, _ = node.sources[-1].shape
 
     def values(offsets: Array, chance: np.random.Generator) -> Array:
         import numpy as np
@@ -61,10 +61,18 @@ def _causal_mask(node: Tensor) -> Pattern:
         seen = offsets % length <= offsets // length % rows + max(0, length - rows)
         return np.where(seen, chance.integers(-8, 1, len(offsets)) / 8, -np.inf)
 
-    return Pattern(values, node.sources[1].elements)
+    return Pattern(values, node.sources[-1].elements)
 
 
-def _real(name: str, value: float, low: float) -> float:
+def mask_dtype(word: str, choices: Sequence[DType]) -> DType | None:
+    if word == NO_MASK:
+        return None
+    for dtype in (d for d in choices if word in (d, *d.other_names.split())):
+        return dtype
+    raise InputError(str(unknown("mask", word, [NO_MASK, *choices])), _MASK.name)
+
+
+def real_number(name: str, value: float, low: float) -> float:
     if not isinstance(value, numbers.Real) or not low <= value <= 1e30:
         raise InputError(f"{name} must be a number from {low:g} to 1e30, not {value!r}.", name)
     return float(value)
@@ -95,7 +103,7 @@ class _Normalisation(RowOp):
     eps: float = 1e-5
 
     def __post_init__(self) -> None:
-        self.eps = _real("eps", self.eps, 0)
+        self.eps = real_number("eps", self.eps, 0)
 
     def _scaling(self, length: int) -> Reduction:
         factor = constant(1) / call("sqrt", TOTAL / length + self.eps)
@@ -174,7 +182,7 @@ class SoftMax(RowOp):
     examples = ("--shape 512x512x32 --mask f16 --scale 0.125", "--shape 32000 --dtype f32,f16")
     operands = (
         _first_operand("512x512x32"),
-        Operand("mask", option=_MASK, draw=_causal_mask, is_data=False),
+        Operand("mask", option=_MASK, draw=causal_mask, is_data=False),
     )
     parameters = (Option("scale", REALS, "Multiplies x before the mask is added.", "1"),)
     tolerance = Tolerance(ulps=8, absolute=1e-37)  # an exponential may flush to zero
@@ -182,7 +190,7 @@ class SoftMax(RowOp):
     scale: float = 1.0
 
     def __post_init__(self) -> None:
-        self.scale = _real("scale", self.scale, -1e30)
+        self.scale = real_number("scale", self.scale, -1e30)
 
     def result(self, *sources: Tensor) -> tuple[DType, Sequence[int]]:
         x, mask = sources[0], sources[-1]
@@ -245,12 +253,8 @@ class SoftMax(RowOp):
 
     @classmethod
     def inputs(cls, shape: Shape, dtypes: Sequence[DType], **options: Any) -> list[Tensor]:
-        x, mask = tensor(dtypes[0], shape), options[_MASK.name]
-        if mask == _NO_MASK:
-            return [x]
-        for dtype in (d for d in FLOATS if mask in (d, *d.other_names.split())):
-            return [x, tensor(dtype, shape[:2])]
-        raise InputError(str(unknown("mask", mask, [_NO_MASK, *FLOATS])), _MASK.name)
+        x, mask = tensor(dtypes[0], shape), mask_dtype(options[_MASK.name], FLOATS)
+        return [x, tensor(mask, shape[:2])] if mask else [x]
 
     @classmethod
     def typical(cls, x: Tensor) -> list[Tensor]:

@@ -6,10 +6,11 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ggbench.ops.declaration import Op, Operand, Trial, ValueRange
-from ggbench.ops.dtypes import Array, DType
+from ggbench.ops.declaration import Op, Operand, Trial, ValueRange, in_blocks
+from ggbench.ops.dtypes import FLOATS, QUANTISED, Array, DType
 from ggbench.ops.errors import InputError
-from ggbench.ops.options import COUNTS, Option
+from ggbench.ops.formula import operand
+from ggbench.ops.options import COUNTS, Option, at_least_one
 from ggbench.ops.tensors import Params, Shape, Tensor, format_shape, tensor, transpose
 
 if TYPE_CHECKING:
@@ -21,9 +22,9 @@ _ROWS = Option("rows", COUNTS, "How many rows are fetched.", "512")
 
 class GetRows(Op):
     name, summary = "get-rows", "Fetch a table's rows by their ids, as f32."
-    examples = ("--shape 4096x32000 --rows 512 --dtype f32,f16",)
+    examples = ("--shape 4096x32000 --rows 512 --dtype f16,q4_K",)
     operands = (
-        Operand("x", default_shape="4096x32000"),
+        Operand("x", FLOATS + QUANTISED, "4096x32000"),
         Operand(
             "ids", (DType.I32,), option=_ROWS, draw=lambda n: ValueRange(0, n.sources[0].shape[1])
         ),
@@ -41,11 +42,13 @@ class GetRows(Op):
         return DType.F32, (table.shape[0], ids.elements)
 
     def reference(self, node: Tensor, indexes: Array, reference: Reference) -> Expected:
-        from ggbench.ops.bounds import Expected
+        from ggbench.ops.bounds import Expected, expect_formula
 
         (table, ids), (row, column) = node.sources, divmod(indexes, node.shape[0])
         chosen = reference.at(ids, row).value.astype(indexes.dtype)
         found = reference.at(table, chosen * table.shape[0] + column)
+        if tolerance := reference.tolerances.get(node):
+            return expect_formula(operand(0), [found], node.dtype, tolerance)
         return Expected(node.dtype.encoded(found.value), found.interval)
 
     def bytes_moved(self, node: Tensor) -> int:
@@ -65,9 +68,7 @@ class GetRows(Op):
 
     @classmethod
     def inputs(cls, shape: Shape, dtypes: Sequence[DType], **options: Any) -> list[Tensor]:
-        if (rows := options[_ROWS.name]) < 1:
-            raise InputError(f"--rows must be 1 or more, not {rows}.", _ROWS.name)
-        return [tensor(dtypes[0], shape), tensor(DType.I32, [rows])]
+        return [tensor(dtypes[0], shape), tensor(DType.I32, [at_least_one(_ROWS, options)])]
 
     @classmethod
     def typical(cls, x: Tensor) -> list[Tensor]:
@@ -78,13 +79,17 @@ class GetRows(Op):
         def fetched(table: Tensor, count: int) -> Tensor:
             return get_rows(table, tensor(DType.I32, [count]))
 
+        def table(length: int, rows: int) -> Tensor:
+            return tensor(dtype, (in_blocks(dtype, length), rows))
+
         odd = chance.randrange(33, 999, 2)
-        yield Trial("a few rows", fetched(tensor(dtype, (odd, 50)), 7))
-        yield Trial("one row of one element", fetched(tensor(dtype, (1, 3)), 1))
-        yield Trial("rows fetched twice", fetched(tensor(dtype, (64, 5)), 12))
-        yield Trial("ids past 16 bits", fetched(tensor(dtype, (3, 70001)), odd))
-        yield Trial("view", fetched(transpose(tensor(dtype, (9, odd))), 4))
-        yield Trial("special values", fetched(tensor(dtype, (odd, 9)), 9), values="special")
+        yield Trial("a few rows", fetched(table(odd, 50), 7))
+        yield Trial("one shortest row", fetched(table(1, 3), 1))
+        yield Trial("rows fetched twice", fetched(table(64, 5), 12))
+        yield Trial("ids past 16 bits", fetched(table(3, 70001), odd))
+        if not dtype.is_quantised:
+            yield Trial("view", fetched(transpose(table(9, odd)), 4))
+            yield Trial("special values", fetched(table(odd, 9), 9), values="special")
 
 
 def get_rows(x: Tensor, ids: Tensor) -> Tensor:

@@ -20,10 +20,15 @@ def expected_unsupported(name, op):
     """By number and dtype, from the rule that the docs give."""
 
     def is_unsupported(trial):
-        first = trial.graph.nodes[0].op
+        first = (node := trial.graph.nodes[0]).op
         if name == "torch" and isinstance(first, Pool):
             return any(2 * w.padding > w.kernel for w in (first.columns, first.rows))
-        return name in ("numpy", "cupy") and (op == "rope" or isinstance(first, Pool))
+        if name == "torch" and op == "flash-attn":
+            return len({source.dtype for source in node.sources[1:3]}) > 1
+        if name == "cuda":
+            return op == "flash-attn" or (op == "mul-mat" and node.shape[1] > 8)
+        lacking = op in ("rope", "flash-attn") or isinstance(first, Pool)
+        return node.dtype.is_quantised or (name in ("numpy", "cupy") and lacking)
 
     cases = chosen_trials(op, small_only=True, compiles=False)
     return [(trial.number, trial.dtype) for trial in cases if is_unsupported(trial)]
@@ -36,7 +41,7 @@ def test_our_cpu_kernels(op):
 
 # Some ops of each generator. The Arm tests take every op down the streamed and threaded paths.
 @pytest.mark.parametrize(
-    "op", ["add", "sqrt", "gelu", "cast", "cont", "pool2d", "norm", "rope", "get-rows"]
+    "op", ["add", "sqrt", "gelu", "cast", "cont", "pool2d", "norm", "rope", "get-rows", "mul-mat"]
 )
 def test_our_cpu_kernels_on_their_other_paths(op):
     assert conform(OtherPaths(), op, fuses=True, seed=1, small_only=True) == []
@@ -60,6 +65,8 @@ def test_on_a_card(op, name, card):
     cards = [device for device in backend.devices() if device.is_card]
     if not cards:
         pytest.skip(f"this {name} is built without CUDA")
+    if (name, op) == ("cupy", "mul-mat"):
+        pytest.importorskip("cupy_backends.cuda.libs.cublas", exc_type=ImportError)
     skipped = conform(
         backend, op, entry.fuses, device=cards[0], small_only=name != "cuda", compiles=False
     )

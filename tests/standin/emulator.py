@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ggbench.backends.blocks import FORMATS
 from ggbench.backends.cuda import source
 from ggbench.backends.cuda.kernels import LOWERINGS, generate
 from ggbench.backends.host import HostProgram, host_device
@@ -49,7 +50,7 @@ class HostModule:
 class SanitizedBackend(Backend):
     """Runs the given graphs under the address and alignment sanitizers, from one build."""
 
-    title, lowerings = "cuda", LOWERINGS
+    title, lowerings, quantised = "cuda", LOWERINGS, tuple(FORMATS)
     rounds_every_step = True
 
     def __init__(self, graphs):
@@ -95,4 +96,4 @@ class SanitizedProgram(HostProgram):
                 env={"ASAN_OPTIONS": "detect_leaks=0"},
             )
             assert done.returncode == 0, done.stderr[:2000]
-            self.write(node, 0, np.frombuffer(files[0].read_bytes(), node.dtype.numpy))
+            self.write_bytes(node, 0, np.frombuffer(files[0].read_bytes(), np.uint8))

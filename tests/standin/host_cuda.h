@@ -28,6 +28,10 @@ inline unsigned short narrow_f16(float value) { return same_bits<unsigned short>
 inline float rough_reciprocal(float value) {  // as far off as the instruction may be
     return value > 0x1p126f ? 0 : nextafterf(1 / value, 0);
 }
+inline int dot4(unsigned a, unsigned b, int sum) {
+    for (int shift = 0; shift < 32; shift += 8) sum += (signed char)(a >> shift) * (signed char)(b >> shift);
+    return sum;
+}
 
 // The calling convention lets a kernel ignore the arguments that it does not take.
 typedef void (*Kernel)(void*, void*, void*, void*, void*, void*, void*, void*, void*, void*);

@@ -26,6 +26,6 @@ def command_for(op: type[Op]) -> Command:
 
         measure_and_report(op_request(op, given), output, actions, gate)
 
-    dtype = f", and the default dtype {op.default_dtype}" if op.default_dtype else ""
-    command.__doc__ = f"The default shape is {op.operands[0].default_shape}{dtype}."
+    defaults = {"shape": op.operands[0].default_shape, "dtype": op.default_dtype}
+    command.__doc__ = " ".join(f"The default {k} is {v}." for k, v in defaults.items() if v)
     return command

@@ -5,6 +5,7 @@ import typer
 from ggbench.cases.options import INPUT, ONLY_OPS
 from ggbench.cli.commands.op import panels
 from ggbench.cli.options import ActionOptions, GateOptions, OutputOptions, taking
+from ggbench.records.settings import AXES
 
 EXAMPLES = (
     "quick",
@@ -14,12 +15,15 @@ EXAMPLES = (
 
 
 _PANELS = {title: [o for o in options if o is not INPUT] for title, options in panels(None).items()}
+_PANELS["The work"].insert(0, ONLY_OPS)
+_PANELS["Where it runs"].append(AXES["repack"].option)
 
 
-@taking(_PANELS | {"The work": [ONLY_OPS, *_PANELS["The work"]]})
+@taking(_PANELS)
 def command(
     name: Annotated[
-        str, typer.Argument(metavar="NAME_OR_FILE", help="quick, dtypes, llm or a TOML file.")
+        str,
+        typer.Argument(metavar="NAME_OR_FILE", help="quick, dtypes, quants, llm or a TOML file."),
     ],
     output: OutputOptions,
     actions: ActionOptions,

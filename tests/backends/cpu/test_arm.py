@@ -18,7 +18,9 @@ pytestmark = pytest.mark.skipif(
 TRIPLE = "aarch64-unknown-linux-gnu"
 # With f16 arithmetic, which LLVM may use in place of a conversion to f32 and back.
 RECENT = ArmBackend(
-    Target(TRIPLE, "neoverse-n1", "+neon,+fullfp16"), Tuning(1, 64 << 10, 32 << 20), "neoverse-n1"
+    Target(TRIPLE, "neoverse-n1", "+neon,+fullfp16,+dotprod"),
+    Tuning(1, 64 << 10, 32 << 20),
+    "neoverse-n1",
 )
 OLDEST = ArmBackend(Target(TRIPLE, "generic", "+neon"), TINY_CACHES, "cortex-a53")
 
@@ -30,7 +32,7 @@ def test_conformance_when_streamed_and_split_between_threads(op):
 
 # Compiling is the cost here, so the element-wise generator is tried on some of its ops only.
 @pytest.mark.parametrize(
-    "op", ["add", "div", "sqrt", "gelu", "pool2d", "norm", "rope", "timestep-embedding"]
+    "op", ["add", "div", "sqrt", "gelu", "pool2d", "norm", "rope", "timestep-embedding", "mul-mat"]
 )
 def test_conformance_within_the_cache(op):
     assert conform(RECENT, op, fuses=True, small_only=True) == []

@@ -48,7 +48,7 @@ class OwnAllocationsBackend(CudaBackend):
 @pytest.mark.parametrize("op", ops_of("cuda"))
 def test_on_a_card(op, card):
     backend = OwnAllocationsBackend()
-    assert conform(backend, op, fuses=True, device=card, small_only=True, compiles=False) == []
+    assert conform(backend, op, fuses=True, device=card, small_only=True) == []
 
 
 def print_allocations():

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 from ggbench import compute, ops
+from ggbench.backends.blocks import FORMATS
 from ggbench.backends.cuda import source
-from ggbench.backends.cuda.backend import compile_to_ptx
+from ggbench.backends.cuda.backend import _compile, compile_to_ptx
 from ggbench.backends.cuda.kernels import generate
 from ggbench.ops.catalog import trials
+from ggbench.ops.dtypes import FLOATS
 from ggbench.ops.fusion import fuse
 from ggbench.ops.graph import Graph
 from tests.helpers import (
@@ -40,8 +42,9 @@ def ptx(outputs, architecture="86"):
 def test_every_kernel_family_compiles_and_keeps_subnormals(architecture):
     cases = [
         case
-        for case in trials(0, ops_of("cuda"))
+        for case in trials(0, ops_of("cuda"), [*FLOATS, *FORMATS])
         if not case.systematic and (case.dtype == "f16" or case.number <= 2)
+        if case.op != "mul-mat" or case.number <= 4
     ]
     graphs = [job_of(case.outputs, fusion=case.fusion).plan.graph for case in cases]
     kernels = [k for n, graph in enumerate(graphs) for k in generate(graph, f"g{n}_")]
@@ -77,6 +80,15 @@ def test_odd_broadcasts_keep_vector_accesses_and_do_not_divide_per_element(b_sha
     assert re.search(VECTOR_LOAD, text)
     assert re.search(VECTOR_STORE, text)
     assert len(re.findall(r"\b(?:div|rem|mul\.hi)\.", text)) <= 2
+
+
+@needs("cupy")
+def test_quantised_products_use_dp4a_and_fit_shared_memory_and_registers():
+    outputs = [ops.mul_mat(T(dtype, (4096, 64)), T("f32", (4096, 8))) for dtype in ("q8_0", "q4_K")]
+    text = ptx(outputs, "75")
+    assert ("dp4a" in text, "local" in text) == (True, False)
+    # Only the assembler knows the limit on shared memory.
+    assert _compile(source.module_text(generate(Graph.of(outputs))), "75", machine_code=True)
 
 
 @needs("cupy")
@@ -136,7 +148,7 @@ def run_on_host(out, inputs):
     kernels, arrays = generate(graph), dict(inputs)
     module = HostModule(source.module_text(kernels), ".")
     for node, kernel in zip(graph.nodes, kernels, strict=True):
-        arrays[node] = np.empty(node.elements, node.dtype.numpy)
+        arrays[node] = np.empty(node.blocks, node.dtype.numpy)
         addresses = [arrays[t.storage].ctypes.data for t in (node, *node.sources)]
         module.launch(kernel.name, kernel.blocks, source.BLOCK_THREADS, addresses)
     return arrays[graph.nodes[-1]]

@@ -15,6 +15,7 @@ from ggbench.backends.ggml.locate import default_library, find_library
 from ggbench.backends.ggml.lowerings import LOWERINGS
 from ggbench.measuring.round import Round
 from ggbench.ops.definitions.rows import GetRows
+from ggbench.ops.dtypes import FLOATS, QUANTISED
 from tests.helpers import QUICK, needs
 
 pytestmark = needs("ggml")
@@ -26,7 +27,12 @@ def copy_of_the_build(folder):
 
 
 @pytest.mark.parametrize(
-    "chosen", ["--dtype f32", "--dtype f16,bf16 --op add,gelu,geglu,cast,get-rows"]
+    "chosen",
+    [
+        "--dtype f32",
+        "--dtype f16,bf16 --op add,gelu,geglu,cast,get-rows",
+        "--dtype f16,q4_0,q4_K --op mul-mat,flash-attn",
+    ],
 )
 def test_ggml_agrees_with_the_reference(cli, chosen):
     result = cli(f"check --backend ggml {chosen} --json")
@@ -138,7 +144,7 @@ def test_every_signature_is_the_one_in_ggmls_headers():
 
     def c_type(declaration):
         words = re.sub("const|struct", "", declaration).replace("*", " * ").split()
-        if "*" in words or re.fullmatch(r"ggml_\w+_t", words[0]):
+        if "*" in words or re.fullmatch(r"ggml_\w+_(t|callback)", words[0]):
             return ctypes.c_char_p if words[0] == "char" else ctypes.c_void_p
         return (plain | {"enum": ctypes.c_int, "ggml_init_params": InitParams})[words[0]]
 
@@ -146,6 +152,8 @@ def test_every_signature_is_the_one_in_ggmls_headers():
         builder.build: (ctypes.c_void_p,) * (2 + len(op.operands)) + tuple(builder.argument_types)
         for op, builder in LOWERINGS.items()
     }
+    declared["cast"] += (ctypes.c_int,)  # its number for the type comes from the build
+    del declared["prec_set_acc"]  # from 1.0 on
     for name, signature in declared.items():
         result, parameters = re.search(
             rf"GGML_API ([^;(]*?)\bggml_{name}\s*\(([^)]*)\)", text
@@ -161,6 +169,36 @@ def test_auto_falls_to_ggml_for_an_op_that_we_lack(monkeypatch):
     assert compute(out, inputs, threads=1).item() == 4
     with pytest.raises(ValueError, match="cpu has no get-rows"):
         compute(out, inputs, "cpu")
+
+
+def test_every_type_that_gguf_decodes_is_verified(cli):
+    cases = cli("check --backend ggml --op mul-mat,cast,get-rows --case 1 --json").json["cases"]
+    assert {(c["dtype"], c["status"]) for c in cases} == {(d, "passed") for d in FLOATS + QUANTISED}
+
+
+def test_weights_are_repacked_where_ggml_offers_that_unless_asked_not_to(cli):
+    line = f"mul-mat --shape 4096x4096 --dtype q4_0 --backend ggml --repack on,off {QUICK}"
+    on, off = cases = cli(f"{line} --cache cold --json").json["cases"]
+    assert [(case["status"], case["repack"]) for case in cases] == [("ok", True), ("ok", False)]
+    assert (on["weights_buffer"] in ("CPU_REPACK", "AMX"), off["weights_buffer"]) == (True, "CPU")
+    assert on["host_peak_bytes"] < 1.3 * on["planned_bytes"]  # the staging copy is gone
+    assert f"ggml repacks q4_0 into {on['weights_buffer']}" in cli("show").text
+    # No layout of ggml's takes an odd number of rows, and writing them to one would crash.
+    (odd,) = cli(f"matmul --shape 256x33 --dtype q4_0 --backend ggml {QUICK} --json").json["cases"]
+    assert (odd["status"], odd["weights_buffer"]) == ("ok", "CPU")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "mul-mat --shape 256x64 --batch 9",
+        "mul-mat --shape 256x64 --dtype iq4_xs",
+        "flash-attn --context 64 --dtype q8_0:f16",
+    ],
+)
+def test_auto_takes_ggml_for_what_we_have_no_kernel_for(cli, line):
+    (case,) = cli(f"{line} --threads 2 {QUICK} --json").json["cases"]
+    assert (case["backend"], case["status"]) == ("ggml", "ok")
 
 
 def test_get_rows_from_python_and_an_id_out_of_range():
