@@ -29,6 +29,7 @@ FOLDERS = [
     "worker",
     "planning",
     "measuring",
+    "reviewing",
     "reports",
     "cli",
 ]

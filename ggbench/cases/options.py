@@ -6,6 +6,7 @@ import unicodedata
 from typing import Any
 
 from ggbench.ops.declaration import Op, op_named
+from ggbench.ops.dtypes import DType
 from ggbench.ops.errors import InputError, quoted, unknown
 from ggbench.ops.options import FLAG, SHAPE, SIZES, Option, Syntax, listed, named, one, whole
 from ggbench.ops.spelling import parse_real
@@ -91,6 +92,7 @@ NAME = _single("name", one("TEXT", parse_name), "What a suite calls the case.")
 ONLY_OPS = Option(
     "op", listed(lambda _, word: op_named(word)), "Only the cases of these ops; expr is chains."
 )
+ONLY_DTYPES = Option("dtype", listed(lambda _, name: DType.parse(name)), "Only these dtypes.")
 LABEL = _single("label", one("TEXT", parse_name), "A name for the saved run.")
 # By their fields in the record.
 METHOD = {

@@ -26,6 +26,7 @@ class Request:
     label: str | None
     command: str | None
     given: frozenset[str]  # the method's fields that were not left to us
+    builds_only: bool = False  # nothing else is compared
 
     @property
     def max_time_s(self) -> float | None:
@@ -40,8 +41,16 @@ class Request:
 
     @cached_property
     def pairs(self) -> list[Pair]:
-        works = [case.work.key for case in self.cases]
-        return pair_up(works, [case.settings.spelled for case in self.cases], self.baseline)
+        return pair_up(self.works, [case.settings.spelled for case in self.cases], self.baseline)
+
+    @cached_property
+    def works(self) -> list[str]:
+        """Equal for the cases that may be compared."""
+        if not self.builds_only:
+            return [case.work.key for case in self.cases]
+        return [
+            f"{case.work.key} { ({**case.settings.spelled, 'build': ''}) }" for case in self.cases
+        ]
 
 
 def read_request(cases: list[Case], given: Given, command: str | None = None) -> Request:

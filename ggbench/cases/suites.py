@@ -22,8 +22,10 @@ from ggbench.cases.request import Request, read_request, require_measurable
 from ggbench.cases.works import read_works, require_case_count
 from ggbench.listener import Listener
 from ggbench.ops.declaration import OPS, Op, op_named
+from ggbench.ops.dtypes import FLOATS, DType
 from ggbench.ops.errors import InputError, unknown
 from ggbench.ops.options import Given, Option
+from ggbench.records.settings import AXES
 
 BUILT_IN = {
     path.stem: path for path in sorted((Path(__file__).parents[1] / "suites").glob("*.toml"))
@@ -31,7 +33,13 @@ BUILT_IN = {
 _MAX_FILE_BYTES = 1 << 20
 
 
-def read_suite(name: str, given: Given, listener: Listener, command: str | None = None) -> Request:
+def read_suite(
+    name: str,
+    given: Given,
+    listener: Listener,
+    command: str | None = None,
+    only_dtypes: Collection[DType] = (),
+) -> Request:
     """A case's keys override the top of the file, and what is `given` overrides both."""
     document, cases = _load(BUILT_IN.get(name) or Path(name)), []
     tables = document.pop("case", None) or document.pop("cases", None)
@@ -55,10 +63,14 @@ def read_suite(name: str, given: Given, listener: Listener, command: str | None 
             for key in sorted(given.keys() & {"size", "dtype"} - usable.keys()):
                 who = f"Case {number} ({op.name if op else 'expr'})"
                 listener.note(f"{who} cannot take --{key}, and keeps its own.")
-            cases += _cases(op, _merged(own, usable))
+            if only_dtypes:
+                usable["dtype"] = _narrowed(op, own, only_dtypes)
+            if usable.get("dtype") != []:
+                cases += _cases(op, _merged(own, usable))
             require_case_count(len(cases))
     if not cases:
-        raise InputError(f"{name} has no case of {' or '.join(sorted(only))}. Change --op.")
+        wanted = " in ".join(" or ".join(sorted(each)) for each in (only, only_dtypes) if each)
+        raise InputError(f"{name} has no case of {wanted}. Change {'--op' if only else '--dtype'}.")
     if given.keys() & {"rounds", "max_time"}:
         top = {key: value for key, value in top.items() if key not in ("rounds", "max_time")}
     with _at(name, top.keys() - given.keys()):
@@ -70,6 +82,14 @@ def _cases(op: type[Op] | None, options: Given) -> list[Case]:
     for case in cases:  # here, so that an error names the entry
         require_measurable(case)
     return [replace(case, name=NAME.value(options)) for case in cases]
+
+
+def _narrowed(op: type[Op] | None, own: Given, dtypes: Collection[DType]) -> list[str]:
+    """The case's own dtypes that are among those wanted, and the others if its op takes them."""
+    labels = AXES["dtype"].option.values({"dtype": own.get("dtype") or (op and op.default_dtype)})
+    kept = [label for label in labels if any(dtype in dtypes for dtype in label.split(":"))]
+    takes = () if any(":" in label for label in labels) else op.main_dtypes() if op else FLOATS
+    return [*dict.fromkeys([*kept, *(dtype.value for dtype in dtypes if dtype in takes)])]
 
 
 def _load(path: Path) -> dict[str, Any]:

@@ -29,6 +29,7 @@ COMMANDS = {
     },
     "Other commands": {
         "suite": "A list of cases as one run.",
+        "review": "Judge a change to ggml: is it right, faster, and nothing else slower?",
         "check": "Check every op and dtype against the reference.",
         "devices": "List the backends, their devices, and what is missing.",
     },
@@ -38,6 +39,7 @@ _EXAMPLES = (
     "mul --shape 4096x512 --b-shape 4096 --backend cpu,torch",
     'expr "silu(a*b+c)" --size 100M --fusion on,off',
     "compare old new --fail-if-slower 5%",
+    "review master",
 )
 
 

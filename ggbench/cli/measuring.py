@@ -20,7 +20,9 @@ from ggbench.ops.errors import InputError
 from ggbench.ops.options import Given
 from ggbench.planning.schedule import Schedule
 from ggbench.records.gate import Gate
+from ggbench.records.run import Run
 from ggbench.records.store import Store
+from ggbench.reports.kinds import report_of
 from ggbench.reports.plans import PlanReport
 from ggbench.reports.report import RunReport
 from ggbench.reports.tables import trouble_notes
@@ -79,16 +81,7 @@ def _measure(
     destination: Destination,
 ) -> list[str]:
     """What went wrong."""
-    try:
-        with listener.showing():
-            run = measurement.run()
-    except (KeyboardInterrupt, OSError) as error:
-        kept = f"What was measured is in {measurement.saved_path}" if measurement.saved_path else ""
-        terminal.tell(f"Interrupted. {kept}" if isinstance(error, KeyboardInterrupt) else kept)
-        partial = measurement.recording.so_far()
-        if partial.cases and not (destination.path or destination.plot):
-            destination.send(RunReport(partial))
-        raise
+    run = run_to_its_end(measurement, listener, destination)
     report = RunReport(run)
     try:
         if gate:
@@ -97,7 +90,7 @@ def _measure(
         try:
             destination.send(report)
         finally:
-            _tell_where_saved(measurement)
+            tell_where_saved(measurement)
     troubled = [row for row in report.rows if row.case.status in ("failed", "wrong", "too_large")]
     reasons = trouble_notes(troubled, report.rows)
     if report.gate and not report.gate.passed:
@@ -107,7 +100,23 @@ def _measure(
     return reasons
 
 
-def _tell_where_saved(measurement: Measurement) -> None:
+def run_to_its_end(
+    measurement: Measurement, listener: ProgressListener, destination: Destination
+) -> Run:
+    """If it is cut short, what it has found is shown."""
+    try:
+        with listener.showing():
+            return measurement.run()
+    except (KeyboardInterrupt, OSError) as error:
+        kept = f"What was measured is in {measurement.saved_path}" if measurement.saved_path else ""
+        terminal.tell(f"Interrupted. {kept}" if isinstance(error, KeyboardInterrupt) else kept)
+        partial = measurement.recording.so_far()
+        if (partial.cases or partial.review) and not (destination.path or destination.plot):
+            destination.send(report_of(partial))
+        raise
+
+
+def tell_where_saved(measurement: Measurement) -> None:
     path, error = measurement.saved_path, measurement.save_error
     if error:
         partial = f" Only its first rounds are in {path}" if path else ""

@@ -30,6 +30,7 @@ class ProgressListener(Listener):
         )
         self._task = self._bar.add_task("starting", total=1)
         self._started = self._shown = time.monotonic()
+        self._share = 0.0
         self._printed: set[str] = set()
 
     @contextmanager
@@ -54,6 +55,9 @@ class ProgressListener(Listener):
 
     def progress(self, share_done: float, activity: str) -> None:
         now = time.monotonic()
+        if share_done < self._share / 2:  # a new stage, with a pace of its own
+            self._started = now
+        self._share = share_done
         if now - self._shown < (_LINE_EVERY_S if self._bar.disable else _REDRAW_EVERY_S):
             return
         self._shown = now

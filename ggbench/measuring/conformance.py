@@ -2,7 +2,7 @@
 
 import queue
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -49,14 +49,14 @@ def check(
 ) -> list[Outcome]:
     outcomes: list[Outcome] = []
     for target in jobs:
-        for outcome in _outcomes_on(target, trials, seed):
+        for outcome in outcomes_on(target, trials, seed):
             outcomes.append(outcome)
             share = len(outcomes) / len(trials) / len(jobs)
             listener.progress(share, f"{target.entry.title}, {outcome.op}")
     return outcomes
 
 
-def _outcomes_on(target: Job, trials: Sequence[Trial], seed: int) -> Iterator[Outcome]:
+def outcomes_on(target: Job, trials: Sequence[Trial], seed: int) -> Generator[Outcome]:
     """In order. Our CPU kernels' time goes into compiling, so several workers share them."""
     shared = target.entry.is_ours and not target.on.is_card
     count = min(limits.default_threads(), _MAX_WORKERS, len(trials)) if shared else 1

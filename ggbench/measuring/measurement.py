@@ -50,16 +50,14 @@ class Measurement:
         self.save_error: InputError | None = None
 
     def run(self) -> Run:
-        if not self._schedule.groups:
+        if not (self._schedule.groups or self.recording.review):
             reasons = dict.fromkeys(f"{job.entry.title}: {job.refusal}" for job in self._jobs)
             raise InputError("\n".join(["no case can run.", *list(reasons)[:6]]))
-        self._warn(warnings.before_measuring(self._jobs, self._schedule.groups))
         complete = False
         try:
+            self._begin()
             with Nurseries() as nurseries:
-                for group, members in (
-                    self._until_decided() if self._request.max_time_s else self._as_asked()
-                ):
+                for group, members in self._rounds():
                     self._run_round(group, members, nurseries)
                     if time.monotonic() - self._saved > _SAVE_EVERY_S:
                         self._save(complete=False)
@@ -68,6 +66,12 @@ class Measurement:
         finally:
             run = self._save(complete)
         return run
+
+    def _begin(self) -> None:
+        self._warn(warnings.before_measuring(self._jobs, self._schedule.groups))
+
+    def _rounds(self) -> Iterator[tuple[Group, Sequence[int]]]:
+        return self._until_decided() if self._request.max_time_s else self._as_asked()
 
     def _as_asked(self) -> Iterator[tuple[Group, Sequence[int]]]:
         for group in self._schedule.groups:
@@ -148,7 +152,7 @@ class Measurement:
     def _save(self, complete: bool) -> Run:
         run = self.recording.so_far(complete)
         try:
-            if self._store and run.cases:
+            if self._store and (run.cases or run.review):
                 self._store.save(run)
                 self.saved_path, self.save_error = self._store.path(run), None
         except InputError as error:  # a full disk must not cost the measurements too

@@ -14,6 +14,7 @@ from ggbench.planning.schedule import Group, Schedule
 from ggbench.records import stats
 from ggbench.records.deciding import Decision
 from ggbench.records.pairing import Pair, compare_in_run, unconfirmed
+from ggbench.records.review import Review
 from ggbench.records.run import SCHEMA, CaseRecord, Comparison, Method, Run
 from ggbench.records.store import new_id
 from ggbench.worker.job import CaseError, Job, Result
@@ -26,10 +27,11 @@ class Recording:
         self.results: list[dict[int, Result]] = [{} for _ in schedule.jobs]  # by round
         self.errors = {index: job.refusal for index, job in enumerate(schedule.jobs) if job.refusal}
         self.warnings: list[str] = []
+        self.review: Review | None = None
         self._seconds: dict[int, float] = {}  # that each round took
         gated = {} if slower is None else dict.fromkeys(request.gated_pairs, 1 + slower)
         self.decisions = {
-            pair: Decision(len(request.pairs), gated.get(pair))
+            pair: Decision(len(request.pairs), gated.get(pair), request.builds_only)
             for pair in (request.pairs if request.max_time_s else ())
         }
         self._drop_broken_pairs()
@@ -122,6 +124,7 @@ class Recording:
             comparisons=[comparison for comparison in comparisons if comparison],
             ceilings=list(copies.values()),
             warnings=list(self.warnings),
+            review=self.review,
         )
 
 

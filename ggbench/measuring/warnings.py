@@ -23,7 +23,7 @@ def before_measuring(every: Sequence[Job], groups: Sequence[Group]) -> Iterator[
     jobs = [every[index] for group in groups for index in group.members]
     yield from (_card_in_use(job.on) for job in jobs if job.on.busy)
     yield from (job.advice for job in jobs if job.advice)
-    threads = max(job.settings.threads or 1 for job in jobs)
+    threads = max((job.settings.threads or 1 for job in jobs), default=1)
     if threads > limits.usable_cpus():
         yield (
             f"{threads} threads exceed the {plural(limits.usable_cpus(), 'CPU')} that this "

@@ -14,6 +14,8 @@ from ggbench.planning.probe import Prober
 from ggbench.worker.job import CaseError, Job
 from ggbench.worker.session import Session
 
+TRIAL_WAS_WRONG = "was wrong"  # ends the reason for a limit that a build seemed to have overcome
+
 
 def place(cases: Sequence[Case], prober: Prober) -> list[Job]:
     probes = [prober.probe(case.entry) for case in cases if case.entry]
@@ -52,7 +54,9 @@ def standing_limit(job: Job, prober: Prober) -> str | None:
                 for trial in trials:
                     prober.ask(job.entry, Session.trial, trial_job(trial, job), trial.values, 0)
             except CaseError as error:
-                what = {"wrong": "was wrong", "failed": "crashed"}.get(error.status, "said so too")
+                what = {"wrong": TRIAL_WAS_WRONG, "failed": "crashed"}.get(
+                    error.status, "said so too"
+                )
                 tried[limit] = f"{limit.reasons[0]}; in a small trial this build {what}"
             if trials and job.on.exclusive:  # the next build's trial needs the card's one context
                 prober.close()

@@ -1,7 +1,7 @@
 """Asks backends about this machine, in workers: the parent never loads a peer or a driver."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Concatenate
 
 from ggbench.backends.devices import Device
@@ -49,7 +49,11 @@ class Prober:
     ) -> Answer:
         """After a failure the next question goes to a new worker, so a crash costs one answer."""
         if (worker := self._workers.get(entry)) is None:
-            worker = self._workers[entry] = Worker(entry, self.listener.output)
+            # Nothing is timed here, and threads that spin would take other workers' cores.
+            restful = replace(
+                entry, environment=(*entry.environment, ("OMP_WAIT_POLICY", "PASSIVE"))
+            )
+            worker = self._workers[entry] = Worker(restful, self.listener.output)
         try:
             return worker.call(method, *arguments, **keywords)
         except CaseError as error:

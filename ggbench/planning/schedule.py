@@ -48,7 +48,7 @@ class Schedule:
         copy_of = {index: len(jobs) + distinct.index(copy) for index, copy in copies.items()}
         with closing(Prober(listener)) as prober:
             jobs += [budget.admit(job) for job in place(distinct, prober)]
-        works = {index: case.work.key for index, case in enumerate(request.cases)}
+        works = dict(enumerate(request.works))
         works |= {copy: works[index] for index, copy in copy_of.items()}
         groups = form_groups(
             {index: work for index, work in works.items() if jobs[index].refusal is None},

@@ -5,6 +5,7 @@ planned numbers of rounds, and those looks share the error rate.
 """
 
 import math
+import statistics
 from dataclasses import dataclass, field
 
 from ggbench.records import stats
@@ -15,6 +16,7 @@ LOOKS |= {135: 0.002, 200: 0.0015, 300: 0.001, 450: 0.001, 675: 0.0005, 1000: 0.
 FEWEST_ROUNDS, MOST_ROUNDS = min(LOOKS), max(LOOKS)
 FEW_COMPARISONS = 2
 _BEYOND_DOUBT = math.log(1.25)
+_USUAL_NOISE, _PATIENCE = 0.04, 30  # of a round; and the rounds that cost one standard error
 
 
 def error_rate(rounds: int) -> float:
@@ -28,6 +30,7 @@ class Decision:
 
     comparisons: int  # in the whole run
     threshold: float | None = None  # a gate's, as a time ratio: then only that needs deciding
+    seeks_gains: bool = False  # and also whether it is as much faster
     rounds: dict[int, float] = field(default_factory=dict)  # each one's log ratio, by its number
     first_rounds: dict[int, float] | None = None  # of a suspect
     is_done: bool = False
@@ -63,6 +66,19 @@ class Decision:
     def is_unconfirmed(self) -> bool:
         return self.counted is self.first_rounds or self._is_suspect(self.ratio)
 
+    @property
+    def urgency(self) -> float:
+        """Highest for what seems to have moved past the threshold, and has had few rounds."""
+        logs = [*(self.first_rounds or {}).values(), *self.rounds.values()]
+        if len(logs) < 2:
+            return math.inf
+        # A few rounds can agree by chance, so the usual noise counts as two more.
+        variance = (statistics.variance(logs) * (len(logs) - 1) + 2 * _USUAL_NOISE**2) / (
+            len(logs) + 1
+        )
+        beyond = abs(statistics.median(logs)) - math.log(self.threshold or 1)
+        return min(1, beyond / math.sqrt(variance / len(logs))) - len(logs) / _PATIENCE
+
     def rounds_needed(self) -> int | None:
         """Roughly, in all, if the ratio and the noise are as they seem. None once it is decided."""
         ratio, so_far = self.ratio, len(self.rounds) + len(self.first_rounds or ())
@@ -81,7 +97,9 @@ class Decision:
 
     def _decides(self, ratio: stats.Ratio) -> bool:
         if self.threshold and ratio.interval:
-            return not ratio.interval[0] <= self.threshold < ratio.interval[1]
+            low, high = ratio.interval
+            may_gain = low < 1 / self.threshold and high >= 1 - stats.SAME_WITHIN
+            return not (low <= self.threshold < high or (self.seeks_gains and may_gain))
         return ratio.verdict not in (None, "inconclusive")
 
     def _is_suspect(self, ratio: stats.Ratio) -> bool:

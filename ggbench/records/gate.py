@@ -74,11 +74,16 @@ class Gate:
             widest = max(math.sqrt(high / low) for low, high in intervals)
             detectable = (1 + self.slower) * widest - 1
         undecided = [
-            Finding("inconclusive", c.case, c.baseline) for c in comparisons if self._straddles(c)
+            Finding("inconclusive", c.case, c.baseline) for c in comparisons if self.straddles(c)
         ]
         return GateResult(not findings, findings, detectable, undecided)
 
-    def _straddles(self, comparison: Comparison) -> bool:
+    def trips(self, comparison: Comparison) -> bool:
+        if self.slower is None or comparison.interval is None:
+            return False
+        return comparison.interval[0] > 1 + self.slower and not comparison.unconfirmed
+
+    def straddles(self, comparison: Comparison) -> bool:
         if self.slower is None or comparison.interval is None:
             return False
         low, high = comparison.interval
@@ -88,9 +93,9 @@ class Gate:
         pair = comparison.case, comparison.baseline
         undecided = comparison.verdict in (None, "inconclusive")
         if self.slower is not None and comparison.interval:
-            undecided = self._straddles(comparison)
-            if comparison.interval[0] > 1 + self.slower and not undecided:
-                yield Finding("slower", *pair)
+            undecided = self.straddles(comparison)
+        if self.trips(comparison):
+            yield Finding("slower", *pair)
         if self.inconclusive and undecided:
             yield Finding("inconclusive", *pair)
         ours, theirs = (peak_bytes(cases[index]) or 0 for index in pair)

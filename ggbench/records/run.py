@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 from ggbench.ops.tensors import Params
 from ggbench.ops.work import work_key
+from ggbench.records.review import Review
 from ggbench.records.settings import Settings
 
 # The format's history. A change that old readers would misread raises this number and adds an
@@ -163,3 +164,4 @@ class Run(Struct, kw_only=True):
     comparisons: list[Comparison]
     ceilings: list[CaseRecord] = []  # the copies behind the cases' `ceiling_gbs`
     warnings: list[str] = []
+    review: Review | None = None

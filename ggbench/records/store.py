@@ -29,9 +29,13 @@ class Store:
     folder: Path
 
     @classmethod
-    def for_saving(cls, folder: Path) -> "Store":
+    def for_saving(cls, folder: Path, unseen_in: Path | None = None) -> "Store":
+        """If it must be made in that checkout, git is told to ignore it."""
         folder = expand_home(folder)
+        hides = unseen_in and not folder.exists() and folder.resolve().is_relative_to(unseen_in)
         create_folder(folder, "Choose another --results-dir, or pass --no-save.")
+        if hides:
+            write_atomically(folder / ".gitignore", b"*\n")
         return cls(folder)
 
     def path(self, run: Run) -> Path:

@@ -86,7 +86,7 @@ class Change:
         if comparison.memory_ratio:
             text += f", with {significant(comparison.memory_ratio)}x the memory"
         known = (
-            f" It is {_at_worst([self])}."
+            f" It is {at_worst([self])}."
             if comparison.verdict == "inconclusive" and self.interval
             else ""
         )
@@ -121,7 +121,7 @@ def result_blocks(rows: Sequence[Row], found: Sequence[Change]) -> list[Block]:
         return [
             *tables.case_tables(rows),
             Statements(tables.notes(rows, rows)),
-            _table(rows, found, with_times=False),
+            change_table(rows, found, with_times=False),
             Statements(advice(found)),
         ]
     tabled = _of_builds(rows, found) or found
@@ -129,7 +129,10 @@ def result_blocks(rows: Sequence[Row], found: Sequence[Change]) -> list[Block]:
     others = [row for n, row in enumerate(rows) if n not in compared and row.case.status == "ok"]
     blocks: list[Block] = []
     for contrast, own in _by_contrast(tabled).items():
-        blocks += [Heading(f"{contrast}: {tables.title(rows)}"), _table(rows, own, with_times=True)]
+        blocks += [
+            Heading(f"{contrast}: {tables.title(rows)}"),
+            change_table(rows, own, with_times=True),
+        ]
     notes = [*tables.notes(rows, others), *advice(found)]
     return [*blocks, *tables.case_tables(others), Statements(notes)]
 
@@ -155,9 +158,9 @@ def gate_sentences(
     lines = [f"Gate failed: {_finding(rows, by_pair, finding)}" for finding in gate.findings]
     undecided = [by_pair[f.baseline, f.case] for f in gate.undecided if f.baseline is not None]
     if gate.passed and len(undecided) > FEW_COMPARISONS:
-        lines = [f"Gate undecided in {len(undecided)} comparisons: {_at_worst(undecided)}."]
+        lines = [f"Gate undecided in {len(undecided)} comparisons: {at_worst(undecided)}."]
     elif gate.passed:
-        lines = [f"Gate undecided: {c.about} is {_at_worst([c])}." for c in undecided]
+        lines = [f"Gate undecided: {c.about} is {at_worst([c])}." for c in undecided]
     if (slowdown := gate.smallest_detectable_slowdown) is not None and slowdown < _WIDEST_INTERVAL:
         detected = f"The smallest slowdown that this gate could have detected is {slowdown:.1%}."
         return [*(lines or ["Gate passed."]), detected]
@@ -222,7 +225,7 @@ def _finding(rows: Sequence[Row], by_pair: Mapping[Pair, Change], finding: Findi
         return f"{change.about} is {significant(change.comparison.time_ratio)} times slower."
     if finding.kind == "slower":
         return f"{change.about} is {change.comparison.time_ratio - 1:.1%} slower."
-    return f"{change.about} is inconclusive, and {_at_worst([change])}."
+    return f"{change.about} is inconclusive, and {at_worst([change])}."
 
 
 def _by_contrast(found: Sequence[Change]) -> dict[str, list[Change]]:
@@ -240,7 +243,7 @@ def _of_builds(rows: Sequence[Row], found: Sequence[Change]) -> list[Change]:
     return [change for change in found if change.pair in pairs]
 
 
-def _table(rows: Sequence[Row], found: Sequence[Change], with_times: bool) -> Table:
+def change_table(rows: Sequence[Row], found: Sequence[Change], with_times: bool) -> Table:
     times = [[rows[index].case.median_s or 0 for index in change.pair] for change in found]
     unit, scale = time_unit(min(map(min, times)))
     peaks = [sorted(peak_bytes(rows[index].case) or 0 for index in c.pair) for c in found]
@@ -276,7 +279,7 @@ def _counts(found: Sequence[Change]) -> str:
     return f"{text}, {open_count} inconclusive" if open_count else text
 
 
-def _at_worst(found: Sequence[Change]) -> str:
+def at_worst(found: Sequence[Change]) -> str:
     """What is known without a verdict."""
     if not all(change.interval for change in found):
         return "too noisy to say more"
@@ -290,7 +293,7 @@ def advice(found: Sequence[Change]) -> list[str]:
     undecided = [c for c in found if c.comparison.verdict == "inconclusive"]
     lines = []
     if undecided and len(found) > FEW_COMPARISONS:
-        lines.append(f"What is inconclusive is {_at_worst(undecided)}.")
+        lines.append(f"What is inconclusive is {at_worst(undecided)}.")
     if any(change.comparison.unconfirmed for change in found):
         lines.append("Unconfirmed is a difference that fresh rounds have yet to show again.")
     if needed := [c.comparison.time_needed_s for c in found if c.comparison.time_needed_s]:

@@ -6,6 +6,7 @@ import msgspec
 
 from ggbench.records.run import SCHEMA, Run
 from ggbench.reports.formats import Sheet
+from ggbench.reports.kinds import report_of
 from ggbench.reports.layout import Block, Column, Table
 from ggbench.reports.report import RunReport
 from ggbench.reports.sharing import data_without_homes
@@ -19,7 +20,7 @@ class ExportReport:
 
     def blocks(self, for_sharing: bool) -> list[Block]:
         if not self.samples:
-            return [block for run in self.runs for block in RunReport(run).blocks(for_sharing=True)]
+            return [block for run in self.runs for block in report_of(run).blocks(for_sharing=True)]
         sheet = self.sheet()
         cells = [
             ["" if row[c] is None else str(row[c]) for c in sheet.columns] for row in sheet.rows

@@ -1,5 +1,6 @@
 """A report's parts, and their layout as plain text and as Markdown."""
 
+import html
 import re
 import textwrap
 import unicodedata
@@ -52,7 +53,15 @@ class Verbatim:
     lines: list[str]
 
 
-Block: TypeAlias = Table | Heading | Statements | Verbatim
+@dataclass(frozen=True)
+class Folded:
+    """Details that open with a click. Plain text has only their summary."""
+
+    summary: str
+    blocks: list["Block"]
+
+
+Block: TypeAlias = Table | Heading | Statements | Verbatim | Folded
 
 
 def printable(text: str) -> str:
@@ -79,7 +88,7 @@ def _is_control(character: str) -> bool:
 
 def _text_block(block: Block) -> str:
     match block:
-        case Heading(text):
+        case Heading(text) | Folded(text):
             return _wrap(text)
         case Statements(lines):
             return "\n".join(map(_wrap, lines))
@@ -139,6 +148,9 @@ def _markdown_block(block: Block) -> str:
         case Verbatim(lines):
             fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", " ".join(lines)))])
             return "\n".join([f"{fence}text", *(printable(without_homes(x)) for x in lines), fence])
+        case Folded(summary, blocks):
+            title = html.escape(printable(without_homes(summary)), quote=False)
+            return f"<details>\n<summary>{title}</summary>\n\n{as_markdown(blocks)}\n</details>"
         case Table(columns, rows):
             cells = [[_escape(column.title) for column in columns]]
             cells.append(["---:" if column.numeric else ":---" for column in columns])

@@ -13,9 +13,11 @@ from ggbench.reports.changes import Change, advice, bottom_line, speed_scale
 from ggbench.reports.comparison import ComparisonReport
 from ggbench.reports.export import ExportReport
 from ggbench.reports.formats import Renderable
+from ggbench.reports.kinds import report_of
 from ggbench.reports.layout import Block, Column, Statements, Table, Verbatim, printable
 from ggbench.reports.plans import PlanReport
 from ggbench.reports.report import RunReport
+from ggbench.reports.reviews import ReviewReport
 from ggbench.reports.sharing import without_homes
 from ggbench.units import plural, significant, time_unit
 
@@ -28,16 +30,23 @@ def html_page(
 ) -> str:
     page: Section = {"title": "ggbench", "blocks": [], "sections": []}
     if isinstance(report, ComparisonReport):
-        runs = [RunReport(run) for run in report.matching.runs]
+        runs = [*map(report_of, report.matching.runs)]
         page |= _summary(report, report.warnings(), report.unmatched())
         details = {"title": "The comparison in full", "blocks": report.blocks(for_sharing=False)}
         page["sections"] = [details, *_run_sections(runs, on_progress)]
     elif isinstance(report, ExportReport) and len(report.runs) == 1:
-        return html_page(RunReport(report.runs[0]))
+        return html_page(report_of(report.runs[0]))
     elif isinstance(report, ExportReport):
         page["title"] = plural(len(report.runs), "run")
         page["conclusion"] = ["These runs are not compared. Each has its own conclusion below."]
-        page["sections"] = _run_sections([*map(RunReport, report.runs)], on_progress)
+        page["sections"] = _run_sections([*map(report_of, report.runs)], on_progress)
+    elif isinstance(report, ReviewReport):
+        moved = report.changes_that_are("too slow", "slower", "faster")
+        page |= {"title": report.title, "conclusion": [report.verdict]}
+        page["chart"] = (
+            _chart(moved, [*dict.fromkeys(c.contrast for c in moved)]) if moved else None
+        )
+        page["blocks"] = report.blocks(for_sharing=True)[1:]
     elif isinstance(report, RunReport) and report.rows and not isinstance(report, PlanReport):
         page |= _summary(report, [f"Warning: {text}" for text in report.run.warnings], [])
         page["blocks"] = [] if report.changes else tables.case_tables(report.rows)

@@ -56,13 +56,13 @@ class RunReport:
         return case_sheet(self.rows, self.run.comparisons)
 
 
-def footer(run: Run) -> list[Block]:
+def footer(run: Run, versions: dict[str, str] | None = None) -> list[Block]:
     """What a reader elsewhere needs in order to judge and repeat the run."""
     label = f" ({run.label})" if run.label else ""
     lines = [
         f"Run {run.id}{label}, {run.created:%Y-%m-%d %H:%M %Z}, seed {run.settings.seed}.",
         machine.machine_sentence(run.environment),
-        f"Versions: {machine.versions_text(machine.all_versions(run))}.",
+        f"Versions: {machine.versions_text(versions or machine.all_versions(run))}.",
         *(f"Warning: {warning}" for warning in run.warnings),
     ]
     return [Statements(lines), *([Verbatim([run.command])] if run.command else [])]

@@ -8,6 +8,7 @@ from ggbench.records.compare import Matching
 from ggbench.records.run import CaseRecord, Comparison, Run
 from ggbench.reports.comparison import ComparisonReport
 from ggbench.reports.formats import Cell, Renderable
+from ggbench.reports.kinds import report_of
 from ggbench.reports.layout import as_markdown, as_text
 from ggbench.reports.report import RunReport
 
@@ -41,7 +42,7 @@ class ShownRun(_Shown, Run):
         return cls(**asdict(run))
 
     def _report(self) -> Renderable:
-        return _WithWarnings(self)
+        return report_of(self) if self.review else _WithWarnings(self)
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,11 +1,18 @@
 from dataclasses import replace
 
-from ggbench.cases.options import GGML_LIB, KERNEL_FILE, ONLY_OPS, SEED, axis_options, count
+from ggbench.cases.options import (
+    GGML_LIB,
+    KERNEL_FILE,
+    ONLY_DTYPES,
+    ONLY_OPS,
+    SEED,
+    axis_options,
+    count,
+)
 from ggbench.cli.options import OutputOptions, taking
 from ggbench.ops.catalog import CHECKED, trials
 from ggbench.ops.dtypes import DType
 from ggbench.ops.errors import InputError, unknown
-from ggbench.ops.options import Option, listed
 
 EXAMPLES = (
     "",
@@ -13,7 +20,6 @@ EXAMPLES = (
     "--ggml-lib new=build",
     "--op add --kernel-file mine=add.py",
 )
-_DTYPE = Option("dtype", listed(lambda _, name: DType.parse(name)), "Only these dtypes.")
 _CASE = count("case", 1, 10**6, "Only this case of each op and dtype.")
 _BACKEND, *_PLACE = axis_options("place", None)
 
@@ -22,7 +28,7 @@ _BACKEND, *_PLACE = axis_options("place", None)
     {
         "The cases": [
             ONLY_OPS,
-            _DTYPE,
+            ONLY_DTYPES,
             _CASE,
             replace(SEED, help="Seed of the shapes and values."),
         ],
@@ -50,7 +56,7 @@ def command(output: OutputOptions, **given: object) -> None:
         raise unknown("op", name, CHECKED)
     if given[KERNEL_FILE.name] and (len(names) != 1 or "expr" in names):
         raise InputError("a kernel file computes one op. Name it, as in --op add.")
-    found = trials(seed, names or CHECKED, _DTYPE.values(given) or tuple(DType))
+    found = trials(seed, names or CHECKED, ONLY_DTYPES.values(given) or tuple(DType))
     if not (chosen := [trial for trial in found if number in (None, trial.number)]):
         raise InputError("no case matches these filters. Leave out --case or --dtype.")
     destination, listener = Destination.choose(output), ProgressListener()

@@ -13,7 +13,7 @@ from ggbench.cli.options import (
 )
 from ggbench.cli.output import Destination
 from ggbench.records.archive import LATEST, Archive
-from ggbench.reports.report import RunReport
+from ggbench.reports.kinds import report_of
 
 EXAMPLES = "latest --format markdown", "--plot run.png"
 
@@ -26,4 +26,4 @@ def command(
     results_dir: ResultsDir = RESULTS,
 ) -> None:
     destination = Destination.choose(output, plot=plot, results_dir=results_dir, runs=[run])
-    destination.send(RunReport(Archive(results_dir, terminal.warn).find(run), with_footer=True))
+    destination.send(report_of(Archive(results_dir, terminal.warn).find(run), with_footer=True))

@@ -23,7 +23,9 @@ _PANELS["Where it runs"].append(AXES["repack"].option)
 def command(
     name: Annotated[
         str,
-        typer.Argument(metavar="NAME_OR_FILE", help="quick, dtypes, quants, llm or a TOML file."),
+        typer.Argument(
+            metavar="NAME_OR_FILE", help="quick, dtypes, quants, llm, ggml or a TOML file."
+        ),
     ],
     output: OutputOptions,
     actions: ActionOptions,

@@ -1,0 +1,169 @@
+"""A review as one answer: the verdict, what changed, and what a reader needs to trust it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import get_args
+
+from msgspec import structs
+
+from ggbench.records.judgement import Judgement
+from ggbench.records.review import NEW_FAULTS, CheckShift, Shift
+from ggbench.reports import names, sentences
+from ggbench.reports.changes import Change, at_worst, change_table
+from ggbench.reports.layout import Block, Folded, Heading, Statements, Table, Verbatim
+from ggbench.reports.report import RunReport, footer
+from ggbench.units import plural
+
+_MOST_NAMED, _MOST_DETAILED = 3, 8
+
+
+@dataclass(frozen=True)
+class ReviewReport(RunReport):
+    @cached_property
+    def judgement(self) -> Judgement:
+        assert self.run.review
+        return Judgement(self.run, self.run.review)
+
+    @property
+    def title(self) -> str:
+        review = self.judgement.review
+        return f"Review of {review.change.title} against {review.base.title}"
+
+    @property
+    def verdict(self) -> str:
+        judged, limit = self.judgement, self._threshold
+        if judged.verdict == "failed":
+            slow = [self.run.cases[each.case].op for each in judged.those("too slow")]
+            faults = {"new faults": judged.new_faults, f"over {limit} slower": slow}
+            return f"Failed: {'; '.join(f'{k} in {_few(v)}' for k, v in faults.items() if v)}."
+        counts = {
+            "faster": len(judged.those("faster")),
+            "a little slower": len(judged.those("slower")),
+            "undecided": len(judged.those("open")),
+        }
+        found = [f"{count} {what}" for what, count in counts.items() if count]
+        if not (counts["faster"] or counts["a little slower"]):
+            found.insert(0, "none faster or slower" if self.run.comparisons else "nothing timed")
+        so_far = "Passed:" if judged.verdict == "passed" else "Incomplete. So far"
+        return f"{so_far} no new faults; {', '.join(found)}."
+
+    def changes_that_are(self, *states: str) -> list[Change]:
+        """The slowest first."""
+        own = (c for c in self.changes if self.judgement.state(c.comparison) in states)
+        named = (replace(c, shared=self._case_name(c.comparison.case)) for c in own)
+        return sorted(named, key=lambda change: change.speed)
+
+    def reasons_to_fail(self, if_undecided: bool) -> list[str]:
+        faults = (line for kind in NEW_FAULTS for line, _ in self._shifts(kind))
+        slow = (
+            f"{change.shared} is {change.comparison.time_ratio - 1:.1%} slower."
+            for change in self.changes_that_are("too slow")
+        )
+        undecided = self.changes_that_are("open") if if_undecided else []
+        return [*faults, *slow, *(f"{change.shared} is undecided." for change in undecided)]
+
+    def blocks(self, for_sharing: bool) -> list[Block]:
+        blocks: list[Block] = [Heading(self.verdict), *self._correctness()]
+        if moved := self.changes_that_are("too slow", "slower", "faster"):
+            blocks.append(self._table(moved))
+        if still := self.changes_that_are("unchanged"):
+            summary = f"Unchanged, and not {self._threshold} slower: {plural(len(still), 'case')}."
+            blocks.append(Folded(summary, [self._table(still)]))
+        if undecided := self.changes_that_are("open"):
+            worst = f"{undecided[0].shared}, at {undecided[0].speed:.2f}x"
+            summary = (
+                f"Undecided: {plural(len(undecided), 'case')}, {at_worst(undecided)}. The slowest "
+                f"seems {worst}. For more, raise --max-time or narrow with --op."
+            )
+            blocks.append(Folded(summary, [self._table(undecided)]))
+        return [*blocks, Statements(self.method()), *footer(self.run, self._versions())]
+
+    def method(self) -> list[str]:
+        review = self.judgement.review
+        checks = f"{review.finished_checks:,} cases"
+        if review.finished_checks < review.planned_checks:
+            checks = f"{review.finished_checks:,} of {review.planned_checks:,} cases"
+        options = (
+            f", both built with {' '.join(review.cmake_arguments)}"
+            if review.cmake_arguments
+            else ""
+        )
+        places = {(c.device_name, c.threads) for c in self.run.cases if c.status == "ok"}
+        devices = [f"{name}, {plural(n, 'thread')}" if n else str(name) for name, n in places]
+        return [
+            f"{self.title}{options}.",
+            f"Checked {checks} on both: {review.change.name} passes {review.passed_checks:,}.",
+            *(f"Raced on {device}." for device in sorted(devices)),
+            sentences.method_sentence(self.run),
+        ]
+
+    def document(self) -> object:
+        return structs.asdict(self.run) | {"verdict": self.judgement.verdict}
+
+    @property
+    def _threshold(self) -> str:
+        return f"{100 * self.judgement.review.threshold:g}%"
+
+    def _versions(self) -> dict[str, str]:
+        """What the two builds share is said once."""
+        own = {case.build: case.versions for case in self.run.cases}
+        versions = dict(self.run.environment.versions)
+        for build, each in own.items():
+            for name, version in each.items():
+                is_shared = all(other.get(name) == version for other in own.values())
+                versions[name if is_shared else f"{build} {name}"] = version
+        return {name: version for name, version in versions.items() if version != "unknown"}
+
+    def _case_name(self, index: int) -> str:
+        case = self.run.cases[index]
+        return f"{case.name or names.op_name(case)} {case.dtype} {names.shape_name(case)}"
+
+    def _table(self, found: Sequence[Change]) -> Table:
+        review = self.judgement.review
+        sided = [replace(c, baseline=review.base.name, case=review.change.name) for c in found]
+        return change_table(self.rows, sided, with_times=True)
+
+    def _correctness(self) -> Iterator[Block]:
+        for kind in get_args(Shift):
+            if not (found := list(self._shifts(kind))):
+                continue
+            details: list[Block] = []
+            for line, command in found:
+                details += [Statements([line]), *([Verbatim([command])] if command else [])]
+            if kind == "shared fault":
+                ops = _few([line.partition(" ")[0] for line, _ in found])
+                yield Folded(
+                    f"Both builds have faults in {ops}. They are not the change's.", details
+                )
+                continue
+            yield Heading(f"{kind.capitalize()}:")
+            yield from details[: 2 * _MOST_DETAILED]
+            if rest := details[2 * _MOST_DETAILED :]:
+                count = sum(isinstance(block, Statements) for block in rest)
+                yield Folded(f"And {count} more, which Markdown and JSON list.", rest)
+
+    def _shifts(self, kind: Shift) -> Iterator[tuple[str, str | None]]:
+        """A sentence for each op and dtype, with a command that repeats its first case."""
+        alike: dict[tuple[str, str], list[CheckShift]] = {}
+        for each in (each for each in self.judgement.review.shifts if each.kind == kind):
+            alike.setdefault((each.outcome.op, each.outcome.dtype), []).append(each)
+        for (op, dtype), (first, *others) in alike.items():
+            outcome, more = first.outcome, f" and {len(others)} more" if others else ""
+            reason = f": {outcome.reason}" if outcome.reason else ""
+            line = f"{op} {dtype}, {outcome.about} ({first.shape}){more}{reason}"
+            yield line, outcome.command if kind in NEW_FAULTS else None
+        for (old, new), found in self.judgement.race_shifts.items():
+            case = self.run.cases[old if kind == "mended" else new]
+            if found == kind and (case.op, case.dtype) not in alike:
+                reason = f": {case.reason}" if case.reason else ""
+                yield (
+                    f"{case.op} {case.dtype}, in the race ({names.shape_name(case)}){reason}",
+                    None,
+                )
+
+
+def _few(ops: Sequence[str]) -> str:
+    distinct = list(dict.fromkeys(ops))
+    more = f" and {len(distinct) - _MOST_NAMED} more" if len(distinct) > _MOST_NAMED else ""
+    return ", ".join(distinct[:_MOST_NAMED]) + more

@@ -1,0 +1,177 @@
+"""Builds ggml's shared libraries, and keeps them in a cache.
+
+All sources with the same arguments are built in one tree, so a change compiles only what it
+touches, and at the same paths as its base. Each result is copied out under its content's hash.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import filelock
+
+from ggbench.backends import limits, system
+from ggbench.backends.cpu.target import Target
+from ggbench.files import create_folder
+from ggbench.listener import Listener
+from ggbench.ops.errors import InputError
+from ggbench.reviewing.checkout import Sources
+
+MOST_TREES, MOST_BUILDS = 3, 8
+_COMPILERS = {"CC": "cc", "CXX": "c++", "CUDACXX": "nvcc"}
+_VARIABLES = *_COMPILERS, "CFLAGS", "CXXFLAGS", "CUDAFLAGS", "LDFLAGS", "CMAKE_GENERATOR"
+_PROGRESS = re.compile(r"\[ *(\d+)(?:/(\d+)|%)\]")
+_ERROR = re.compile(r"\berror\b[^:]{0,12}:|undefined reference|^CMake Error", re.IGNORECASE)
+# Around ggml, and with the defaults that llama.cpp gives it.
+_PROJECT = b"""cmake_minimum_required(VERSION 3.14)
+project(review C CXX)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+set(GGML_LLAMAFILE_DEFAULT ON)
+set(GGML_CUDA_GRAPHS_DEFAULT ON)
+add_subdirectory(ggml)
+"""
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ggbench")
+
+
+class BuildCache:
+    def __init__(self, folder: Path, arguments: Sequence[str], listener: Listener) -> None:
+        if not shutil.which("cmake"):
+            raise InputError("cmake is not installed. Install it, as with: pip install cmake")
+        create_folder(folder, "Choose another --build-cache.")
+        self._folder, self._arguments, self._listener = folder.resolve(), arguments, listener
+
+    def build(self, sources: Sources) -> Path:
+        """The folder that holds its libraries."""
+        built = self._folder / "builds" / _short_hash(self._setting, sources.digest)
+        lock = filelock.FileLock(self._folder / "lock")
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            self._listener.note("Waiting for another review's build.")
+            lock.acquire()
+        try:
+            if not (is_kept := built.is_dir()):
+                self._listener.note(f"Building {sources.side.title}.")
+                self._make(sources, self._folder / "trees" / self._setting, built)
+            os.utime(built)
+            _keep_latest(built.parent, MOST_BUILDS)
+        finally:
+            lock.release()
+        if is_kept:
+            self._listener.note(f"Already built: {sources.side.title}.")
+        return built
+
+    @cached_property
+    def _setting(self) -> str:
+        """All but the sources that decides the machine code. ggml builds for this processor."""
+        programs = (shutil.which(os.environ.get(key, usual)) for key, usual in _COMPILERS.items())
+        installed = [(path, Path(path).stat().st_mtime_ns) for path in programs if path]
+        variables = [os.environ.get(name) for name in _VARIABLES]
+        return _short_hash(self._options, _PROJECT, installed, variables, Target.host())
+
+    @cached_property
+    def _options(self) -> list[str]:
+        chosen = "CMAKE_GENERATOR" in os.environ or any(a.startswith("-G") for a in self._arguments)
+        generator = ["-GNinja"] if shutil.which("ninja") and not chosen else []
+        return [
+            *generator,
+            "-DCMAKE_BUILD_TYPE=Release",
+            *self._arguments,
+            "-DBUILD_SHARED_LIBS=ON",
+        ]
+
+    def _make(self, sources: Sources, tree: Path, built: Path) -> None:
+        source, build, log = tree / "source", tree / "build", tree / "build.log"
+        files = {f"ggml/{name}": content for name, content in sources.files.items()}
+        _synchronise(source, files | {"CMakeLists.txt": _PROJECT})
+        os.utime(tree)
+        _keep_latest(tree.parent, MOST_TREES)
+        # Else the last sources' option defaults and libraries would outlive them.
+        for stale in (log, build / "CMakeCache.txt", *_libraries(build)):
+            stale.unlink(missing_ok=True)
+        self._cmake([*self._options, "-S", source, "-B", build], sources, log)
+        parallel = "--parallel", str(limits.usable_cpus())
+        self._cmake(
+            ["--build", build, "--config", "Release", "--target", "ggml", *parallel], sources, log
+        )
+        unfinished = tree / "unfinished"
+        shutil.rmtree(unfinished, ignore_errors=True)
+        (unfinished / "bin").mkdir(parents=True)
+        for library in _libraries(build):
+            shutil.copy(library, unfinished / "bin", follow_symlinks=False)
+        shutil.copy(build / "CMakeCache.txt", unfinished)  # for the record's build type
+        built.parent.mkdir(exist_ok=True)
+        unfinished.rename(built)
+
+    def _cmake(self, arguments: Sequence[str | Path], sources: Sources, log: Path) -> None:
+        # ggml asks git for its commit, and must not hear of a repository around the cache.
+        environment = os.environ | {"GIT_DIR": str(log.parent)}
+        with (
+            log.open("a", encoding="utf-8") as file,
+            subprocess.Popen(
+                ["cmake", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env=environment,
+                encoding="utf-8",
+                errors="replace",
+            ) as process,
+        ):
+            for line in process.stdout or ():
+                file.write(line)
+                if done := _PROGRESS.match(line):
+                    share = int(done[1]) / max(1, int(done[2] or 100))
+                    self._listener.progress(share, f"building {sources.side.name}")
+        if process.returncode:
+            raise InputError(
+                f"{sources.side.title} does not build:\n{_first_error(log)}\nThe whole log is {log}"
+            )
+
+
+def _short_hash(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _libraries(build: Path) -> list[Path]:
+    return [*build.glob(f"bin/**/{system.library_pattern('ggml*')}")]
+
+
+def _synchronise(folder: Path, files: dict[str, bytes]) -> None:
+    """What stays the same keeps its date, and so is not compiled again."""
+    wanted = {folder / name: content for name, content in files.items()}
+    for path in sorted(folder.rglob("*"), reverse=True):
+        if path.is_file() and path not in wanted:
+            path.unlink()
+        elif path.is_dir() and not any(path.iterdir()):
+            path.rmdir()
+    for path, content in wanted.items():
+        if not path.is_file() or path.read_bytes() != content:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+
+
+def _keep_latest(folder: Path, count: int) -> None:
+    ours = [path for path in folder.iterdir() if re.fullmatch("[0-9a-f]{16}", path.name)]
+    for path in sorted(ours, key=lambda path: path.stat().st_mtime_ns)[:-count]:
+        shutil.rmtree(path)
+
+
+def _first_error(log: Path) -> str:
+    """With paths as they are in ggml's folder. CMake's own errors go on below their first line."""
+    text = log.read_text(encoding="utf-8").replace(
+        f"{(log.parent / 'source/ggml').as_posix()}/", ""
+    )
+    lines = [line for line in text.splitlines() if line.strip()]
+    first = next((n for n, line in enumerate(lines) if _ERROR.search(line)), max(0, len(lines) - 3))
+    return "\n".join(f"  {line[:300]}" for line in lines[first : first + 3])

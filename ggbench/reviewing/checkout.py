@@ -1,0 +1,107 @@
+"""Reads ggml's sources out of a git checkout, and changes nothing in it."""
+
+import hashlib
+import io
+import os
+import shutil
+import subprocess
+import tarfile
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+from ggbench.ops.errors import InputError, quoted
+from ggbench.records.review import Side
+
+_HEADER = "include/ggml.h"
+_BUILT_FROM = "CMakeLists.txt", "cmake", "include", "src"  # so other edits cost no build
+
+
+@dataclass(frozen=True)
+class Sources:
+    side: Side
+    files: dict[str, bytes]  # by their paths in ggml's folder
+
+    @cached_property
+    def digest(self) -> str:
+        hashes = [(name, hashlib.sha256(self.files[name]).hexdigest()) for name in self.files]
+        return hashlib.sha256(repr(sorted(hashes)).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Checkout:
+    top: Path
+    ggml: Path  # the top itself, or a folder such as llama.cpp's ggml/
+
+    @classmethod
+    def around(cls, folder: Path) -> "Checkout":
+        if not shutil.which("git"):
+            raise InputError("git is not installed. Install it, or name builds with --ggml-lib.")
+        if not (folder := folder.resolve()).is_dir():
+            raise InputError(f"there is no folder {folder}. Check the path after --repo.")
+        advice = "Run this in a ggml or llama.cpp checkout, or name one with --repo."
+        try:
+            top = Path(os.fsdecode(_git(folder, "rev-parse", "--show-toplevel").rstrip(b"\r\n")))
+        except InputError as error:
+            raise InputError(f"{folder} cannot be read as a checkout: {error} {advice}") from None
+        for above in (each for each in (folder, *folder.parents) if each.is_relative_to(top)):
+            for ggml in (each for each in (above, above / "ggml") if (each / _HEADER).is_file()):
+                return cls(top, ggml)
+        raise InputError(f"{top} is not ggml: it has no {_HEADER}, nor ggml/{_HEADER}. {advice}")
+
+    def at(self, revision: str, name: str) -> Sources:
+        commit = self._commit(revision)
+        listed = _git(self.ggml, "ls-tree", "-z", "--name-only", commit, "--", *_BUILT_FROM)
+        files = {}
+        if parts := _names(listed):
+            data = io.BytesIO(_git(self.ggml, "archive", "--format=tar", commit, "--", *parts))
+            with tarfile.open(fileobj=data) as archive:
+                for member in archive:
+                    is_inside = ".." not in PurePosixPath(member.name).parts
+                    if is_inside and (file := archive.extractfile(member)):
+                        files[member.name] = file.read()
+        if _HEADER not in files:
+            raise InputError(
+                f"{quoted(revision)} has no {(self.ggml / _HEADER).relative_to(self.top)}. "
+                "Choose a later revision."
+            )
+        return Sources(Side(name=name, revision=revision, commit=commit), files)
+
+    def working_tree(self, name: str) -> Sources:
+        """With its uncommitted edits, and the new files that git does not ignore."""
+        options = "-z", "--cached", "--others", "--exclude-standard"
+        paths = _names(_git(self.ggml, "ls-files", *options, "--", *_BUILT_FROM))
+        files = {p: (self.ggml / p).read_bytes() for p in paths if (self.ggml / p).is_file()}
+        edited = bool(_git(self.ggml, "status", "--porcelain", "-unormal", "--", *_BUILT_FROM))
+        return Sources(Side(name=name, commit=self._commit("HEAD"), edited=edited), files)
+
+    def _commit(self, revision: str) -> str:
+        def named(text: str) -> str:
+            found = _git(self.top, "rev-parse", "--verify", "--quiet", "--end-of-options", text)
+            return found.decode().strip()
+
+        try:
+            return named(f"{named(revision)}^{{commit}}")
+        except InputError:
+            branches = _git(
+                self.top, "branch", "--format=%(refname:short)", "--sort=-committerdate"
+            )
+            known = ", ".join(branches.decode(errors="replace").splitlines()[:5]) or "none"
+            raise InputError(
+                f"{self.top} has no revision {quoted(revision)}. Name one commit, tag or branch; "
+                f"the latest branches are: {known}."
+            ) from None
+
+
+def _git(folder: Path, *arguments: str) -> bytes:
+    # With its optional locks, even `status` would rewrite the index.
+    command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
+    done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL)
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").strip().partition("\n")[0]
+        raise InputError(f"git says: {said.removeprefix('fatal: ').rstrip('.')}.")
+    return done.stdout
+
+
+def _names(listing: bytes) -> list[str]:
+    return [os.fsdecode(name) for name in listing.split(b"\0") if name]

@@ -1,0 +1,86 @@
+"""Checks two builds side by side, and then races them, spending its time on what has moved."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+
+from ggbench.listener import Listener
+from ggbench.measuring.conformance import outcomes_on
+from ggbench.measuring.measurement import Measurement
+from ggbench.ops.declaration import Trial
+from ggbench.ops.tensors import format_shape
+from ggbench.planning.placement import TRIAL_WAS_WRONG
+from ggbench.planning.schedule import Group, Schedule
+from ggbench.records.checks import Outcome
+from ggbench.records.review import CheckShift, Review, shift
+from ggbench.records.store import Store
+from ggbench.worker.job import Job
+
+_SCREENING_ROUNDS = 3
+_FOLLOWED_AT_ONCE = 3  # so that a disturbance does not fall on one case's rounds alone
+
+
+class ReviewMeasurement(Measurement):
+    def __init__(
+        self,
+        schedule: Schedule,
+        listener: Listener,
+        store: Store | None,
+        review: Review,
+        trials: Sequence[Trial],
+        targets: Sequence[Job],
+    ) -> None:
+        """`targets` are the base's and the change's, for the `trials`."""
+        super().__init__(schedule, listener, store, review.threshold)
+        self._review, self._trials, self._targets = review, trials, targets
+        self.recording.review = review
+
+    def _begin(self) -> None:
+        super()._begin()
+        base, change = (
+            outcomes_on(t, self._trials, self._request.method.seed) for t in self._targets
+        )
+        with closing(base), closing(change):
+            # Both run at once, unless they would share a card.
+            before: Iterable[Outcome] = list(base) if self._targets[0].on.is_card else base
+            for trial, old, new in zip(self._trials, before, change, strict=True):
+                self._note(trial, old, new)
+                share = self._review.finished_checks / len(self._trials)
+                self._listener.progress(share, f"checking {trial.op}")
+        self._save(complete=False)
+        self._started = time.monotonic()
+
+    def _note(self, trial: Trial, old: Outcome, new: Outcome) -> None:
+        self._review.finished_checks += 1
+        self._review.passed_checks += new.status == "passed"
+        kind = shift(old.status, new.status)
+        if _answers_wrongly(new) and old.status == "unsupported" and not _answers_wrongly(old):
+            kind = "newly wrong"  # it has stopped refusing, but has not learnt it
+        if kind:
+            shape = format_shape(trial.graph.inputs[0].shape)
+            outcome = old if kind == "mended" else new
+            self._review.shifts.append(CheckShift(kind=kind, shape=shape, outcome=outcome))
+
+    def _rounds(self) -> Iterator[tuple[Group, Sequence[int]]]:
+        def urgency(group: Group) -> float:
+            own = (d for pair, d in self.recording.decisions.items() if {*pair} <= {*group.members})
+            return max(decision.urgency for decision in own)
+
+        for count in range(_SCREENING_ROUNDS):
+            for group in self._schedule.groups:
+                # A case that only one side runs is verified once.
+                if count == 0 or self.recording.undecided(group):
+                    yield group, group.members
+        while waiting := [g for g in self._schedule.groups if self.recording.undecided(g)]:
+            for group in sorted(waiting, key=urgency, reverse=True)[:_FOLLOWED_AT_ONCE]:
+                if self._share_of_time() >= 1:
+                    return
+                yield group, group.members
+
+    def _show_progress(self, group: Group, share_of_round: float) -> None:
+        open_count = sum(not decision.is_done for decision in self.recording.decisions.values())
+        self._listener.progress(min(1, self._share_of_time()), f"racing, {open_count} undecided")
+
+
+def _answers_wrongly(outcome: Outcome) -> bool:
+    return outcome.status == "unsupported" and str(outcome.reason).endswith(TRIAL_WAS_WRONG)

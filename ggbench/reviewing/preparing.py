@@ -1,0 +1,120 @@
+"""From what was asked to a review that is ready to run. All that can be refused comes first."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ggbench.cases.expand import ggml_builds
+from ggbench.cases.options import GGML_LIB, ONLY_DTYPES, ONLY_OPS
+from ggbench.cases.request import Request
+from ggbench.cases.suites import read_suite
+from ggbench.listener import Listener
+from ggbench.measuring.conformance import targets
+from ggbench.ops.catalog import CHECKED, trials
+from ggbench.ops.dtypes import DType
+from ggbench.ops.errors import InputError
+from ggbench.ops.options import Given
+from ggbench.planning.schedule import Schedule
+from ggbench.records.review import Review, Side
+from ggbench.records.settings import AXES
+from ggbench.records.store import Store
+from ggbench.reviewing.builds import BuildCache
+from ggbench.reviewing.checkout import Checkout
+from ggbench.reviewing.measurement import ReviewMeasurement
+
+RACE_S, NARROWED_RACE_S = 180, 30
+_SAMPLES = 8  # rounds tell more than samples do
+
+
+@dataclass(frozen=True)
+class Question:
+    """What to review, but for the two builds."""
+
+    suite: str
+    threshold: float
+    given: Given
+    command: str
+
+    def request(self, builds: dict[str, Path], listener: Listener) -> Request:
+        """With no builds, this only finds what is wrong with the options."""
+        for name in ("device", "threads"):
+            AXES[name].option.value(self.given)
+        usual = {
+            "max_time": NARROWED_RACE_S if self.given.get("op") else RACE_S,
+            "samples": _SAMPLES,
+        }
+        given = usual | {k: v for k, v in self.given.items() if v is not None and k != "dtype"}
+        given |= {"backend": "ggml", GGML_LIB.name: builds or None}
+        request = read_suite(self.suite, given, listener, self.command, self._dtypes)
+        if any(case.settings.backend != "ggml" for case in request.cases):
+            raise InputError(
+                f"{self.suite} names a kernel file. A review races only ggml's builds."
+            )
+        return replace(request, baseline={}, builds_only=True)
+
+    def measurement(
+        self, builds: "Builds", listener: Listener, store: Store | None
+    ) -> ReviewMeasurement:
+        request = self.request(builds.by_name, listener)
+        place = {name: self.given.get(name) for name in ("device", "threads")}
+        names = dict.fromkeys(ONLY_OPS.values(self.given)) or CHECKED
+        checks = [*trials(request.method.seed, names, self._dtypes or tuple(DType))]
+        base, change = builds.sides
+        review = Review(
+            base=base,
+            change=change,
+            cmake_arguments=list(builds.arguments),
+            threshold=self.threshold,
+            planned_checks=len(checks),
+        )
+        checked = [*targets(place | {GGML_LIB.name: builds.by_name}, listener)]
+        return ReviewMeasurement(
+            Schedule.of(request, listener), listener, store, review, checks, checked
+        )
+
+    @property
+    def _dtypes(self) -> list[DType]:
+        return ONLY_DTYPES.values(self.given)
+
+
+@dataclass(frozen=True)
+class Builds:
+    """The base's, and then the change's."""
+
+    sides: list[Side]
+    folders: list[Path]
+    arguments: Sequence[str] = ()
+
+    @classmethod
+    def given(cls, given: Given) -> "Builds":
+        if len(entries := ggml_builds(given)) != 2:
+            raise InputError(
+                "a review needs two sides. Name a base revision, as in `ggbench review master`, or "
+                "two builds: --ggml-lib old=DIR --ggml-lib new=DIR."
+            )
+        return cls(
+            [Side(name=str(e.build)) for e in entries], [Path(e.arguments[0]) for e in entries]
+        )
+
+    @classmethod
+    def from_git(
+        cls,
+        checkout: Checkout,
+        revisions: Sequence[str],
+        arguments: Sequence[str],
+        cache: Path,
+        listener: Listener,
+    ) -> "Builds":
+        base, *change = (
+            checkout.at(*each) for each in zip(revisions, ("old", "new"), strict=False)
+        )
+        sources = [base, change[0] if change else checkout.working_tree("new")]
+        if cache.resolve().is_relative_to(checkout.top):
+            raise InputError(f"{cache} lies in the checkout. Choose a --build-cache outside it.")
+        kept = BuildCache(cache, arguments, listener)
+        listener.note(f"Builds are kept in {cache}")
+        return cls([each.side for each in sources], [*map(kept.build, sources)], arguments)
+
+    @property
+    def by_name(self) -> dict[str, Path]:
+        return {side.name: folder for side, folder in zip(self.sides, self.folders, strict=True)}

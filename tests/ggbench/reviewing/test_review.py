@@ -1,0 +1,195 @@
+"""Whole reviews, with real git, CMake and ggml. Only the tests of speed replace the clock."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from ggbench.backends.ggml.locate import default_library
+from ggbench.cases.suites import read_suite
+from ggbench.listener import Listener
+from ggbench.ops.catalog import CHECKED
+from ggbench.reviewing import builds, measurement, preparing
+from ggbench.reviewing.checkout import Checkout
+from tests.ggbench.measuring.test_stopping import timed  # noqa: F401
+from tests.helpers import needs
+from tests.standin.small_ggml import edit, git, make_checkout, snapshot
+
+pytestmark = [
+    needs("ggml"),
+    pytest.mark.skipif(
+        sys.platform != "linux" or not all(map(shutil.which, ("git", "cmake", "cc"))),
+        reason="needs Linux with git, CMake and a C compiler",
+    ),
+]
+WRONG_TAILS = 'if (a->ne[0] % 8 == 7 && a->type == GGML_TYPE_F16) name = "ggml_sub";'
+SMALL = "--op add --dtype f16 --suite small.toml --max-time 0.1s"
+
+
+@pytest.fixture(autouse=True)
+def _small(tmp_path, monkeypatch):
+    """A few of add's checks, and one case to race."""
+    every = preparing.trials
+    chosen = "every row length", "in place"
+    few = lambda *a: (t for t in every(*a) if t.about in chosen or t.number == 1)  # noqa: E731
+    monkeypatch.setattr(preparing, "trials", few)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    Path("small.toml").write_text('[[case]]\nop = "add"\nshape = "64x4"\ndtype = "f16"\n')
+
+
+def test_a_wrong_edit_fails_and_its_mending_passes(cli):
+    ggml = make_checkout("llama", within="ggml")
+    edit(ggml, WRONG_TAILS)
+    before = snapshot("llama")
+    wrong = cli(f"review master --repo llama {SMALL}")
+    assert snapshot("llama") == before
+    assert (wrong.code, wrong.out.splitlines()[0]) == (1, "Failed: new faults in add.")
+    for words in ("add(7 f16, 7 f16)", "ggbench check --op add --dtype f16", "with edits"):
+        assert words in wrong.text
+    assert (cli("show").out, str(Path("cache/ggbench").resolve()) in wrong.err) == (wrong.out, True)
+    assert cli("show --format markdown").out.startswith("**Failed: new faults in add.**")
+    assert cli("report").code == 0
+    assert "Failed: new faults in add." in Path("report.html").read_text()
+
+    git("llama", "commit", "-am", "wrong")
+    mended = cli(f"review master master~1 --repo llama/ggml/src {SMALL} --json")
+    assert (mended.message.count("Already built"), "Building" in mended.message) == (2, False)
+    kinds = {each["kind"] for each in mended.json["review"]["shifts"]}
+    assert (mended.code, mended.json["verdict"], kinds) == (0, "passed", {"mended"})
+
+
+def test_a_fault_of_both_is_not_the_changes_and_a_crash_is(cli, monkeypatch):
+    ggml = make_checkout("ggml")
+    edit(ggml, WRONG_TAILS)
+    git("ggml", "commit", "-am", "wrong")
+    line = f"review HEAD {SMALL.replace('small.toml', str(Path('small.toml').resolve()))}"
+    monkeypatch.chdir("ggml")
+    same = cli(line)
+    assert (same.code, same.out.startswith("Passed: no new faults")) == (0, True)
+    assert "Both builds have faults in add. They are not the change's." in same.text
+    assert git(".", "status", "--porcelain") == ""  # though the run is saved here
+    edit(ggml, f"{WRONG_TAILS} if (a->ne[0] == 64 && a->ne[1] == 4) __builtin_trap();")
+    crashing = cli(line)
+    assert (crashing.code, "Newly failing: add f16, in the race (64x4)" in crashing.text) == (
+        1,
+        True,
+    )
+
+
+def test_builds_follow_content_and_arguments_and_are_bounded(monkeypatch):
+    ggml, checkout = make_checkout("ggml"), Checkout.around(Path("ggml"))
+    monkeypatch.setattr(builds, "MOST_BUILDS", 2)
+
+    def build(*arguments):
+        return builds.BuildCache(Path("kept"), arguments, Listener()).build(
+            checkout.working_tree("new")
+        )
+
+    first = build()
+    (ggml / "README.md").write_text("not built")
+    assert build() == first
+    (ggml / "src/new.h").write_text('#define NAME "ggml_mul"\n')  # which git does not know yet
+    edit(ggml, '\n#include "new.h"\nname = NAME;')
+    second, third = build(), build("-DGGML_SUBTRACTS=ON", "-DUNUSED=$(touch shell); `touch shell`")
+    assert b"ggml_mul" in (second / "bin/libggml.so").read_bytes()
+    assert "GGML_SUBTRACTS:BOOL=ON" in (third / "CMakeCache.txt").read_text()
+    assert (sorted(Path("kept/builds").resolve().iterdir()), [*Path().rglob("shell")]) == (
+        sorted([second, third]),
+        [],
+    )
+
+
+def test_a_failed_build_shows_its_first_error_and_its_log(cli):
+    edit(make_checkout("ggml"), "first_mistake; second_mistake;")
+    result = cli(f"review master --repo ggml {SMALL}")
+    assert (result.code, "the working tree" in result.message) == (2, True)
+    assert result.message.partition("does not build: ")[2].startswith("src/ggml.c:10:")
+    assert "second_mistake" in Path(result.err.split()[-1]).read_text()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "a review needs two sides"),
+        ("mastr --repo ggml", "no revision 'mastr'"),
+        ("--repo ggml -- --output=x", "no revision '--output=x'"),
+        ("'master; touch shell' --repo ggml", "no revision"),
+        ("master --repo ggml-real", "cannot be read as a checkout"),
+        ("master --repo other", "is not ggml"),
+        ("master --repo ggml --op ad", "Did you mean 'add'"),
+        ("master --repo ggml --op add --dtype q4_K", "no case of add in q4_K"),
+        ("master --repo ggml --build-cache ggml/cache", "lies in the checkout"),
+        ("master --ggml-lib a=b", "names finished builds"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_build(cli, monkeypatch, line, message):
+    make_checkout("ggml")
+    git(".", "init", "other")
+    monkeypatch.setattr(builds.BuildCache, "build", lambda *_: pytest.fail("it was built"))
+    result = cli(f"review {line}")
+    assert (result.code, message in result.message) == (2, True), result.err
+
+
+@pytest.mark.parametrize("program", ["git", "cmake"])
+def test_a_missing_program_is_named(cli, monkeypatch, program):
+    make_checkout("ggml")
+    which = shutil.which
+    monkeypatch.setattr(shutil, "which", lambda name: None if name == program else which(name))
+    assert f"{program} is not installed" in cli("review master --repo ggml").message
+
+
+def test_the_suite_has_every_op_and_ggml_runs_all_of_it_without_advice(cli):
+    assert {c.work.op for c in read_suite("ggml", {}, Listener()).cases} == set(CHECKED)
+    result = cli("suite ggml --dry-run --json")
+    assert [case["reason"] for case in result.json["cases"] if case["reason"]] == []
+
+
+@pytest.fixture
+def race(cli, timed, monkeypatch):  # noqa: F811
+    """Takes the change's time for each op, where the base takes 1."""
+
+    def run(times, options=""):
+        timed(lambda job, n: times(job.case.work.op, n) if job.entry.build == "new" else 1)
+        monkeypatch.setattr(measurement, "time", sys.modules["ggbench.measuring.measurement"].time)
+        both = f"--ggml-lib old={default_library()} --ggml-lib new={default_library()}"
+        return cli(f"review {both} --op sub,div,neg,abs,sqr --dtype f32 {options}")
+
+    return run
+
+
+def test_a_slowdown_fails_a_gain_is_named_and_the_rest_is_folded(cli, race):
+    result = race(lambda op, n: {"div": 1.1, "neg": 0.5}.get(op, 1), "--max-time 99s")
+    assert (result.code, result.out.splitlines()[0]) == (1, "Failed: over 5% slower in div.")
+    assert "div f32 4096x128 is 10.0% slower" in result.message
+    assert ("neg f32" in result.out, "sub f32" in result.out) == (True, False)
+    assert "<summary>Unchanged, and not 5% slower: 3 cases." in cli("show --format md").out
+    allowed = race(lambda op, n: 1.1 if op == "div" else 1, "--max-time 99s --fail-if-slower 20%")
+    assert (allowed.code, allowed.out.splitlines()[0]) == (
+        0,
+        "Passed: no new faults; 1 a little slower.",
+    )
+
+
+def test_time_goes_to_what_seems_to_have_moved(cli, race):
+    def noisy(op, n):
+        return (1.1 if op == "div" else 1) * 1.04 ** (-1) ** n
+
+    assert race(noisy, "--max-time 60s --fail-if-inconclusive").code == 1
+    rounds = {case["op"]: len(case["samples_s"]) for case in cli("show --json").json["cases"]}
+    assert rounds.pop("div") > 1.5 * max(rounds.values())
+
+
+def test_an_interrupted_review_keeps_what_it_found(cli, monkeypatch):
+    edit(make_checkout("ggml"), 'name = "ggml_sub";')
+    note = measurement.ReviewMeasurement._note
+
+    def interrupted(*arguments):
+        note(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(measurement.ReviewMeasurement, "_note", interrupted)
+    assert cli(f"review master --repo ggml {SMALL}").code == 130
+    shown = cli("show")
+    assert (shown.out.startswith("Failed: new faults"), "Checked 1 of" in shown.out) == (True, True)
+    assert [cli(line).code for line in ("list", "report", "export")] == [0, 0, 0]
