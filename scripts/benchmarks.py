@@ -34,6 +34,7 @@ RUNS = {
     "main": "add --dtype f16 --size 500M",
     "demo": "add --dtype f32,f16 --size 500M",
     "quants": "mul-mat --shape 4096x14336 --dtype f16,q8_0,q4_K --backend cpu,ggml --cache cold",
+    "model": f"model llama-3-8b --dtype q8_0,q4_K --ggml-lib 1.0={GGML}",
     "products-1-token": f"mul-mat --shape 4096x14336 {_COLD} --rounds 8 --samples 20 --ceiling",
     "products-2-columns": f"mul-mat --shape 4096x14336 --batch 2,3,8 {_COLD} --rounds 3",
     "products-3-shapes": "mul-mat --shape 14336x4096 --shape 4096x1024 --shape 2048x32000 "

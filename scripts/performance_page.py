@@ -1,4 +1,4 @@
-"""Writes docs/performance.md, its plots and the README's figures from results/reference/."""
+"""Writes docs/performance.md, its plots and the other pages' figures from results/reference/."""
 
 import json
 import re
@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from ggbench.records.reading import read_run
 from ggbench.records.run import CaseRecord, Comparison, Run
 from ggbench.reports import machine
+from ggbench.reports.kinds import report_of
 from ggbench.reports.layout import MISSING, Column, Statements, Table, as_markdown, as_text
 from ggbench.reports.report import RunReport
 from ggbench.units import format_mib, significant, time_unit
@@ -42,7 +43,11 @@ _SECTIONS = {
     "Arithmetic, activations and chains": ("binary", "unary", "fusion"),
     "Layout, pooling and embedding": ("ops",),
 }
-_IN_README = "demo", "quants"
+TRANSCRIPTS = {
+    "README.md": ("demo", "quants"),
+    "docs/models.md": ("model",),
+    "docs/review.md": ("studies/review-faster", "studies/review-wrong"),
+}
 _HEADLINES = {
     "add, 16384x4096": ("binary-add", [16384, 4096]),
     "rms-norm, 4096x8192": ("rows-rms-norm", [4096, 8192]),
@@ -208,6 +213,32 @@ def command_table() -> str:
     return table(["command", "first release (s)", "now (s)", "times as fast"], rows, 1)
 
 
+def model_table() -> str:
+    def rates(real: float, estimated: float) -> list[str]:
+        return [significant(real), f"{significant(estimated)} ({estimated / real - 1:+.0%})"]
+
+    rows = [
+        [
+            name,
+            f"{m['bytes'][0]:,}",
+            f"{m['bytes'][1] - m['bytes'][0]:,}",
+            *rates(*m["token"]),
+            *rates(*m["prompt"]),
+        ]
+        for name, m in study("models")["models"].items()
+    ]
+    titles = (
+        "model",
+        "weights (bytes)",
+        "ours, off by",
+        "generated/s",
+        "estimate",
+        "prompt/s",
+        "estimate",
+    )
+    return table(titles, rows, 1)
+
+
 def headline_table() -> str:
     """For the README: against the fastest peer."""
     rows = []
@@ -224,7 +255,7 @@ def headline_table() -> str:
 
 def transcript(name: str) -> str:
     run = read_run(REFERENCE / f"{name}.json")
-    return f"```console\n$ {run.command}\n{as_text(RunReport(run).blocks(for_sharing=False))}```"
+    return f"```console\n$ {run.command}\n{as_text(report_of(run).blocks(for_sharing=False))}```"
 
 
 def vram_table(runs: Sequence[Run]) -> str:
@@ -328,15 +359,17 @@ def page(cards: dict[str, Record] | None = None) -> str:
             noise=statistics.stdev(study("noise")["log_ratios"]),
             commands=command_table(),
             **study("faults"),
+            models=model_table(),
+            model_threads=study("models")["threads"],
+            model_target=study("models")["target"],
             builds=transcript("builds"),
         )
     )
 
 
-def readme() -> str:
-    """With its transcripts and its table of speeds brought up to date."""
-    text = (ROOT / "README.md").read_text(encoding="utf-8")
-    shown = iter(_IN_README)
+def refreshed(path: str) -> str:
+    """With its transcripts, and the README's table of speeds, brought up to date."""
+    text, shown = (ROOT / path).read_text(encoding="utf-8"), iter(TRANSCRIPTS[path])
     text = re.sub(r"(?s)```console\n.*?```", lambda _: transcript(next(shown)), text)
     return re.sub(r"\| case \|.*(\n\|.*)+", lambda _: headline_table(), text)
 
@@ -344,7 +377,8 @@ def readme() -> str:
 def main() -> None:
     from ggbench.reports.plots import results_picture
 
-    (ROOT / "README.md").write_text(readme(), encoding="utf-8")
+    for path in TRANSCRIPTS:
+        (ROOT / path).write_text(refreshed(path), encoding="utf-8")
     (ROOT / "docs/performance.md").write_text(page(), encoding="utf-8")
     for name in ("sweep-f32", "sweep-f16"):
         rows = RunReport(read_run(REFERENCE / f"{name}.json")).rows

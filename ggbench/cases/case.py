@@ -15,7 +15,8 @@ class Case:
     work: Work
     entry: Entry | None  # None is `auto`
     settings: Settings
-    name: str | None = None  # from a suite
+    name: str | None = None  # from a suite or a model
+    count: int | None = None  # how often a model runs it
 
     @classmethod
     def of(cls, work: Work, entry: Entry | None, **chosen: Any) -> "Case":

@@ -16,6 +16,7 @@ from ggbench.records.archive import Archive
 from ggbench.reports import formats
 from ggbench.reports.comparison import ComparisonReport
 from ggbench.reports.formats import Format, Renderable
+from ggbench.reports.models import ModelReport
 from ggbench.reports.report import RunReport
 
 _MAX_REASONS = 10
@@ -70,12 +71,7 @@ class Destination:
     def send(self, report: Renderable) -> None:
         self._write(self.format.render(report))
         if self.plot and isinstance(report, RunReport | ComparisonReport) and report.rows:
-            from ggbench.reports.plots import results_picture
-
-            write_atomically(
-                self.plot,
-                results_picture(report.rows, self.plot.suffix[1:].lower(), report.changes),
-            )
+            write_atomically(self.plot, _picture(report, self.plot.suffix[1:].lower()))
             terminal.tell(f"Wrote {self.plot}")
 
     def fail(self, reasons: Sequence[str]) -> NoReturn:
@@ -98,6 +94,16 @@ class Destination:
         else:
             sys.stdout.write(text)
             sys.stdout.flush()
+
+
+def _picture(report: RunReport | ComparisonReport, kind: str) -> bytes:
+    from ggbench.reports import plots  # matplotlib is slow to import
+
+    if isinstance(report, ModelReport):
+        stacks = report.stacks(report.run.estimates, with_batch=len(report.sections) > 1)
+        if stacks.bars:
+            return plots.stacks_picture(stacks, report.title, kind)
+    return plots.results_picture(report.rows, kind, report.changes)
 
 
 def _named_format(options: OutputOptions) -> str | None:

@@ -14,6 +14,7 @@ from ggbench.ops.errors import InputError
 from ggbench.records import stats
 from ggbench.records.pairing import compare_in_run, unconfirmed
 from ggbench.records.run import SCHEMA, CaseRecord, Run
+from ggbench.records.totals import totalled
 
 MAX_FILE_BYTES = 512 << 20
 
@@ -60,6 +61,9 @@ def _check(run: Run) -> None:
         for field in ("baseline", "case"):
             if getattr(comparison, field) >= len(run.cases):
                 raise msgspec.DecodeError(f"`$.comparisons[{number}].{field}` names no case")
+    for number, estimate in enumerate(run.estimates):
+        if any(part.case is not None and part.case >= len(run.cases) for part in estimate.parts):
+            raise msgspec.DecodeError(f"`$.estimates[{number}].parts` names no case")
 
 
 def _rederive(run: Run) -> list[str]:
@@ -81,6 +85,7 @@ def _rederive(run: Run) -> list[str]:
         if len(case.heats) != len(case.samples_s):
             stale.append(f"{place}.heats")
             case.heats = list(range(len(case.samples_s)))
+    run.estimates = [totalled(estimate, run.cases) for estimate in run.estimates]
     if stale:
         run.comparisons = [
             unconfirmed(again) if c.unconfirmed else again

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 from ggbench.ops.tensors import Params
 from ggbench.ops.work import work_key
+from ggbench.records.estimates import Estimate, ModelFacts
 from ggbench.records.review import Review
 from ggbench.records.settings import Settings
 
@@ -80,7 +81,8 @@ class CardRound(Struct, kw_only=True):
 
 
 class CaseRecord(Settings, Struct, kw_only=True):
-    name: str | None = None  # from a suite
+    name: str | None = None  # from a suite or a model
+    count: Length | None = None  # of its calls for one batch, in the first estimate that has it
     op: str
     shape: Annotated[list[Length], Meta(min_length=4, max_length=4)]
     elements: Length
@@ -165,3 +167,5 @@ class Run(Struct, kw_only=True):
     ceilings: list[CaseRecord] = []  # the copies behind the cases' `ceiling_gbs`
     warnings: list[str] = []
     review: Review | None = None
+    model: ModelFacts | None = None
+    estimates: list[Estimate] = []

@@ -268,8 +268,7 @@ def change_table(rows: Sequence[Row], found: Sequence[Change], with_times: bool)
         ],
         Column("verdict"): [change.verdict for change in found],
     }
-    filled = {column: cells for column, cells in columns.items() if any(cells)}
-    return Table(list(filled), [list(row) for row in zip(*filled.values(), strict=True)])
+    return Table.of(columns)
 
 
 def _counts(found: Sequence[Change]) -> str:

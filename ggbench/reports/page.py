@@ -15,6 +15,7 @@ from ggbench.reports.export import ExportReport
 from ggbench.reports.formats import Renderable
 from ggbench.reports.kinds import report_of
 from ggbench.reports.layout import Block, Column, Statements, Table, Verbatim, printable
+from ggbench.reports.models import ModelReport
 from ggbench.reports.plans import PlanReport
 from ggbench.reports.report import RunReport
 from ggbench.reports.reviews import ReviewReport
@@ -40,6 +41,9 @@ def html_page(
         page["title"] = plural(len(report.runs), "run")
         page["conclusion"] = ["These runs are not compared. Each has its own conclusion below."]
         page["sections"] = _run_sections([*map(report_of, report.runs)], on_progress)
+    elif isinstance(report, ModelReport):
+        page |= {"title": report.title, "blocks": report.blocks(for_sharing=True)[1:]}
+        page["sections"] = [{"title": "Each op's figures", "blocks": _figures(report)}]
     elif isinstance(report, ReviewReport):
         moved = report.changes_that_are("too slow", "slower", "faster")
         page |= {"title": report.title, "conclusion": [report.verdict]}

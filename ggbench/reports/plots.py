@@ -11,13 +11,13 @@ from typing import Any
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
 
 from ggbench.records import stats
 from ggbench.records.pairing import peak_bytes
 from ggbench.reports import names
 from ggbench.reports.changes import Change, speed_scale
-from ggbench.reports.layout import printable
+from ggbench.reports.layout import Stacks, printable
 from ggbench.reports.names import Row
 from ggbench.reports.sharing import without_homes
 from ggbench.reports.tables import status_word
@@ -43,19 +43,34 @@ def results_picture(rows: Sequence[Row], kind: str, changes: Sequence[Change] = 
     return _render(_sweep if is_sweep else _bars, timed if is_sweep else rows, kind)
 
 
+def stacks_picture(stacks: Stacks, title: str, kind: str) -> bytes:
+    def draw(figure: Figure) -> None:
+        axes, starts = figure.subplots(), [0.0] * len(stacks.bars)
+        for part, shares in zip(stacks.parts, zip(*stacks.bars.values(), strict=True), strict=True):
+            axes.barh(range(len(shares)), shares, left=starts, label=_text(part, 30))
+            starts = [start + share for start, share in zip(starts, shares, strict=True)]
+        _label_rows(axes, [_text(name, 40) for name in stacks.bars])
+        axes.set(xlim=(0, 1), xlabel="share of the time")
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        figure.legend(loc="outside lower center", ncols=len(stacks.parts), frameon=False)
+
+    return _picture(draw, len(stacks.bars), _text(title, 100), kind)
+
+
 def samples_picture(rows: Sequence[Row], kind: str) -> bytes:
     return _render(_samples, [row for row in rows if row.case.status == "ok"], kind)
 
 
 def _render(draw: Callable[[Figure, Sequence[Row]], None], rows: Sequence[Row], kind: str) -> bytes:
+    return _picture(lambda figure: draw(figure, rows), len(rows), _title(rows), kind)
+
+
+def _picture(draw: Callable[[Figure], None], rows: int, title: str, kind: str) -> bytes:
     # A glyph that the font lacks is drawn as a box, which needs no warning.
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
-        figure, file = (
-            Figure((10, 1.7 + _ROW_INCHES * len(rows)), layout="constrained"),
-            io.BytesIO(),
-        )
-        draw(figure, rows)
-        figure.suptitle(_title(rows))
+        figure, file = Figure((10, 1.7 + _ROW_INCHES * rows), layout="constrained"), io.BytesIO()
+        draw(figure)
+        figure.suptitle(title)
         figure.savefig(
             file, format=kind, dpi=110, metadata={"Date": None} if kind == "svg" else None
         )

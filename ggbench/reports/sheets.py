@@ -31,7 +31,7 @@ _LATER_COLUMNS = [
     *dict.fromkeys(
         (
             *("flops", "busy_cores", "name", "warnings", "cache", "repack"),
-            *("weights_buffer", "bits_per_weight", "gflops", *_LATER_SETTINGS),
+            *("weights_buffer", "bits_per_weight", "gflops", "count", *_LATER_SETTINGS),
         )
     )
 ]

@@ -54,7 +54,7 @@ def _blocks(
         length = _SEARCH_LENGTH if searching else _block_length(position, drawn)
         length = min(length, tensor.elements)
         if tensor.dtype.is_quantised:
-            ordinary = _ordinary_blocks(tensor.dtype, seed)
+            ordinary = ordinary_blocks(tensor.dtype, seed)
             blocks[tensor] = ordinary[chance.permutation(len(ordinary))[: tensor.blocks]]
             continue
         if drawn is None:
@@ -85,7 +85,7 @@ def _prime_from(least: int) -> int:
 
 
 @functools.lru_cache(maxsize=len(DType))
-def _ordinary_blocks(dtype: DType, seed: int) -> Array:
+def ordinary_blocks(dtype: DType, seed: int) -> Array:
     """Random bytes that decode to values of ordinary size. They use every code of the format."""
     count = _prime_from(max(_FEWEST_BLOCKS, _BLOCK_LENGTHS[0] // dtype.block_elements))
     chance = np.random.default_rng(seed)

@@ -20,10 +20,11 @@ def script(name):
     return runpy.run_path(str(ROOT / f"scripts/{name}.py"))
 
 
-def test_the_performance_page_and_the_readme_match_the_reference_runs():
+def test_the_performance_page_and_the_transcripts_match_the_reference_runs():
     generator = script("performance_page")
     assert (ROOT / "docs/performance.md").read_text(encoding="utf-8") == generator["page"]()
-    assert (ROOT / "README.md").read_text(encoding="utf-8") == generator["readme"]()
+    for path in generator["TRANSCRIPTS"]:
+        assert (ROOT / path).read_text(encoding="utf-8") == generator["refreshed"](path)
 
 
 def test_the_reference_runs_open_as_they_were_measured():
