@@ -56,7 +56,8 @@ class UserKernelBackend(Backend):
         """It may be written in the array library's own functions, so it gets their bounds."""
         stock = find(self._arrays.lowerings, node)
         bound = stock.tolerance(node, device) if stock else None
-        return bound and replace(bound, precision=None)
+        # Only a product needs the library's narrow result: it has no other way to multiply.
+        return bound if op_of(node).multiplies else bound and replace(bound, precision=None)
 
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
         program = self._arrays.prepare(plan, device, threads)

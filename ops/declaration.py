@@ -59,6 +59,7 @@ class Pattern:
 
     values: Callable[[Array, np.random.Generator], Array]  # from offsets into the input
     span: int  # of the elements that one result reads; they should not repeat within several
+    granule: int = 1  # they repeat after a prime number of these
 
 
 @dataclass(frozen=True)

@@ -336,6 +336,13 @@ def truncates_the_activations(call):
     call.write(call.right(inputs=[call.inputs[0], groups.astype("f4").ravel()]))
 
 
+@fault("blocks", lambda op, dtype: op is MulMat and dtype.is_quantised)
+def gives_all_activations_the_first_scale(call):
+    groups = call.inputs[1].reshape(-1, 32)
+    peaks = abs(groups).max(axis=1, keepdims=True)
+    call.write(call.right(inputs=[call.inputs[0], (groups / peaks * peaks[0]).ravel()]))
+
+
 @fault("blocks", lambda op, dtype: op.name == "cast" and dtype in FLOATS, whole_row=False)
 def quantises_a_rows_last_block_as_its_first(call):
     call.write(call.right())

@@ -76,7 +76,14 @@ def repacking(
     for kind in library.extra_buffer_types(device) if weights else ():
         with closing(GgmlGraph(library, graph, placed=dict.fromkeys(weights, kind))) as built:
             for each in weights:
-                uses = (built.tensors[node] for node in graph.nodes if each in node.sources)
-                if all(library.backend_dev_supports_op(device, use) for use in uses):
+                uses = [node for node in graph.nodes if each in node.sources]
+                said = (library.backend_dev_supports_op(device, built.tensors[use]) for use in uses)
+                if all(map(_suits_repacking, uses)) and all(said):
                     chosen.setdefault(each, kind)
     return chosen
+
+
+def _suits_repacking(product: Tensor) -> bool:
+    """ggml says yes to the others too, and then misreads a view, or aborts on a fourth axis."""
+    x = product.sources[1]
+    return x.is_contiguous and x.shape[3] == 1

@@ -22,7 +22,7 @@ from ggbench.cases.request import Request, read_request, require_measurable
 from ggbench.cases.works import read_works, require_case_count
 from ggbench.listener import Listener
 from ggbench.ops.declaration import OPS, Op, op_named
-from ggbench.ops.dtypes import FLOATS, DType
+from ggbench.ops.dtypes import FLOATS, QUANTISED, DType
 from ggbench.ops.errors import InputError, unknown
 from ggbench.ops.options import Given, Option
 from ggbench.records.settings import AXES
@@ -138,11 +138,20 @@ def _keys(table: Given, allowed: Iterable[Option[Any]]) -> dict[str, object]:
 
 
 def _usable(op: type[Op] | None, common: Given) -> dict[str, object]:
-    """Less what this op has no use for: a suite's dtypes leave an f32-only op as it is."""
+    """Less what this op has no use for: a suite's dtypes leave alone an op that lacks them."""
     names = {option.name for option in _case_options(op)}
-    if op and len(op.main_dtypes()) == 1:
-        names.remove("dtype")
-    return {name: value for name, value in common.items() if name in names}
+    usable = {name: value for name, value in common.items() if name in names}
+    labels = AXES["dtype"].option.values(usable) if "dtype" in usable else []
+    usable["dtype"] = [label for label in labels if _takes(op, label)]
+    return {name: value for name, value in usable.items() if name != "dtype" or value}
+
+
+def _takes(op: type[Op] | None, label: str) -> bool:
+    """Other mistakes are left for the op to name."""
+    dtypes = op.main_dtypes() if op else FLOATS
+    if label in QUANTISED:
+        return label in dtypes and not (op and op.name == "cast")  # which needs FROM:TO
+    return len(dtypes) > 1
 
 
 def _merged(under: Given, over: Given) -> dict[str, object]:

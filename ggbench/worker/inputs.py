@@ -73,6 +73,8 @@ def _blocks(
 
 def _block_length(position: int, drawn: ValueRange | Pattern | None) -> int:
     usual = _BLOCK_LENGTHS[position % len(_BLOCK_LENGTHS)]
+    if isinstance(drawn, Pattern) and drawn.granule > 1:
+        return _prime_from(usual // drawn.granule) * drawn.granule
     if not isinstance(drawn, Pattern) or _SPANS_PER_BLOCK * drawn.span <= usual:
         return usual
     return _prime_from(min(_SPANS_PER_BLOCK * drawn.span, _MAX_BLOCK_LENGTH))

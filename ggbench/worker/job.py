@@ -8,10 +8,13 @@ from msgspec import structs
 
 from ggbench.backends import system
 from ggbench.backends.devices import Device
+from ggbench.backends.protocol import Backend
 from ggbench.backends.registry import Entry
 from ggbench.cases.case import Case
 from ggbench.ops.graph import Graph
 from ggbench.ops.planner import Plan
+from ggbench.ops.tensors import Tensor
+from ggbench.ops.tolerance import Tolerance
 from ggbench.records.run import CardRound, HeadValue, Status
 from ggbench.records.settings import Settings
 
@@ -57,6 +60,12 @@ class Job:
     @cached_property
     def plan(self) -> Plan:
         return self.case.plan_on(self.entry)
+
+    def tolerances(self, backend: Backend) -> dict[Tensor, Tolerance]:
+        """Fusing makes new nodes of those that it leaves alone, so both graphs need theirs."""
+        return backend.tolerances(self.plan.graph, self.on) | backend.tolerances(
+            self.graph, self.on
+        )
 
     @property
     def working_set_bytes(self) -> int:

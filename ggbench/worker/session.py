@@ -118,7 +118,7 @@ class Session:
         if self._watch:
             self._watch.take_baseline(program, guard_bytes)
         blocks = _input_blocks(job, method)
-        tolerances, seed = self.backend.tolerances(job.graph, device), [method.seed, round_number]
+        tolerances, seed = job.tolerances(self.backend), [method.seed, round_number]
         self._verifier = Verifier(
             plan, guards, blocks, tolerances, seed, 2 * max(method.samples, MOST_SAMPLES) + 8
         )

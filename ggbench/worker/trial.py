@@ -58,8 +58,7 @@ def run_trial(backend: Backend, job: Job, values: str, seed: int) -> float:
         blocks |= {t: t.dtype.encoded(_uneven(DType.decoded(blocks[t]), chance)) for t in floats}
     if values in SPECIAL_VALUES:
         blocks |= {t: _awkward(t, blocks[t], chance, values) for t in floats}
-    tolerances = backend.tolerances(job.graph, job.on)
-    verifier = Verifier(plan, guards, blocks, tolerances, [seed], calls=_REPEATS)
+    verifier = Verifier(plan, guards, blocks, job.tolerances(backend), [seed], calls=_REPEATS)
     with closing(backend.prepare(plan, job.on, job.threads)) as program, np.errstate(all="ignore"):
 
         def run(challenged: bool = False) -> None:

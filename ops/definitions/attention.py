@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ggbench.ops.declaration import Op, Operand, Trial, ValueRange
 from ggbench.ops.definitions.products import BATCH, exact_activations
 from ggbench.ops.definitions.reductions import NO_MASK, causal_mask, mask_dtype, real_number
-from ggbench.ops.dtypes import FLOATS, Array, DType
+from ggbench.ops.dtypes import FLOATS, Array, DType, any_of
 from ggbench.ops.errors import InputError
 from ggbench.ops.options import COUNTS, REALS, WORDS, Option, at_least_one
 from ggbench.ops.tensors import (
@@ -50,7 +50,13 @@ class FlashAttn(Op):
     )
     # The logits spread by 2 or 3, so a few keys stand out and their values do not average away.
     operands = (
-        Operand("q", (DType.F32,), None, draw=lambda _: exact_activations(1 / 16), changes="signs"),
+        Operand(
+            "q",
+            (DType.F32,),
+            None,
+            draw=lambda node: exact_activations(1 / 16, node.sources[1].dtype),
+            changes="signs",
+        ),
         Operand("k", _CACHE_DTYPES, draw=lambda _: ValueRange(0, 1.5, True), changes="signs"),
         Operand("v", _CACHE_DTYPES, draw=lambda _: ValueRange(0.125, 4, True), changes="signs"),
         Operand("mask", (DType.F16,), draw=causal_mask, is_data=False),
@@ -129,6 +135,10 @@ class FlashAttn(Op):
     @classmethod
     def from_options(cls, shape: Shape, dtypes: Sequence[DType], **options: Any) -> Tensor:
         size, heads, kv_heads, context, queries = (at_least_one(o, options) for o in _LENGTHS)
+        for other in (dtype for dtype in dtypes if dtype not in _CACHE_DTYPES):
+            raise InputError(
+                f"the cache is {any_of(_CACHE_DTYPES)}, not {other}. Change it.", "dtype"
+            )
         k, v = (tensor(dtype, (size, context, kv_heads)) for dtype in dtypes)
         dtype = mask_dtype(options[_MASK.name], [DType.F16])
         mask = tensor(dtype, (context, queries)) if dtype else None

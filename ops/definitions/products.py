@@ -22,11 +22,13 @@ BATCH = Option("batch", COUNTS, "How many tokens are worked on at once.", "1")
 _GROUP = Option("group", COUNTS, "How many batches on axis 2 share each matrix.", "1")
 
 
-def exact_activations(unit: float) -> Pattern:
-    """Whole multiples of `unit`, with 127 of them in any 32 neighbours.
+def exact_activations(unit: float, weights: DType) -> Pattern:
+    """Whole multiples of half, one or two `unit`, with 127 of them in any 32 neighbours.
 
     f16, bf16 and every 8-bit block hold these exactly, so a kernel that rounds loses nothing.
+    The unit changes from block to block, so that taking another block's scale shows.
     """
+    block = max(32, weights.block_elements)
 
     def values(offsets: Array, chance: np.random.Generator) -> Array:
         import numpy as np
@@ -34,9 +36,10 @@ def exact_activations(unit: float) -> Pattern:
         # Mostly small, so that f16 also holds a block's sum.
         drawn = chance.normal(0, 40, len(offsets))
         sizes = np.where(offsets % 16, np.clip(np.ceil(abs(drawn)), 1, 127), 127)
-        return np.copysign(sizes, drawn) * unit
+        units: Array = unit * 2 ** np.floor(offsets // block * 0.618 % 1 * 3 - 1)
+        return np.copysign(sizes, drawn) * units
 
-    return Pattern(values, 1)
+    return Pattern(values, 1, granule=block)
 
 
 class MulMat(Op):
@@ -48,7 +51,12 @@ class MulMat(Op):
     )
     operands = (
         Operand("weights", FLOATS + QUANTISED, "4096x14336", changes="nothing"),
-        Operand("x", (DType.F32,), draw=lambda _: exact_activations(1 / 128), changes="signs"),
+        Operand(
+            "x",
+            (DType.F32,),
+            draw=lambda node: exact_activations(1 / 128, node.sources[0].dtype),
+            changes="signs",
+        ),
     )
     default_dtype = "f16"
     mostly_reads = multiplies = True
@@ -123,6 +131,12 @@ class MulMat(Op):
         yield Trial("grouped batches", mul_mat(*grouped))
         by_token = tensor(dtype, (short, 2, odd)), tensor(DType.F32, (short, 8, 3))
         yield Trial("a cache's heads", mul_mat(*(permute(t, (0, 2, 1, 3)) for t in by_token)))
+        matrix = tensor(dtype, (short, 32))  # of a shape that ggml repacks
+        swapped = permute(tensor(DType.F32, (short, 3, 5)), (0, 2, 1, 3))
+        yield Trial("one matrix, permuted batches", mul_mat(matrix, swapped))
+        for batches in ((2,), (2, 3)):
+            x = tensor(DType.F32, (short, 5, *batches))
+            yield Trial(f"one matrix, batches of {format_shape(batches)}", mul_mat(matrix, x))
         turned = transpose(tensor(DType.F32, (2, short)))
         yield Trial("transposed activations", mul_mat(tensor(dtype, (short, 5)), turned))
         yield Trial("rounded activations", of(256, 4096, 4), values="uneven")

@@ -195,6 +195,19 @@ def test_a_users_kernel_gets_blocks_as_bytes(cli, tmp_path):
     assert [case["status"] for case in cli(line).json["cases"]] == ["unsupported", "ok"]
 
 
+@needs("torch")
+def test_a_users_kernel_has_the_bound_of_the_library_that_it_is_written_in(cli, tmp_path):
+    (tmp_path / "mine.py").write_text("def kernel(out, w, x): out.copy_(x.to(w.dtype) @ w.mT)")
+    line = f"mul-mat --shape 256x8 --backend torch --kernel-file mine=mine.py {QUICK} --json"
+    assert [case["status"] for case in cli(line).json["cases"]] == ["ok", "ok"]
+
+
+def test_a_suite_gives_a_quantised_type_only_to_the_ops_that_take_it(cli):
+    cases = cli("suite quants --dtype q4_K --threads 1 --dry-run --json").json["cases"]
+    assert {c["dtype"] for c in cases if c["op"] != "cast"} == {"q4_K"}
+    assert "f32:q8_0" in {c["dtype"] for c in cases}
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
