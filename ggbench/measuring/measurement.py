@@ -61,7 +61,9 @@ class Measurement:
                     self._run_round(group, members, nurseries)
                     if time.monotonic() - self._saved > _SAVE_EVERY_S:
                         self._save(complete=False)
-            self._warn(warnings.after_measuring(self.recording.so_far(), self._jobs))
+            if not self._request.builds_only:  # whose terms are equal in any case
+                self._warn(warnings.idle_cores(self.recording.so_far()))
+            self._warn(warnings.changed_files(self._jobs))
             complete = True
         finally:
             run = self._save(complete)

@@ -66,7 +66,7 @@ def _builds(jobs: Sequence[Job]) -> Iterator[str]:
             yield f"{first} and {title} are byte for byte the same. Was the change built?"
 
 
-def after_measuring(run: Run, jobs: Sequence[Job]) -> Iterator[str]:
+def idle_cores(run: Run) -> Iterator[str]:
     idle: dict[tuple[str, int], dict[str, None]] = {}
     for case in run.cases:
         long_enough = (case.median_s or 0) > _WORTH_THREADS_S and (case.threads or 1) > 1
@@ -78,6 +78,9 @@ def after_measuring(run: Run, jobs: Sequence[Job]) -> Iterator[str]:
             f"{title} kept only one core busy in {', '.join(ops)}, though it was given {threads} "
             "threads. If the machine was idle, it uses no more: for equal terms add --threads 1."
         )
+
+
+def changed_files(jobs: Sequence[Job]) -> Iterator[str]:
     for path, digest in {path: d for job in jobs for path, d in job.files.items()}.items():
         if not Path(path).is_file() or content_hash(Path(path)) != digest:
             yield f"{path} changed during the run, so its rounds may differ. Measure again."

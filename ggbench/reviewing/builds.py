@@ -27,7 +27,8 @@ _COMPILERS = {"CC": "cc", "CXX": "c++", "CUDACXX": "nvcc"}
 _VARIABLES = *_COMPILERS, "CFLAGS", "CXXFLAGS", "CUDAFLAGS", "LDFLAGS", "CMAKE_GENERATOR"
 _PROGRESS = re.compile(r"\[ *(\d+)(?:/(\d+)|%)\]")
 _ERROR = re.compile(r"\berror\b[^:]{0,12}:|undefined reference|^CMake Error", re.IGNORECASE)
-# Around ggml, and with the defaults that llama.cpp gives it.
+# Around ggml, and with the defaults that llama.cpp gives it. A patch moves all the code after it,
+# and a loop that then straddles two cache lines can take half as long again: hence the alignment.
 _PROJECT = b"""cmake_minimum_required(VERSION 3.14)
 project(review C CXX)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
@@ -35,6 +36,9 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 set(GGML_LLAMAFILE_DEFAULT ON)
 set(GGML_CUDA_GRAPHS_DEFAULT ON)
+if(NOT MSVC)
+    add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-falign-functions=64>")
+endif()
 add_subdirectory(ggml)
 """
 

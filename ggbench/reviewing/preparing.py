@@ -1,9 +1,11 @@
 """From what was asked to a review that is ready to run. All that can be refused comes first."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ggbench.cases.case import Case
 from ggbench.cases.expand import ggml_builds
 from ggbench.cases.options import GGML_LIB, ONLY_DTYPES, ONLY_OPS
 from ggbench.cases.request import Request
@@ -22,8 +24,10 @@ from ggbench.reviewing.builds import BuildCache
 from ggbench.reviewing.checkout import Checkout
 from ggbench.reviewing.measurement import ReviewMeasurement
 
-RACE_S, NARROWED_RACE_S = 180, 30
-_SAMPLES = 8  # rounds tell more than samples do
+RACE_S, NARROWED_RACE_S = 200, 30
+_SAMPLES = 12
+# A turn passes once the other side's threads rest, and their usual spinning is half of a round.
+_SHORT_SPINS = {"GOMP_SPINCOUNT": "30000", "KMP_BLOCKTIME": "1"}
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,9 @@ class Question:
             raise InputError(
                 f"{self.suite} names a kernel file. A review races only ggml's builds."
             )
-        return replace(request, baseline={}, builds_only=True)
+        return replace(
+            request, cases=[*map(_resting_soon, request.cases)], baseline={}, builds_only=True
+        )
 
     def measurement(
         self, builds: "Builds", listener: Listener, store: Store | None
@@ -75,6 +81,12 @@ class Question:
     @property
     def _dtypes(self) -> list[DType]:
         return ONLY_DTYPES.values(self.given)
+
+
+def _resting_soon(case: Case) -> Case:
+    assert case.entry
+    spins = ((name, value) for name, value in _SHORT_SPINS.items() if name not in os.environ)
+    return replace(case, entry=replace(case.entry, environment=(*case.entry.environment, *spins)))
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ _BUILDS, _SCOPE = "The two builds", "What is checked and raced"
             ONLY_DTYPES,
             AXES["device"].option,
             AXES["threads"].option,
-            replace(METHOD["max_time_s"], help="For the race. [default: 3m, or 30s with --op]"),
+            replace(METHOD["max_time_s"], help="For the race. [default: 200s, or 30s with --op]"),
             SEED,
         ],
         OUTPUT: [LABEL],
