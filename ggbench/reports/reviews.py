@@ -151,7 +151,8 @@ class ReviewReport(RunReport):
         for (op, dtype), (first, *others) in alike.items():
             outcome, more = first.outcome, f" and {len(others)} more" if others else ""
             reason = f": {outcome.reason}" if outcome.reason else ""
-            line = f"{op} {dtype}, {outcome.about} ({first.shape}){more}{reason}"
+            shape = "" if outcome.status == "wrong" else f" ({first.shape})"  # its reason has one
+            line = f"{op} {dtype}, {outcome.about}{shape}{more}{reason}"
             yield line, outcome.command if kind in NEW_FAULTS else None
         for (old, new), found in self.judgement.race_shifts.items():
             case = self.run.cases[old if kind == "mended" else new]

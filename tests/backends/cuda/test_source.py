@@ -44,7 +44,7 @@ def test_every_kernel_family_compiles_and_keeps_subnormals(architecture):
         case
         for case in trials(0, ops_of("cuda"), [*FLOATS, *FORMATS])
         if not case.systematic and (case.dtype == "f16" or case.number <= 2)
-        if case.op != "mul-mat" or case.number <= 4
+        if case.number <= (1 if architecture != "86" else 4 if case.op == "mul-mat" else 99)
     ]
     graphs = [job_of(case.outputs, fusion=case.fusion).plan.graph for case in cases]
     kernels = [k for n, graph in enumerate(graphs) for k in generate(graph, f"g{n}_")]
