@@ -76,7 +76,7 @@ def _json_of(*words: object) -> Any:
 
 def compare(build: Path, real: Path, source: Path, dtype: str) -> dict[str, Any]:
     """The two take turns, since the machine drifts. Tokens are generated at the prompt's depth."""
-    bench = next(build.rglob("llama-bench")), "-m", real, "-t", default_threads(), "-o", "json"
+    bench = build / "bin/llama-bench", "-m", real, "-t", default_threads(), "-o", "json"
     ours = sys.executable, "-m", "ggbench", "model", source, "--ggml-lib", f"same={build}"
     ours += "--dtype", dtype, "--context", PROMPT, "--rounds", 2, "--no-save", "--json"
     tests = {
