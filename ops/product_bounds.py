@@ -27,6 +27,7 @@ class _Columns:
     def __init__(self, values: Array, radius: Array | None, weights: DType) -> None:
         self.values, self.radius = values, radius
         self.rounding = _rounding_error(values, weights)
+        self.may_be_equal = not weights.is_quantised  # by --fill, and then all round alike
 
     def times(self, rows: Array, radius: Array | None, slack: float = 0) -> tuple[Array, Array]:
         """The products with each of `rows`, a line for each column, and their bounds."""
@@ -37,7 +38,8 @@ class _Columns:
         ulps = 8 + 3 * np.sqrt(length) + coherence / 2
         error = (ulps * 2**-24 + slack) * (size + abs(value)) + length * 2**-126
         if self.rounding.any():
-            error += abs(self.rounding @ rows.T) + _DEVIATIONS * np.sqrt(self.rounding**2 @ squares)
+            error += _DEVIATIONS * np.sqrt(self.rounding**2 @ squares)
+            error += abs(self.rounding @ rows.T) if self.may_be_equal else 0
         if self.radius is not None:
             error += 3 * self.radius @ abs(rows).T  # other values also round otherwise
         if radius is not None:

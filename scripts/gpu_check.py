@@ -30,8 +30,8 @@ PARTS = {
     ],
     # These kernels use shared memory, which is all that racecheck watches.
     "racecheck": [
-        f"{_SANITIZER} --tool racecheck pytest {_OWN_ALLOCATIONS}[cont] {_OWN_ALLOCATIONS}[norm]",
-        f"{_SANITIZER} --tool racecheck ggbench check --backend cuda --op mul-mat --dtype q6_K",
+        f"{_SANITIZER} --tool racecheck pytest "
+        + " ".join(f"{_OWN_ALLOCATIONS}[{op}]" for op in ("cont", "mul-mat", "norm"))
     ],
     # Each case takes over 200 MiB, so that the driver's rounding to 2 MiB stays within 1%.
     "binary": [

@@ -156,7 +156,12 @@ def repeats_a_middle_row(call):
     call.rows[middle] = call.rows[middle - 1]
 
 
-@fault("indexes", lambda op, dtype: op is not FlashAttn, whole_row=False)
+def has_a_small_case_past_16_bits(op, dtype):
+    """The study tries only small cases, and 66,000 rows of 256 weights are not."""
+    return op is not FlashAttn and not (op is MulMat and dtype.block_elements == 256)
+
+
+@fault("indexes", has_a_small_case_past_16_bits, whole_row=False)
 def wraps_at_16_bits(call):
     call.write(call.right()[np.arange(call.node.blocks) % 65536])
 

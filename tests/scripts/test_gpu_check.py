@@ -288,7 +288,7 @@ def test_the_page_shows_an_imported_card(checkout):
     wanted = [
         "### Made-up X1",
         "driver 1.2.3",
-        "| of copy | torch | cupy |",
+        "| of ceiling | torch | cupy |",
         "| add, 500M | f32 | 10.0 ms | 629 | 98% | 0.900x | 2.00x |",
         "| add, 500M | f32 | 6,000 | 6,002 | +0.03% |",
         "| add at 97% of a device copy | met | 1 of 1 met | add, 500M, f32: 98.00% of a copy |",
