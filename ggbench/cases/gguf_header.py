@@ -62,8 +62,8 @@ def read_header(path: Path) -> ModelHeader:
                 raise InputError(f"{path} has over {MAX_TENSORS:,} tensors. Name another model.")
     if not tensors:
         raise InputError(f"{path} has no tensors, as in a vocabulary file. Name a model's file.")
-    name = keys.get("general.name")
-    return ModelHeader(name if isinstance(name, str) and name.strip() else path.name, keys, tensors)
+    name, file_name = keys.get("general.name"), path.name.encode(errors="replace").decode()
+    return ModelHeader(name if isinstance(name, str) and name.strip() else file_name, keys, tensors)
 
 
 def _parts(path: Path, count: int) -> list[Path]:

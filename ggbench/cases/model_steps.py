@@ -47,7 +47,13 @@ class ModelWalk:
         self._header, self._scenario, self._has_flash_attn = header, scenario, has_flash_attn
         self.left = dict.fromkeys(header.tensors)
         self.steps: list[ModelStep] = []
-        self.kv_bytes, self._prefix, self._tokens = 0, "", scenario.batch
+        self.kv_bytes = self.read_bytes = 0
+        self._prefix, self._tokens = "", scenario.batch
+        if header.keys.get(f"{header.architecture}.attention.causal") is False:
+            raise InputError(
+                f"this {header.architecture} model is an encoder, and generates no tokens. Name "
+                "a llama-like model, or measure its ops one by one."
+            )
         self._embed()
         layers = {
             int(m[1]) for name in header.tensors if (m := re.match(r"blk\.([0-9]{1,6})\.", name))
@@ -66,6 +72,10 @@ class ModelWalk:
                 f"this {header.architecture} model has no layers that ggbench knows, such as "
                 "blk.0.attn_q.weight. Name a llama-like model, or measure its ops one by one."
             )
+
+    @property
+    def knows_its_cache(self) -> bool:
+        return not any(name.endswith(".attn_output.weight") for name in self.left)
 
     def dtype_of(self, name: str) -> DType | None:
         """None for a type that we cannot verify."""
@@ -117,6 +127,8 @@ class ModelWalk:
 
     def _read_cache(self, size: int, heads: int, kv_heads: int) -> None:
         dtype, context, tokens = self._scenario.kv_dtype, self._scenario.context, self._tokens
+        if size % dtype.block_elements:
+            raise InputError(f"heads of {size} are no whole blocks of {dtype}. Use --kv-dtype f16.")
         k, v = (ops.permute(ops.tensor(dtype, (size, kv_heads, context)), _BY_TOKEN) for _ in "kv")
         q, mask = (
             ops.permute(self._values(size, heads), _BY_TOKEN),
@@ -174,6 +186,7 @@ class ModelWalk:
         if dtype := self._take(f"{key}.weight"):
             product = ops.mul_mat(ops.tensor(dtype, shape[:2]), self._values(shape[0]))
             self._add(name, product, kind, uses)
+            self.read_bytes += uses * product.sources[0].size_bytes
             if self._take(f"{key}.bias"):
                 self._add(
                     "bias",

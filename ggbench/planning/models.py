@@ -109,8 +109,9 @@ class _Casting:
                 batch=scenario.batch,
                 context=scenario.context,
                 weight_bytes=sum(map(walk.size_bytes, header.tensors)),
+                read_bytes=walk.read_bytes,
                 kv_bytes=walk.kv_bytes,
-                free_bytes=home.on.free_bytes,
+                free_bytes=home.on.free_bytes if walk.knows_its_cache else None,
                 unaccounted=dict(unaccounted.most_common()),
                 parts=[
                     EstimatePart(name=name, kind=kind, count=count, case=numbers[which])

@@ -34,8 +34,9 @@ class Estimate(Struct, kw_only=True):
     tokens_per_s: float | None = None
     interval: tuple[float, float] | None = None
     weight_bytes: Whole
+    read_bytes: Whole = 0  # of those, what one batch's products read
     kv_bytes: Whole
-    free_bytes: Whole | None  # on the device
+    free_bytes: Whole | None  # on the device; None too if the cache's size is unknown
     unaccounted: dict[str, Whole]  # the bytes of tensors that no op uses, by their name in a layer
     parts: list[EstimatePart]
 

@@ -52,7 +52,7 @@ class Review(Struct, kw_only=True):
 def shift(before: str, after: str) -> Shift | None:
     """From a case's status on each side."""
     if after in _FAULTS:
-        if before in _FAULTS:
+        if before == after:
             return "shared fault"
         return "newly wrong" if after == "wrong" else "newly failing"
     if after == "unsupported":

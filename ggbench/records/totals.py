@@ -10,7 +10,7 @@ from ggbench.records import stats
 from ggbench.records.estimates import Estimate
 from ggbench.records.run import CaseRecord
 
-MOST_UNACCOUNTED = 0.02  # of the weights' bytes
+MOST_UNACCOUNTED = 0.02  # of the bytes that are read, which for experts are few of the weights
 
 
 def totalled(estimate: Estimate, cases: Sequence[CaseRecord]) -> Estimate:
@@ -30,7 +30,7 @@ def totalled(estimate: Estimate, cases: Sequence[CaseRecord]) -> Estimate:
 
 
 def misses_much(estimate: Estimate) -> bool:
-    return sum(estimate.unaccounted.values()) > MOST_UNACCOUNTED * estimate.weight_bytes
+    return sum(estimate.unaccounted.values()) > MOST_UNACCOUNTED * estimate.read_bytes
 
 
 def speed(estimate: Estimate, baseline: Estimate, cases: Sequence[CaseRecord]) -> stats.Ratio:

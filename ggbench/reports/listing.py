@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ggbench.records.judgement import Judgement
 from ggbench.records.run import Run
 from ggbench.reports import names
 from ggbench.reports.formats import Cell, Sheet
@@ -24,7 +25,7 @@ class ListingReport:
                 f"{run.created:%Y-%m-%d %H:%M}",
                 cut(run.label or "", 14),
                 cut(machine_name(run), 12),
-                cut(("" if run.complete else "(incomplete) ") + names.measured(run.cases), 26),
+                cut(("" if run.complete else "(incomplete) ") + _subject(run), 26),
             ]
             for run in self.runs
         ]
@@ -43,11 +44,17 @@ class ListingReport:
                 created,
                 run.complete,
                 machine_name(run),
-                names.measured(run.cases),
+                _subject(run),
                 len(run.cases),
             ]
 
         return Sheet(_COLUMNS, [dict(zip(_COLUMNS, cells(run), strict=True)) for run in self.runs])
+
+
+def _subject(run: Run) -> str:
+    if run.review:
+        return f"review, {Judgement(run, run.review).verdict}"
+    return f"model {run.model.name}" if run.model else names.measured(run.cases)
 
 
 def machine_name(run: Run) -> str:

@@ -150,7 +150,9 @@ class ModelReport(RunReport):
             Column("95% interval"): [_span(e.interval) if e.interval else "" for e in estimates],
             Column("speed"): [*map(against_first, estimates)],
             Column("weights", numeric=True): [format_bytes(e.weight_bytes) for e in estimates],
-            Column("cache", numeric=True): [format_bytes(e.kv_bytes) for e in estimates],
+            Column("cache", numeric=True): [
+                format_bytes(e.kv_bytes) if e.kv_bytes else MISSING for e in estimates
+            ],
             Column("fits"): [{True: "yes", False: "no", None: MISSING}[e.fits] for e in estimates],
         }
         return Table.of(columns, keys=len({"dtype", *self._varying}))

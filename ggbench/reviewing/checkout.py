@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import tarfile
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -46,6 +47,8 @@ class Checkout:
             raise InputError(f"{folder} cannot be read as a checkout: {error} {advice}") from None
         for above in (each for each in (folder, *folder.parents) if each.is_relative_to(top)):
             for ggml in (each for each in (above, above / "ggml") if (each / _HEADER).is_file()):
+                if ggml != top and (ggml / ".git").exists():
+                    raise InputError(f"{ggml} has revisions of its own. Name it with --repo.")
                 return cls(top, ggml)
         raise InputError(f"{top} is not ggml: it has no {_HEADER}, nor ggml/{_HEADER}. {advice}")
 
@@ -58,8 +61,9 @@ class Checkout:
             with tarfile.open(fileobj=data) as archive:
                 for member in archive:
                     is_inside = ".." not in PurePosixPath(member.name).parts
-                    if is_inside and (file := archive.extractfile(member)):
-                        files[member.name] = file.read()
+                    with suppress(KeyError):  # a link to what is not built
+                        if is_inside and (file := archive.extractfile(member)):
+                            files[member.name] = file.read()
         if _HEADER not in files:
             raise InputError(
                 f"{quoted(revision)} has no {(self.ggml / _HEADER).relative_to(self.top)}. "

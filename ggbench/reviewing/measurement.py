@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 
 from ggbench.listener import Listener
 from ggbench.measuring.conformance import outcomes_on
@@ -37,18 +38,32 @@ class ReviewMeasurement(Measurement):
 
     def _begin(self) -> None:
         super()._begin()
-        base, change = (
-            outcomes_on(t, self._trials, self._request.method.seed) for t in self._targets
-        )
+        # A case of many shapes stops at its first fault, so an old one would hide any new one.
+        singles = [
+            replace(trial, outputs=output)
+            for trial in self._check(self._trials)
+            for output in trial.graph.outputs
+            if len(trial.graph.outputs) > 1
+        ]
+        self._review.planned_checks += len(singles)
+        if singles:
+            self._check(singles)
+        self._save(complete=False)
+        self._started = time.monotonic()
+
+    def _check(self, trials: Sequence[Trial]) -> list[Trial]:
+        """Gives those that both sides fail."""
+        shared = []
+        base, change = (outcomes_on(t, trials, self._request.method.seed) for t in self._targets)
         with closing(base), closing(change):
             # Both run at once, unless they would share a card.
             before: Iterable[Outcome] = list(base) if self._targets[0].on.is_card else base
-            for trial, old, new in zip(self._trials, before, change, strict=True):
+            for trial, old, new in zip(trials, before, change, strict=True):
                 self._note(trial, old, new)
-                share = self._review.finished_checks / len(self._trials)
+                shared += [trial] if shift(old.status, new.status) == "shared fault" else []
+                share = self._review.finished_checks / self._review.planned_checks
                 self._listener.progress(share, f"checking {trial.op}")
-        self._save(complete=False)
-        self._started = time.monotonic()
+        return shared
 
     def _note(self, trial: Trial, old: Outcome, new: Outcome) -> None:
         self._review.finished_checks += 1

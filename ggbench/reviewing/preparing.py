@@ -54,9 +54,10 @@ class Question:
             raise InputError(
                 f"{self.suite} names a kernel file. A review races only ggml's builds."
             )
-        return replace(
-            request, cases=[*map(_resting_soon, request.cases)], baseline={}, builds_only=True
-        )
+        # A repeated case would be compared with itself.
+        distinct = {(case.work.key, repr(case.settings)): case for case in request.cases}
+        cases = [*map(_resting_soon, distinct.values())]
+        return replace(request, cases=cases, baseline={}, builds_only=True)
 
     def measurement(
         self, builds: "Builds", listener: Listener, store: Store | None

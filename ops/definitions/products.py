@@ -139,7 +139,7 @@ class MulMat(Op):
             yield Trial(f"one matrix, batches of {format_shape(batches)}", mul_mat(matrix, x))
         turned = transpose(tensor(DType.F32, (2, short)))
         yield Trial("transposed activations", mul_mat(tensor(dtype, (short, 5)), turned))
-        yield Trial("rounded activations", of(256, 4096, 4), values="uneven")
+        yield Trial("rounded activations", of(256, 512, 8, 8), values="uneven")
         yield Trial("rounded activations, one column", of(ragged, 2048), values="uneven")
         yield Trial("rows past 16 bits", of(in_blocks(dtype, 3), 66_000))
         yield Trial("tiles shared by 3 threads", of(1024, 7 * 16 + 5), threads=3)

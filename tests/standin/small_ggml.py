@@ -74,4 +74,4 @@ def edit(ggml, statement):
 def snapshot(top):
     """Every file with its content and date, git's own too."""
     files = (Path(folder, name) for folder, _, names in os.walk(top) for name in names)
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files if path.exists()}

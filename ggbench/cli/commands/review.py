@@ -100,6 +100,9 @@ def command(
         tell_where_saved(measurement)
     if reasons := report.reasons_to_fail(fail_if_inconclusive):
         destination.fail(reasons)
+    statuses = {case.status for case in report.run.cases}
+    if not report.run.comparisons and statuses - {"ok", "unsupported"}:
+        raise InputError("no case ran on both builds, so speed was not judged. Try another --op.")
     if not (report.judgement.review.passed_checks or report.run.comparisons):
         raise InputError("neither build runs any of these cases. Try another --op or --dtype.")
     if measurement.save_error:

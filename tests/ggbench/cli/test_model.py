@@ -1,4 +1,5 @@
 import csv
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -65,6 +66,18 @@ def test_what_no_op_uses_is_listed_and_much_of_it_gives_no_total(cli, timed, row
     (estimate,) = load().estimates
     assert (estimate.unaccounted, "ssm_in.weight" in text) == ({"ssm_in.weight": 272 * rows}, True)
     assert (bool(estimate.tokens_per_s), "too much for a total" not in text) == (has_total,) * 2
+
+
+def test_attention_that_we_do_not_know_is_not_lost_among_unused_experts(cli, timed):  # noqa: F811
+    timed(lambda job, n: 1e-3)
+    experts = replace(TINY, experts=256, experts_used=1, feed_forward=64)
+    shapes = {name.replace("attn_k.", "attn_kv_b."): s for name, s in experts.shapes.items()}
+    shapes = {name: (256, 32) if "attn_" in name and s[1:] else s for name, s in shapes.items()}
+    cli(f"model {write('mla.gguf', shapes, keys=experts.keys)} --context 64 --rounds 1")
+    (estimate,) = load().estimates
+    assert sum(estimate.unaccounted.values()) < 0.01 * estimate.weight_bytes
+    assert (estimate.tokens_per_s, estimate.fits) == (None, None)
+    assert "model tiny" in cli("list").out
 
 
 def test_another_dtype_replaces_only_the_matrices_whose_rows_allow_it(cli):

@@ -23,7 +23,7 @@ pytestmark = [
         reason="needs Linux with git, CMake and a C compiler",
     ),
 ]
-WRONG_TAILS = 'if (a->ne[0] % 8 == 7 && a->type == GGML_TYPE_F16) name = "ggml_sub";'
+WRONG_TAILS = 'if (a->ne[0] == 7 && a->type == GGML_TYPE_F16) name = "ggml_sub";'
 SMALL = "--op add --dtype f16 --suite small.toml --max-time 0.1s"
 
 
@@ -40,6 +40,9 @@ def _small(tmp_path, monkeypatch):
 
 def test_a_wrong_edit_fails_and_its_mending_passes(cli):
     ggml = make_checkout("llama", within="ggml")
+    (ggml / "src/LICENSE").symlink_to("../../LICENSE")
+    git("llama", "add", ".")
+    git("llama", "commit", "-m", "a link that leads outside")
     edit(ggml, WRONG_TAILS)
     before = snapshot("llama")
     wrong = cli(f"review master --repo llama {SMALL}")
@@ -69,6 +72,9 @@ def test_a_fault_of_both_is_not_the_changes_and_a_crash_is(cli, monkeypatch):
     assert (same.code, same.out.startswith("Passed: no new faults")) == (0, True)
     assert "Both builds have faults in add. They are not the change's." in same.text
     assert git(".", "status", "--porcelain") == ""  # though the run is saved here
+    edit(ggml, f'{WRONG_TAILS} if (a->ne[0] == 20) name = "ggml_mul";')
+    hidden = cli(line)
+    assert (hidden.code, "add(20 f16, 20 f16)" in hidden.text) == (1, True)
     edit(ggml, f"{WRONG_TAILS} if (a->ne[0] == 64 && a->ne[1] == 4) __builtin_trap();")
     crashing = cli(line)
     assert (crashing.code, "Newly failing: add f16, in the race (64x4)" in crashing.text) == (
@@ -137,6 +143,12 @@ def test_a_missing_program_is_named(cli, monkeypatch, program):
     which = shutil.which
     monkeypatch.setattr(shutil, "which", lambda name: None if name == program else which(name))
     assert f"{program} is not installed" in cli("review master --repo ggml").message
+
+
+def test_a_dtype_narrows_the_suite_without_repeating_a_case():
+    question = preparing.Question("ggml", 0.05, {"op": "add", "dtype": "f16"}, "")
+    request = question.request(dict.fromkeys(("old", "new"), default_library()), Listener())
+    assert (len(request.cases), request.pairs) == (4, [(0, 1), (2, 3)])
 
 
 def test_the_suite_has_every_op_and_ggml_runs_all_of_it_without_advice(cli):
