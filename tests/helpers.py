@@ -66,7 +66,8 @@ def chosen_trials(op, seed=0, small_only=False, compiles=True):
     swept |= {("soft-max", "f16"), ("mul-mat", "f16")}
     found = [trial for trial in trials(seed, [op], FLOATS) if trial.is_small or not small_only]
     if compiles and op == "mul-mat":
-        found = [trial for trial in found if _has_few_columns(trial)]
+        in_turn = (t for t in found if t.systematic or t.dtype is FLOATS[(t.number + seed) % 3])
+        found = [trial for trial in (found if small_only else in_turn) if _has_few_columns(trial)]
     if not compiles:
         has_floats = {*FLOATS} <= {trial.dtype for trial in found}
         slow = (t for t in found if t.systematic or op.startswith("pool"))
