@@ -34,8 +34,9 @@ class Recording:
         self.estimates: list[Estimate] = []  # whose parts name the schedule's jobs
         self._seconds: dict[int, float] = {}  # that each round took
         gated = {} if slower is None else dict.fromkeys(request.gated_pairs, 1 + slower)
+        in_review = request.builds_only and slower is not None
         self.decisions = {
-            pair: Decision(len(request.pairs), gated.get(pair), request.builds_only)
+            pair: Decision(len(request.pairs), gated.get(pair), in_review)
             for pair in (request.pairs if request.max_time_s else ())
         }
         self._drop_broken_pairs()

@@ -30,7 +30,7 @@ class Decision:
 
     comparisons: int  # in the whole run
     threshold: float | None = None  # a gate's, as a time ratio: then only that needs deciding
-    seeks_gains: bool = False  # and also whether it is as much faster
+    in_review: bool = False  # where a gain counts too, and no difference is taken on trust
     rounds: dict[int, float] = field(default_factory=dict)  # each one's log ratio, by its number
     first_rounds: dict[int, float] | None = None  # of a suspect
     is_done: bool = False
@@ -39,12 +39,15 @@ class Decision:
         if self.is_done:
             return
         self.rounds[number] = log_ratio
-        if len(self.rounds) not in LOOKS or not self._decides(ratio := self.ratio):
+        if len(self.rounds) not in LOOKS or not self._decides(self.ratio):
             self.is_done = len(self.rounds) == MOST_ROUNDS
-        elif self._is_suspect(ratio):
-            self.first_rounds, self.rounds = self.rounds, {}
+        elif self.is_suspect:
+            self.start_afresh()
         else:
             self.is_done = True
+
+    def start_afresh(self) -> None:
+        self.first_rounds, self.rounds = self.rounds, {}
 
     @property
     def counted(self) -> dict[int, float]:
@@ -63,8 +66,21 @@ class Decision:
         return stats.mean_ratio(list(self.counted.values()), self.error_rate)
 
     @property
+    def is_suspect(self) -> bool:
+        ratio = self.ratio
+        trips = self.threshold and ratio.interval and ratio.interval[0] > self.threshold
+        if self.first_rounds is not None or not (trips or ratio.verdict in ("faster", "slower")):
+            return False
+        # On a busy machine ggml's threads wake early or late, and a few rounds may agree by chance.
+        if self.in_review:
+            return True
+        strict = stats.mean_ratio(list(self.rounds.values()), self.error_rate / self.comparisons)
+        is_beyond_doubt = abs(strict.log) - (strict.margin or 0) >= _BEYOND_DOUBT
+        return self.comparisons > FEW_COMPARISONS and not is_beyond_doubt
+
+    @property
     def is_unconfirmed(self) -> bool:
-        return self.counted is self.first_rounds or self._is_suspect(self.ratio)
+        return self.counted is self.first_rounds or self.is_suspect
 
     @property
     def urgency(self) -> float:
@@ -99,14 +115,5 @@ class Decision:
         if self.threshold and ratio.interval:
             low, high = ratio.interval
             may_gain = low < 1 / self.threshold and high >= 1 - stats.SAME_WITHIN
-            return not (low <= self.threshold < high or (self.seeks_gains and may_gain))
+            return not (low <= self.threshold < high or (self.in_review and may_gain))
         return ratio.verdict not in (None, "inconclusive")
-
-    def _is_suspect(self, ratio: stats.Ratio) -> bool:
-        trips = self.threshold and ratio.interval and ratio.interval[0] > self.threshold
-        if self.comparisons <= FEW_COMPARISONS or self.first_rounds is not None:
-            return False
-        if not trips and ratio.verdict not in ("faster", "slower"):
-            return False
-        strict = stats.mean_ratio(list(self.rounds.values()), self.error_rate / self.comparisons)
-        return abs(strict.log) - (strict.margin or 0) < _BEYOND_DOUBT

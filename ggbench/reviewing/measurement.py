@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from itertools import chain
 
 from ggbench.listener import Listener
 from ggbench.measuring.conformance import outcomes_on
@@ -13,6 +14,7 @@ from ggbench.ops.tensors import format_shape
 from ggbench.planning.placement import TRIAL_WAS_WRONG
 from ggbench.planning.schedule import Group, Schedule
 from ggbench.records.checks import Outcome
+from ggbench.records.deciding import FEWEST_ROUNDS, Decision
 from ggbench.records.review import CheckShift, Review, shift
 from ggbench.records.store import Store
 from ggbench.worker.job import Job
@@ -77,20 +79,38 @@ class ReviewMeasurement(Measurement):
             self._review.shifts.append(CheckShift(kind=kind, shape=shape, outcome=outcome))
 
     def _rounds(self) -> Iterator[tuple[Group, Sequence[int]]]:
-        def urgency(group: Group) -> float:
-            own = (d for pair, d in self.recording.decisions.items() if {*pair} <= {*group.members})
-            return max(decision.urgency for decision in own)
+        groups = chain(self._screening(), self._following(), self._confirming())
+        return ((group, group.members) for group in groups)
 
+    def _screening(self) -> Iterator[Group]:
         for count in range(_SCREENING_ROUNDS):
-            for group in self._schedule.groups:
-                # A case that only one side runs is verified once.
-                if count == 0 or self.recording.undecided(group):
-                    yield group, group.members
-        while waiting := [g for g in self._schedule.groups if self.recording.undecided(g)]:
+            # A case that only one side runs is verified once.
+            yield from (g for g in self._schedule.groups if not count or self._open_in(g))
+
+    def _following(self) -> Iterator[Group]:
+        def urgency(group: Group) -> float:
+            return max(decision.urgency for decision in self._open_in(group))
+
+        while waiting := [*filter(self._open_in, self._schedule.groups)]:
             for group in sorted(waiting, key=urgency, reverse=True)[:_FOLLOWED_AT_ONCE]:
                 if self._share_of_time() >= 1:
                     return
-                yield group, group.members
+                yield group
+
+    def _confirming(self) -> Iterator[Group]:
+        """Time is up, but the verdict hangs on what seems to have moved."""
+        for group in self._schedule.groups:
+            for decision in self._open_in(group):
+                if decision.is_suspect:
+                    decision.start_afresh()
+        for _ in range(FEWEST_ROUNDS):
+            for group in self._schedule.groups:
+                if any(decision.is_unconfirmed for decision in self._open_in(group)):
+                    yield group
+
+    def _open_in(self, group: Group) -> list[Decision]:
+        decisions = self.recording.decisions.items()
+        return [d for pair, d in decisions if not d.is_done and {*pair} <= {*group.members}]
 
     def _show_progress(self, group: Group, share_of_round: float) -> None:
         open_count = sum(not decision.is_done for decision in self.recording.decisions.values())

@@ -37,7 +37,7 @@ def test_two_runs_of_a_suite_compare_and_gate_case_by_case(cli):
         assert [[len(samples) for samples in case["samples_s"]] for case in run["cases"]] == [
             [3, 3]
         ] * 3
-    result = cli("compare old new --fail-if-slower 10000% --json")
+    result = cli("compare old new --fail-if-slower 99999% --json")
     assert [(c["baseline"], c["case"]) for c in result.json["comparisons"]] == [
         (0, 3),
         (1, 4),

@@ -60,6 +60,10 @@ def test_a_lone_pair_or_a_factor_of_two_needs_no_confirming():
     assert fed([2] * 5, comparisons=20).is_done
 
 
+def test_a_review_confirms_even_those():
+    assert fed([2] * 5, comparisons=1, threshold=1.05, in_review=True).is_unconfirmed
+
+
 def test_a_gate_stops_once_its_threshold_is_decided():
     ratios = [0.98, 1.02, 1.0, 0.99, 1.01]
     assert not fed(ratios, comparisons=1).is_done

@@ -24,7 +24,9 @@ pytestmark = [
     ),
 ]
 WRONG_TAILS = 'if (a->ne[0] == 7 && a->type == GGML_TYPE_F16) name = "ggml_sub";'
-SMALL = "--op add --dtype f16 --suite small.toml --max-time 0.1s"
+# These race by the real clock, on cores that other tests share, so no time may fail them.
+SMALL = "--op add --dtype f16 --suite small.toml --max-time 0.1s --threads 1"
+SMALL += " --fail-if-slower 99999%"
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +71,7 @@ def test_a_fault_of_both_is_not_the_changes_and_a_crash_is(cli, monkeypatch):
     line = f"review HEAD {SMALL.replace('small.toml', str(Path('small.toml').resolve()))}"
     monkeypatch.chdir("ggml")
     same = cli(line)
-    assert (same.code, same.out.startswith("Passed: no new faults")) == (0, True)
+    assert (same.code, same.out.startswith("Passed: no new faults")) == (0, True), same.text
     assert "Both builds have faults in add. They are not the change's." in same.text
     assert git(".", "status", "--porcelain") == ""  # though the run is saved here
     edit(ggml, f'{WRONG_TAILS} if (a->ne[0] == 20) name = "ggml_mul";')
@@ -181,6 +183,14 @@ def test_a_slowdown_fails_a_gain_is_named_and_the_rest_is_folded(cli, race):
         0,
         "Passed: no new faults; 1 a little slower.",
     )
+
+
+@pytest.mark.parametrize("options", ["--max-time 1s", "--max-time 99s", "--op div --max-time 1s"])
+def test_rounds_that_agree_by_chance_fail_nothing_and_time_cuts_no_confirming(race, options):
+    by_chance = race(lambda op, n: 3 if op == "div" and n < 3 else 1, options)
+    assert by_chance.out.startswith("Passed: no new faults; none faster or slower")
+    lasting = race(lambda op, n: 1.1 if op == "div" else 1, options)
+    assert (lasting.code, lasting.out.splitlines()[0]) == (1, "Failed: over 5% slower in div.")
 
 
 def test_time_goes_to_what_seems_to_have_moved(cli, race):
