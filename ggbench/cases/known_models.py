@@ -20,11 +20,16 @@ class KnownModel:
     is_tied: bool = False
     experts: int = 0
     experts_used: int = 0
+    window: int = 0
 
     @property
     def keys(self) -> dict[str, int]:
         """The architecture's."""
-        return {"attention.key_length": self.head_size, "expert_used_count": self.experts_used}
+        return {
+            "attention.key_length": self.head_size,
+            "attention.sliding_window": self.window,
+            "expert_used_count": self.experts_used,
+        }
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -34,11 +39,13 @@ class KnownModel:
             "attn_norm.weight": (width,),
             "ffn_norm.weight": (width,),
         }
+        if self.architecture == "gemma3":
+            layer |= {"post_attention_norm.weight": (width,), "post_ffw_norm.weight": (width,)}
         for name, heads in counts.items():
             layer[f"attn_{name}.weight"] = width, heads * self.head_size
             if self.architecture == "qwen2":
                 layer[f"attn_{name}.bias"] = (heads * self.head_size,)
-            if self.architecture.startswith("qwen3") and name != "v":
+            if self.architecture.startswith(("qwen3", "gemma3")) and name != "v":
                 layer[f"attn_{name}_norm.weight"] = (self.head_size,)
         layer["attn_output.weight"] = self.heads * self.head_size, width
         suffix, experts = ("_exps", (self.experts,)) if self.experts else ("", ())
@@ -71,6 +78,9 @@ class KnownModel:
 
 
 KNOWN_MODELS = {
+    "gemma-3-4b": KnownModel(
+        "gemma3", 34, 2560, 8, 4, 10240, 262208, head_size=256, is_tied=True, window=1024
+    ),
     "llama-2-7b": KnownModel("llama", 32, 4096, 32, 32, 11008, 32000),
     "llama-3-8b": KnownModel("llama", 32, 4096, 32, 8, 14336, 128256),
     "llama-3-70b": KnownModel("llama", 80, 8192, 64, 8, 28672, 128256),

@@ -20,6 +20,7 @@ PROJECTIONS, ATTENTION, FEED_FORWARD, OUTPUT, OTHER = KINDS = (
 _PROJECTIONS = {"q": "queries", "k": "keys", "v": "values", "qkv": "queries, keys and values"}
 _MOST_EMBEDDINGS = 4096  # a few rows are read, so the rest of the table would only take memory
 _BY_TOKEN = 0, 2, 1, 3
+_PIECE, _CACHE_STEP = 512, 256  # in tokens: how llama.cpp reads a prompt, and pads a window's cache
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,12 @@ class ModelWalk:
                 "a llama-like model, or measure its ops one by one."
             )
         self._embed()
-        layers = {
-            int(m[1]) for name in header.tensors if (m := re.match(r"blk\.([0-9]{1,6})\.", name))
-        }
-        for number, layer in enumerate(sorted(layers), 1):
+        numbered = (re.match(r"blk\.([0-9]{1,6})\.", name) for name in header.tensors)
+        self.layers = sorted({int(found[1]) for found in numbered if found})
+        for layer in self.layers:
             self._prefix = f"blk.{layer}."
-            self._attend()
-            if number == len(layers):
+            self._attend(header.window(layer))
+            if layer == self.layers[-1]:
                 self._tokens = 1  # only a prompt's last token needs logits
             self._feed_forward()
         self._prefix, self._tokens = "", 1
@@ -99,13 +99,15 @@ class ModelWalk:
             table = ops.tensor(dtype, (shape[0], min(shape[1], _MOST_EMBEDDINGS)))
             self._add("token embeddings", ops.get_rows(table, ops.tensor("i32", [self._tokens])))
 
-    def _attend(self) -> None:
+    def _attend(self, window: int) -> None:
         self._norm("attn_norm")
         if not (output := self._shape("attn_output")):
             return
         header, (width, model_width) = self._header, output[:2]
-        size = header.number("attention.key_length") or model_width // max(
-            1, header.number("attention.head_count")
+        size = (
+            (header.number("attention.key_length_swa") if window else 0)
+            or header.number("attention.key_length")
+            or model_width // max(1, header.number("attention.head_count"))
         )
         keys, fused = self._shape("attn_k"), self._shape("attn_qkv")
         kv_width = keys[1] if keys else (fused[1] - width) // 2 if fused else 0
@@ -120,24 +122,32 @@ class ModelWalk:
             positions = ops.tensor("i32", [self._tokens])
             self._add("rope", ops.rope(self._values(size, heads), positions, turned or 2, mode))
         self.left.pop("rope_freqs.weight", None)
-        self._read_cache(size, width // size, kv_width // size)
+        self._read_cache(size, width // size, kv_width // size, window)
         self._product("attn_output", "attention output", PROJECTIONS)
         self._norm("post_attention_norm")
         self._add("residual", ops.add(self._values(model_width), self._values(model_width)))
 
-    def _read_cache(self, size: int, heads: int, kv_heads: int) -> None:
+    def _read_cache(self, size: int, heads: int, kv_heads: int, window: int) -> None:
         dtype, context, tokens = self._scenario.kv_dtype, self._scenario.context, self._tokens
         if size % dtype.block_elements:
             raise InputError(f"heads of {size} are no whole blocks of {dtype}. Use --kv-dtype f16.")
+        kept = context
+        if window:
+            room = window + max(tokens, _PIECE)
+            kept, context = min(kept, room + -room % _CACHE_STEP), min(context, window + tokens - 1)
         k, v = (ops.permute(ops.tensor(dtype, (size, kv_heads, context)), _BY_TOKEN) for _ in "kv")
         q, mask = (
             ops.permute(self._values(size, heads), _BY_TOKEN),
             ops.tensor("f16", (context, tokens)),
         )
-        self.kv_bytes += k.size_bytes + v.size_bytes
+        self.kv_bytes += 2 * dtype.size_bytes(size * kv_heads * kept)
         self._add("into the cache", ops.cast(self._values(size * kv_heads), dtype), count=2)
         if self._has_flash_attn:
-            self._add("attention", ops.flash_attn(q, k, v, mask), ATTENTION)
+            self._add(
+                "attention in a window" if window else "attention",
+                ops.flash_attn(q, k, v, mask),
+                ATTENTION,
+            )
             return
         # As llama.cpp does without it, when it keeps the values transposed and in f16.
         scores, v = (

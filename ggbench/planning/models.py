@@ -170,8 +170,9 @@ def _notes(header: ModelHeader, walks: dict[Scenario, ModelWalk]) -> Iterator[st
             )
         if scenario.batch > 1 and header.number("expert_used_count"):
             yield "Experts are counted for one token only: a batch's work depends on their choice."
-        if 0 < (window := header.number("attention.sliding_window")) < scenario.context:
+        window = header.number("attention.sliding_window")
+        if 0 < window < scenario.context and not any(map(header.window, walk.layers)):
             yield (
-                f"Some layers may see only {plural(window, 'token')}. Attention and the cache are "
-                "counted as if all saw the whole context."
+                f"Some layers may see only {plural(window, 'token')}. The file does not say which, "
+                "so all are counted with the whole context."
             )

@@ -123,6 +123,7 @@ def test_a_mutated_header_is_understood_or_refused():
         ("llama-3.2-1b", 1_235_814_400),
         ("qwen2.5-7b", 7_615_616_512),
         ("qwen3-30b-a3b", 30_532_122_624),
+        ("gemma-3-4b", 3_880_263_168),
     ],
 )
 def test_a_known_model_has_its_published_weights_and_an_op_for_each(name, published):
@@ -147,6 +148,25 @@ def test_experts_count_as_often_as_they_are_used_and_only_for_one_token():
     header = KNOWN_MODELS["qwen3-30b-a3b"].header("experts")
     assert calls(ModelWalk(header, ONE_TOKEN))["expert down"] == 48 * 8
     assert "blk.0.ffn_down_exps.weight" in ModelWalk(header, Scenario(None, DType.F16, 2, 64)).left
+
+
+def test_a_sliding_layer_reads_and_keeps_only_its_window():
+    header = KNOWN_MODELS["gemma-3-4b"].header("sliding")
+    walk = ModelWalk(header, Scenario(None, DType.F16, 1, 8192))
+    seen = Counter(s.output.sources[1].shape[1] for s in walk.steps if s.kind == "attention")
+    assert (seen, walk.kv_bytes) == ({1024: 29, 8192: 5}, (29 * 1536 + 5 * 8192) * 4096)
+    assert ModelWalk(header, ONE_TOKEN).kv_bytes == 34 * 64 * 4096
+
+
+@pytest.mark.parametrize(
+    ("pattern", "windows"),
+    [(None, [0, 0, 0]), (3, [9, 9, 0]), ((False, True), [0, 9, 0]), ("junk", [0, 0, 0])],
+)
+def test_a_file_may_say_which_layers_slide(pattern, windows):
+    header = TINY.header("own")
+    header.keys["llama.attention.sliding_window"] = 9
+    header.keys["llama.attention.sliding_window_pattern"] = pattern
+    assert [*map(header.window, range(3))] == windows
 
 
 def test_fused_projections_and_biases():
