@@ -39,12 +39,12 @@ def plan_memory(graph: Graph, inplace: bool = False, repack: bool = True) -> Pla
     overwritten = []
 
     def place(tensor: Tensor) -> None:
-        start = 0
+        start, size_bytes = 0, tensor.size_bytes
         for taken, end in sorted(live.items()):
-            if taken - start >= tensor.size_bytes:
+            if taken - start >= size_bytes:
                 break
             start = -(-end // ALIGNMENT) * ALIGNMENT
-        offsets[tensor], live[start] = start, start + tensor.size_bytes
+        offsets[tensor], live[start] = start, start + size_bytes
 
     for each in graph.inputs:
         place(each)

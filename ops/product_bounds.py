@@ -6,7 +6,8 @@ random signs, so these bounds grow with the root of the sum of squares, with a w
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -91,19 +92,30 @@ def _remembered(
     return expected
 
 
+def _rectangles(columns: Array, rows: Array, most: int) -> Iterator[Array]:
+    """Places in both, a line for each of up to `most` columns that meet the same rows."""
+    alike = defaultdict(list)
+    for places in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(columns)) + 1):
+        alike[rows[places].tobytes()].append(places)
+    for lines in alike.values():
+        yield from (np.stack(lines[at : at + most]) for at in range(0, len(lines), most))
+
+
 @np.errstate(all="ignore")
 def expect_product(node: Tensor, indexes: Array, reference: Reference) -> Expected:
     (weights, x), slack = node.sources, reference.tolerances.get(node, Tolerance()).per_input
     (_, rows, across, deep), batch = weights.shape, max(1, _PIECE // weights.shape[0])
 
     def compute(wanted: Array, table: Array) -> None:
-        for same_column in np.split(wanted, np.flatnonzero(np.diff(wanted // rows)) + 1):
-            column = _Columns(*reference.rows(x, same_column[:1] // rows), weights.dtype)
-            for start in range(0, len(same_column), batch):
-                row, _, p, q = coordinates(some := same_column[start : start + batch], node.shape)
-                matrix = p // (x.shape[2] // across) + across * (q // (x.shape[3] // deep))
-                found = column.times(*reference.rows(weights, row + rows * matrix), slack)
-                table[:, some, 0] = np.concatenate(found)
+        row, _, p, q = coordinates(wanted, node.shape)
+        matrix = p // (x.shape[2] // across) + across * (q // (x.shape[3] // deep))
+        numbers = row + rows * matrix
+        for places in _rectangles(wanted // rows, numbers, batch):
+            columns = _Columns(*reference.rows(x, wanted[places[:, 0]] // rows), weights.dtype)
+            for start in range(0, places.shape[1], batch):
+                some = places[:, start : start + batch]
+                found = columns.times(*reference.rows(weights, numbers[some[0]]), slack)
+                table[:, wanted[some], 0] = found
 
     return _remembered(node, indexes, reference, 1, compute)
 

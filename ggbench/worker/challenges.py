@@ -37,9 +37,8 @@ class Challenges:
         self._reads, chance = plan.graph.reference_reads, np.random.default_rng(seed)
         costly = self._reads * _RUN > _READS_PER_SITE
         self._summaries: dict[Tensor, Array] = {}
-        self._sites = [
-            self._site(1 if costly else _RUN, chance) for _ in range(1 if costly else _SITES)
-        ]
+        count = 1 if costly else min(_SITES, capacity * _SITES_PER_CALL)
+        self._sites = [self._site(1 if costly else _RUN, chance) for _ in range(count)]
         run_bytes = _RUN * max(result.dtype.block_bytes for result in plan.graph.results)
         self._answers = np.ones((capacity, _SITES_PER_CALL, run_bytes), np.uint8)
         self._answered, self._poison = 0, np.full(run_bytes, POISONS[0], np.uint16).view(np.uint8)
