@@ -20,8 +20,6 @@ _KEPT_BYTES, _KEPT_NUMBERS = 1024, 1024  # vocabularies and templates are passed
 _VERSIONS = 2, 3
 _STRING, _ARRAY = 8, 9
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
-# Where a file does not say: of so many layers, all but the last have a sliding window.
-_WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gpt-oss": 2, "cohere2": 4, "olmo2": 4}
 _SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf)")
 
 
@@ -45,22 +43,15 @@ class ModelHeader:
     def architecture(self) -> str:
         return str(self.keys.get("general.architecture", "unknown"))
 
+    def value(self, key: str) -> Any:
+        """The architecture's, or None."""
+        return self.keys.get(f"{self.architecture}.{key}")
+
     def number(self, key: str) -> int:
         """The architecture's whole number, or the largest of its layers'. 0 if it has none."""
-        value = self.keys.get(f"{self.architecture}.{key}")
+        value = self.value(key)
         values = value if isinstance(value, tuple) else [value]
         return max((each for each in values if type(each) is int and each > 0), default=0)
-
-    def window(self, layer: int) -> int:
-        """The last tokens that a layer sees. 0 if it sees all, or if that is not known."""
-        key = "attention.sliding_window_pattern"
-        if isinstance(flags := self.keys.get(f"{self.architecture}.{key}"), tuple):
-            slides = any(flags[layer : layer + 1])
-        else:
-            slides = (layer + 1) % (
-                self.number(key) or _WINDOW_PERIODS.get(self.architecture, 1)
-            ) > 0
-        return self.number("attention.sliding_window") if slides else 0
 
 
 def read_header(path: Path) -> ModelHeader:

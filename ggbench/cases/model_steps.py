@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ggbench import ops
 from ggbench.cases.gguf_header import ModelHeader
+from ggbench.cases.model_windows import layer_window
 from ggbench.ops.dtypes import DType
 from ggbench.ops.errors import InputError
 from ggbench.ops.tensors import Tensor
@@ -50,7 +51,7 @@ class ModelWalk:
         self.steps: list[ModelStep] = []
         self.kv_bytes = self.read_bytes = 0
         self._prefix, self._tokens = "", scenario.batch
-        if header.keys.get(f"{header.architecture}.attention.causal") is False:
+        if header.value("attention.causal") is False:
             raise InputError(
                 f"this {header.architecture} model is an encoder, and generates no tokens. Name "
                 "a llama-like model, or measure its ops one by one."
@@ -58,9 +59,10 @@ class ModelWalk:
         self._embed()
         numbered = (re.match(r"blk\.([0-9]{1,6})\.", name) for name in header.tensors)
         self.layers = sorted({int(found[1]) for found in numbered if found})
-        for layer in self.layers:
+        with_own_cache = len(self.layers) - header.number("attention.shared_kv_layers")
+        for position, layer in enumerate(self.layers):
             self._prefix = f"blk.{layer}."
-            self._attend(header.window(layer))
+            self._attend(layer_window(header, layer) or 0, position < with_own_cache)
             if layer == self.layers[-1]:
                 self._tokens = 1  # only a prompt's last token needs logits
             self._feed_forward()
@@ -99,23 +101,25 @@ class ModelWalk:
             table = ops.tensor(dtype, (shape[0], min(shape[1], _MOST_EMBEDDINGS)))
             self._add("token embeddings", ops.get_rows(table, ops.tensor("i32", [self._tokens])))
 
-    def _attend(self, window: int) -> None:
+    def _attend(self, window: int, has_cache: bool) -> None:
         self._norm("attn_norm")
         if not (output := self._shape("attn_output")):
             return
         header, (width, model_width) = self._header, output[:2]
-        size = (
-            (header.number("attention.key_length_swa") if window else 0)
-            or header.number("attention.key_length")
-            or model_width // max(1, header.number("attention.head_count"))
-        )
+        size, value_size = (self._head_size(part, window) for part in ("key", "value"))
+        size = size or model_width // max(1, header.number("attention.head_count"))
         keys, fused = self._shape("attn_k"), self._shape("attn_qkv")
         kv_width = keys[1] if keys else (fused[1] - width) // 2 if fused else 0
-        if size < 2 or kv_width < 1 or width % size or kv_width % size or width % kv_width:
+        is_usual = size > 1 and kv_width > 0 and value_size in (0, size)
+        if not is_usual or width % size or kv_width % size or width % kv_width:
             return  # its tensors stay unaccounted for
         for key, name in _PROJECTIONS.items():
-            self._product(f"attn_{key}", f"attention {name}", PROJECTIONS)
-        for key, heads in (("q", width // size), ("k", kv_width // size)):
+            if has_cache or "q" in key:
+                self._product(f"attn_{key}", f"attention {name}", PROJECTIONS)
+            else:
+                self._take(f"attn_{key}.weight")  # in the file, but never read
+        turned_heads = {"q": width // size} | ({"k": kv_width // size} if has_cache else {})
+        for key, heads in turned_heads.items():
             self._norm(f"attn_{key}_norm", heads * size)
             turned = min(header.number("rope.dimension_count") or size, size) // 2 * 2
             mode = "normal" if header.architecture == "llama" else "neox"
@@ -123,25 +127,35 @@ class ModelWalk:
             self._add("rope", ops.rope(self._values(size, heads), positions, turned or 2, mode))
         self.left.pop("rope_freqs.weight", None)
         self._read_cache(size, width // size, kv_width // size, window)
+        if has_cache:
+            self._write_cache(kv_width, window)
         self._product("attn_output", "attention output", PROJECTIONS)
         self._norm("post_attention_norm")
         self._add("residual", ops.add(self._values(model_width), self._values(model_width)))
+
+    def _head_size(self, part: str, window: int) -> int:
+        key = f"attention.{part}_length"
+        return (window and self._header.number(f"{key}_swa")) or self._header.number(key)
+
+    def _write_cache(self, width: int, window: int) -> None:
+        dtype, kept = self._scenario.kv_dtype, self._scenario.context
+        if window:
+            room = window + max(self._tokens, _PIECE)
+            kept = min(kept, room + -room % _CACHE_STEP)
+        self.kv_bytes += 2 * dtype.size_bytes(width * kept)
+        self._add("into the cache", ops.cast(self._values(width), dtype), count=2)
 
     def _read_cache(self, size: int, heads: int, kv_heads: int, window: int) -> None:
         dtype, context, tokens = self._scenario.kv_dtype, self._scenario.context, self._tokens
         if size % dtype.block_elements:
             raise InputError(f"heads of {size} are no whole blocks of {dtype}. Use --kv-dtype f16.")
-        kept = context
         if window:
-            room = window + max(tokens, _PIECE)
-            kept, context = min(kept, room + -room % _CACHE_STEP), min(context, window + tokens - 1)
+            context = min(context, window + tokens - 1)
         k, v = (ops.permute(ops.tensor(dtype, (size, kv_heads, context)), _BY_TOKEN) for _ in "kv")
         q, mask = (
             ops.permute(self._values(size, heads), _BY_TOKEN),
             ops.tensor("f16", (context, tokens)),
         )
-        self.kv_bytes += 2 * dtype.size_bytes(size * kv_heads * kept)
-        self._add("into the cache", ops.cast(self._values(size * kv_heads), dtype), count=2)
         if self._has_flash_attn:
             self._add(
                 "attention in a window" if window else "attention",

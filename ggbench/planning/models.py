@@ -15,6 +15,7 @@ from ggbench.cases.case import Case
 from ggbench.cases.expand import expand
 from ggbench.cases.gguf_header import ModelHeader
 from ggbench.cases.model_steps import ModelStep, ModelWalk, Scenario
+from ggbench.cases.model_windows import WINDOW, layer_window
 from ggbench.cases.models import OWN_TYPES
 from ggbench.cases.request import read_request
 from ggbench.cases.works import require_case_count
@@ -170,9 +171,9 @@ def _notes(header: ModelHeader, walks: dict[Scenario, ModelWalk]) -> Iterator[st
             )
         if scenario.batch > 1 and header.number("expert_used_count"):
             yield "Experts are counted for one token only: a batch's work depends on their choice."
-        window = header.number("attention.sliding_window")
-        if 0 < window < scenario.context and not any(map(header.window, walk.layers)):
+        window = header.number(WINDOW)
+        if window < scenario.context and any(layer_window(header, n) is None for n in walk.layers):
             yield (
-                f"Some layers may see only {plural(window, 'token')}. The file does not say which, "
+                f"Some layers may see only {plural(window, 'token')}. It is not known which, "
                 "so all are counted with the whole context."
             )

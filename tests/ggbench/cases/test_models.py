@@ -3,6 +3,7 @@
 import math
 import struct
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 from ggbench.cases.gguf_header import read_header
 from ggbench.cases.known_models import KNOWN_MODELS, KnownModel
 from ggbench.cases.model_steps import ModelWalk, Scenario
+from ggbench.cases.model_windows import layer_window
 from ggbench.ops.dtypes import DType
 from ggbench.ops.errors import InputError
 
@@ -159,14 +161,41 @@ def test_a_sliding_layer_reads_and_keeps_only_its_window():
 
 
 @pytest.mark.parametrize(
-    ("pattern", "windows"),
-    [(None, [0, 0, 0]), (3, [9, 9, 0]), ((False, True), [0, 9, 0]), ("junk", [0, 0, 0])],
+    ("architecture", "tokens", "pattern", "windows"),
+    [
+        ("llama", None, None, [0, 0, 0, 0]),
+        ("llama", 9, (False, True), [0, 9, 0, 0]),
+        ("llama", 9, None, [None] * 4),
+        ("laguna", 9, 4, [None] * 4),
+        ("gemma3", 9, 3, [9, 9, 0, 9]),
+        ("gemma3", 9, 0, [9, 9, 9, 9]),
+        ("gemma2", None, None, [4096, 0, 4096, 0]),
+        ("llama4", None, None, [8192, 8192, 8192, 0]),
+        ("llama4", 0, None, [0, 0, 0, 0]),
+        ("phi3", 2047, None, [0, 0, 0, 0]),
+    ],
 )
-def test_a_file_may_say_which_layers_slide(pattern, windows):
+def test_a_file_or_its_architecture_says_which_layers_slide(architecture, tokens, pattern, windows):
+    header = replace(TINY, architecture=architecture).header("own")
+    header.keys[f"{architecture}.attention.sliding_window"] = tokens
+    header.keys[f"{architecture}.attention.sliding_window_pattern"] = pattern
+    assert [layer_window(header, layer) for layer in range(4)] == windows
+
+
+def test_a_layer_that_shares_a_cache_neither_adds_to_it_nor_makes_keys():
     header = TINY.header("own")
-    header.keys["llama.attention.sliding_window"] = 9
-    header.keys["llama.attention.sliding_window_pattern"] = pattern
-    assert [*map(header.window, range(3))] == windows
+    own = ModelWalk(header, ONE_TOKEN)
+    header.keys["llama.attention.shared_kv_layers"] = 1
+    shared = ModelWalk(header, ONE_TOKEN)
+    assert (shared.kv_bytes, shared.left) == (own.kv_bytes // 2, {})
+    fewer = Counter(s.name for s in own.steps) - Counter(s.name for s in shared.steps)
+    assert set(fewer) == {"attention keys", "attention values", "rope", "into the cache"}
+
+
+def test_keys_and_values_of_different_lengths_give_no_size_for_the_cache():
+    header = TINY.header("own")
+    header.keys["llama.attention.value_length"] = 32
+    assert not ModelWalk(header, ONE_TOKEN).knows_its_cache
 
 
 def test_fused_projections_and_biases():
