@@ -69,7 +69,8 @@ class Decision:
     def is_suspect(self) -> bool:
         ratio = self.ratio
         trips = self.threshold and ratio.interval and ratio.interval[0] > self.threshold
-        if self.first_rounds is not None or not (trips or ratio.verdict in ("faster", "slower")):
+        repeats = self.first_rounds and sum(self.first_rounds.values()) * ratio.log > 0
+        if repeats or not (trips or ratio.verdict in ("faster", "slower")):
             return False
         # On a busy machine ggml's threads wake early or late, and a few rounds may agree by chance.
         if self.in_review:
@@ -81,6 +82,12 @@ class Decision:
     @property
     def is_unconfirmed(self) -> bool:
         return self.counted is self.first_rounds or self.is_suspect
+
+    @property
+    def hangs(self) -> bool:
+        """Whether it is a suspect that fresh rounds have neither confirmed nor cleared."""
+        seems_too_slow = self.first_rounds and self.ratio.value > (self.threshold or math.inf)
+        return self.is_unconfirmed or bool(seems_too_slow)
 
     @property
     def urgency(self) -> float:

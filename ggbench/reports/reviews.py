@@ -71,11 +71,11 @@ class ReviewReport(RunReport):
             summary = f"Unchanged, and not {self._threshold} slower: {plural(len(still), 'case')}."
             blocks.append(Folded(summary, [self._table(still)]))
         if undecided := self.changes_that_are("open"):
-            worst = f"{undecided[0].shared}, at {undecided[0].speed:.2f}x"
-            summary = (
-                f"Undecided: {plural(len(undecided), 'case')}, {at_worst(undecided)}. The slowest "
-                f"seems {worst}. For more, raise --max-time or narrow with --op."
-            )
+            worst = undecided[0]
+            summary = f"Undecided: {plural(len(undecided), 'case')}, {at_worst(undecided)}. "
+            if worst.comparison.interval:
+                summary += f"The slowest seems {worst.shared}, at {worst.speed:.2f}x. "
+            summary += "For more, raise --max-time or narrow with --op."
             blocks.append(Folded(summary, [self._table(undecided)]))
         return [*blocks, Statements(self.method()), *footer(self.run, self._versions())]
 

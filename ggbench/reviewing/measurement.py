@@ -14,12 +14,12 @@ from ggbench.ops.tensors import format_shape
 from ggbench.planning.placement import TRIAL_WAS_WRONG
 from ggbench.planning.schedule import Group, Schedule
 from ggbench.records.checks import Outcome
-from ggbench.records.deciding import FEWEST_ROUNDS, Decision
+from ggbench.records.deciding import Decision
 from ggbench.records.review import CheckShift, Review, shift
 from ggbench.records.store import Store
 from ggbench.worker.job import Job
 
-_SCREENING_ROUNDS = 3
+_SCREENING_ROUNDS, _MOST_LATE_ROUNDS = 3, 27
 _FOLLOWED_AT_ONCE = 3  # so that a disturbance does not fall on one case's rounds alone
 
 
@@ -103,10 +103,8 @@ class ReviewMeasurement(Measurement):
             for decision in self._open_in(group):
                 if decision.is_suspect:
                     decision.start_afresh()
-        for _ in range(FEWEST_ROUNDS):
-            for group in self._schedule.groups:
-                if any(decision.is_unconfirmed for decision in self._open_in(group)):
-                    yield group
+        for _ in range(_MOST_LATE_ROUNDS):
+            yield from (g for g in self._schedule.groups if any(d.hangs for d in self._open_in(g)))
 
     def _open_in(self, group: Group) -> list[Decision]:
         decisions = self.recording.decisions.items()
@@ -114,7 +112,8 @@ class ReviewMeasurement(Measurement):
 
     def _show_progress(self, group: Group, share_of_round: float) -> None:
         open_count = sum(not decision.is_done for decision in self.recording.decisions.values())
-        self._listener.progress(min(1, self._share_of_time()), f"racing, {open_count} undecided")
+        share = min(0.99, self._share_of_time())  # some rounds run however late it is
+        self._listener.progress(share, f"racing, {open_count} undecided")
 
 
 def _answers_wrongly(outcome: Outcome) -> bool:

@@ -55,6 +55,12 @@ def test_among_many_a_suspect_is_judged_by_fresh_rounds_alone():
         assert (decision.ratio.verdict, [*decision.counted]) == (verdict, [5, 6, 7, 8, 9])
 
 
+def test_a_difference_the_other_way_is_a_new_suspect():
+    turned = fed([0.9] * 5 + [1.1] * 5, comparisons=20)
+    assert (turned.is_done, turned.is_unconfirmed) == (False, True)
+    assert fed([0.9] * 5 + [1.1] * 10, comparisons=20).is_done
+
+
 def test_a_lone_pair_or_a_factor_of_two_needs_no_confirming():
     assert fed([1.1] * 5, comparisons=1).is_done
     assert fed([2] * 5, comparisons=20).is_done

@@ -193,6 +193,13 @@ def test_rounds_that_agree_by_chance_fail_nothing_and_time_cuts_no_confirming(ra
     assert (lasting.code, lasting.out.splitlines()[0]) == (1, "Failed: over 5% slower in div.")
 
 
+def test_a_suspect_that_still_seems_too_slow_is_followed_past_the_time(race):
+    def noisy_later(op, n):
+        return 1.3 * (1.15 ** (-1) ** n if n > 2 else 1) if op == "div" else 1
+
+    assert race(noisy_later, "--max-time 1s").out.startswith("Failed: over 5% slower in div.")
+
+
 def test_time_goes_to_what_seems_to_have_moved(cli, race):
     def noisy(op, n):
         return (1.1 if op == "div" else 1) * 1.04 ** (-1) ** n
