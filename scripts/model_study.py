@@ -28,14 +28,21 @@ from ggbench.ops.dtypes import DType
 from ggbench.worker.inputs import ordinary_blocks
 
 RESULT = Path(__file__).parents[1] / "results/reference/studies/models.json"
-PROMPT, GENERATED, TURNS = 256, 16, 2
-# Fewer layers and words than the originals, so that the study takes minutes.
-_SMALL = replace(KNOWN_MODELS["llama-3.2-1b"], layers=10, vocabulary=32000)
-MODELS = {
-    "2048 wide, tied, q4_K and q6_K": (_SMALL, "q4_K"),
-    "the same in q8_0, estimated from that file": (_SMALL, "q8_0"),
-    "4096 wide, q4_0": (replace(KNOWN_MODELS["llama-3-8b"], layers=4, vocabulary=32000), "q4_0"),
-    "1536 wide, f16": (KnownModel("llama", 8, 1536, 12, 2, 8960, 32000), "f16"),
+PROMPT, GENERATED, TURNS = 256, 16, 5
+
+
+def _shortened(name: str, layers: int) -> KnownModel:
+    """With fewer layers and words than the original, so that the study takes minutes."""
+    return replace(KNOWN_MODELS[name], layers=layers, vocabulary=32000)
+
+
+MODELS = {  # with the dtype, and the context at which generating ends
+    "2048 wide, tied, q4_K and q6_K": (_shortened("llama-3.2-1b", 10), "q4_K", PROMPT),
+    "the same in q8_0, estimated from that file": (_shortened("llama-3.2-1b", 10), "q8_0", PROMPT),
+    "4096 wide, q4_0": (_shortened("llama-3-8b", 4), "q4_0", PROMPT),
+    "1536 wide, f16": (KnownModel("llama", 8, 1536, 12, 2, 8960, 32000), "f16", PROMPT),
+    "128 experts, q4_0": (_shortened("qwen3-30b-a3b", 6), "q4_0", PROMPT),
+    "sliding windows, q4_0, context 4,096": (_shortened("gemma-3-4b", 6), "q4_0", 4096),
 }
 
 
@@ -45,6 +52,11 @@ def write_model(path: Path, model: KnownModel, main_dtype: str, **splitting: int
         gguf.GGUFWriter(path, model.architecture, **splitting),
         np.random.default_rng(0),
     )
+    for key, value in model.keys.items():
+        writer.add_uint32(f"{model.architecture}.{key}", value)
+    writer.add_value_length(model.head_size)
+    writer.add_expert_count(model.experts)
+    writer.add_expert_feed_forward_length(model.feed_forward)
     writer.add_context_length(4096)
     writer.add_embedding_length(model.width)
     writer.add_block_count(model.layers)
@@ -56,7 +68,9 @@ def write_model(path: Path, model: KnownModel, main_dtype: str, **splitting: int
     writer.add_tokenizer_model("none")
     for name, shape in model.shapes.items():
         is_finer = main_dtype == "q4_K" and any(part in name for part in ("_v.", "down", "embd"))
-        dtype = DType("f32" if len(shape) == 1 else "q6_K" if is_finer else main_dtype)
+        dtype = DType(
+            "f32" if len(shape) == 1 or "_inp" in name else "q6_K" if is_finer else main_dtype
+        )
         if dtype.is_quantised:
             some = ordinary_blocks(dtype, 0)
         else:  # small norms keep the activations ordinary beside weights of about 1
@@ -74,24 +88,24 @@ def _json_of(*words: object) -> Any:
     return json.loads(subprocess.run([*map(str, words)], check=True, stdout=subprocess.PIPE).stdout)
 
 
-def compare(build: Path, real: Path, source: Path, dtype: str) -> dict[str, Any]:
-    """The two take turns, since the machine drifts. Tokens are generated at the prompt's depth."""
+def compare(build: Path, real: Path, source: Path, dtype: str, context: int) -> dict[str, Any]:
+    """The two take turns, since the machine drifts. Each turn gives a real rate and an estimate."""
     bench = build / "bin/llama-bench", "-m", real, "-t", default_threads(), "-o", "json"
     ours = sys.executable, "-m", "ggbench", "model", source, "--ggml-lib", f"same={build}"
-    ours += "--dtype", dtype, "--context", PROMPT, "--rounds", 2, "--no-save", "--json"
+    ours += "--dtype", dtype, "--context", context, "--rounds", 2, "--no-save", "--json"
     tests = {
-        "token": (1, ("-p", 0, "-n", GENERATED, "-d", PROMPT - GENERATED, "-r", 8)),
-        "prompt": (PROMPT, ("-p", PROMPT, "-n", 0, "-r", 3)),
+        "token": (1, ("-p", 0, "-n", GENERATED, "-d", context - GENERATED, "-r", 8)),
+        "prompt": (PROMPT, ("-p", PROMPT, "-n", 0, "-d", context - PROMPT, "-r", 3)),
     }
-    found: dict[str, Any] = {}
+    found: dict[str, Any] = {name: [] for name in tests}
     for name, (batch, options) in tests.items():
-        measured, estimated = [], []
         for _ in range(TURNS):
-            (test,) = _json_of(*bench, *options)
             (estimate,) = _json_of(*ours, "--batch", batch)["estimates"]
-            measured.append(statistics.median(test["samples_ts"]))
-            estimated.append(estimate["tokens_per_s"])
-        found[name] = [round(statistics.fmean(rates), 2) for rates in (measured, estimated)]
+            if estimate["tokens_per_s"] is None:  # as for a prompt with experts
+                break
+            (test,) = _json_of(*bench, *options)
+            rates = statistics.median(test["samples_ts"]), estimate["tokens_per_s"]
+            found[name].append([round(rate, 2) for rate in rates])
     return found | {"bytes": [test["model_size"], estimate["weight_bytes"]]}
 
 
@@ -101,10 +115,11 @@ def main() -> None:
     build, results = parser.parse_args().build.resolve(), {}
     with tempfile.TemporaryDirectory() as folder:
         first_files: dict[KnownModel, Path] = {}
-        for name, (model, dtype) in MODELS.items():
-            write_model(path := Path(folder, f"{dtype}.gguf"), model, dtype)
+        for name, (model, dtype, context) in MODELS.items():
+            write_model(path := Path(folder, f"{len(results)}.gguf"), model, dtype)
             source = first_files.setdefault(model, path)
-            results[name] = compare(build, path, source, "file" if source == path else dtype)
+            asked = "file" if source == path else dtype
+            results[name] = compare(build, path, source, asked, context)
             print(name, results[name], flush=True)
     RESULT.write_text(
         json.dumps(

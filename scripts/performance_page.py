@@ -214,16 +214,21 @@ def command_table() -> str:
 
 
 def model_table() -> str:
-    def rates(real: float, estimated: float) -> list[str]:
-        return [significant(real), f"{significant(estimated)} ({estimated / real - 1:+.0%})"]
+    def rates(turns: list[list[float]]) -> list[str]:
+        if not (errors := [estimated / real - 1 for real, estimated in turns]):
+            return [MISSING, MISSING]
+        return [
+            significant(statistics.median(real for real, _ in turns)),
+            f"{statistics.median(errors):+.0%} ({min(errors):+.0%} to {max(errors):+.0%})",
+        ]
 
     rows = [
         [
             name,
             f"{m['bytes'][0]:,}",
             f"{m['bytes'][1] - m['bytes'][0]:,}",
-            *rates(*m["token"]),
-            *rates(*m["prompt"]),
+            *rates(m["token"]),
+            *rates(m["prompt"]),
         ]
         for name, m in study("models")["models"].items()
     ]
@@ -232,9 +237,9 @@ def model_table() -> str:
         "weights (bytes)",
         "ours, off by",
         "generated/s",
-        "estimate",
+        "ours, off by",
         "prompt/s",
-        "estimate",
+        "ours, off by",
     )
     return table(titles, rows, 1)
 
