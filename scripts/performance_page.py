@@ -331,8 +331,9 @@ def page(cards: dict[str, Record] | None = None) -> str:
     sections = [_ABOUT_CARDS, *(card_section(cards[name]) for name in sorted(cards))]
     main, (demo,) = read_run(REFERENCE / "main.json"), load("demo")
     whole_s = study("whole-command")["seconds"]
-    versions = {k: v for run in load("rows") for k, v in machine.all_versions(run).items()}
-    del versions["llvm target"], versions["1.0 ggml features"]  # these follow the processor
+    named = (pair for run in load("rows") for pair in machine.all_versions(run).items())
+    versions = {name.removeprefix("1.0 "): version for name, version in named}
+    del versions["llvm target"], versions["ggml features"]  # these follow the processor
     (fused,) = load("fusion-silu")
     unfused = (c for c in fused.comparisons if fused.cases[c.case].fusion is False)
     savings = (c for c in unfused if fused.cases[c.baseline].fusion)

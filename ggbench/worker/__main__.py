@@ -46,7 +46,7 @@ def nurse(modules: list[str]) -> None:
     from ggbench.backends import system
 
     system.die_with_parent()
-    for module in ("ggbench.worker.session", "numpy.random", *modules):
+    for module in ("ggbench.worker.session", "numpy.random", "gguf", *modules):
         with contextlib.suppress(Exception):  # the worker will say what is wrong
             importlib.import_module(module)
     if len(os.listdir("/proc/self/task")) > 1:  # noqa: PTH208
