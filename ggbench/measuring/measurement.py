@@ -17,7 +17,7 @@ from ggbench.nursery import Nurseries
 from ggbench.ops.errors import InputError
 from ggbench.planning.schedule import Group, Schedule
 from ggbench.process import Worker
-from ggbench.records.deciding import FEWEST_ROUNDS, MOST_ROUNDS
+from ggbench.records.deciding import FEWEST_ROUNDS, MOST_ROUNDS, Decision
 from ggbench.records.run import Run
 from ggbench.records.store import Store
 from ggbench.worker.job import CaseError, Result
@@ -26,7 +26,7 @@ from ggbench.worker.timing import MIN_SAMPLE_S
 
 _ROUND_OVERHEAD_BYTES = 200e6  # a job's fixed cost, as the memory that takes about as long
 _SAVE_EVERY_S = 1.0
-_FEWEST_FOR_INTERVAL = 2
+_FEWEST_FOR_INTERVAL, _MOST_LATE_ROUNDS = 2, 27
 _TIMED_PER_ROUND_S, _FEWEST_SAMPLES = 0.5, 5
 
 
@@ -82,7 +82,8 @@ class Measurement:
     def _until_decided(self) -> Iterator[tuple[Group, Sequence[int]]]:
         """One round of each group in turn, so that a disturbance costs each only a little."""
         # Our own limit never cuts the first rounds, and the user's leaves two for an interval.
-        least = _FEWEST_FOR_INTERVAL if "max_time_s" in self._request.given else FEWEST_ROUNDS
+        is_users_limit = "max_time_s" in self._request.given
+        least = _FEWEST_FOR_INTERVAL if is_users_limit else FEWEST_ROUNDS
         for count in range(MOST_ROUNDS):
             for group in self._schedule.groups:
                 members = (
@@ -90,6 +91,20 @@ class Measurement:
                 )
                 if members and (count < least or self._share_of_time() < 1):
                     yield group, members
+        if not is_users_limit:
+            yield from ((group, self.recording.undecided(group)) for group in self._confirming())
+
+    def _confirming(self) -> Iterator[Group]:
+        """Time is up, but the verdict hangs on what seems to have moved."""
+        for group in self._schedule.groups:
+            for decision in self._open_in(group):
+                if decision.is_suspect:
+                    decision.start_afresh()
+        for _ in range(_MOST_LATE_ROUNDS):
+            yield from (g for g in self._schedule.groups if any(d.hangs for d in self._open_in(g)))
+
+    def _open_in(self, group: Group) -> list[Decision]:
+        return [*self.recording.open_in(group).values()]
 
     def _run_round(self, group: Group, members: Sequence[int], nurseries: Nurseries) -> None:
         number, method, started = next(self._numbers), self._request.method, time.monotonic()
@@ -136,7 +151,7 @@ class Measurement:
         if count >= rounds:
             open_pairs = sum(not decision.is_done for decision in self.recording.decisions.values())
             activity = f"round {count + 1}, {open_pairs} undecided"
-            self._listener.progress(min(1, self._share_of_time()), activity)
+            self._listener.progress(min(0.99, self._share_of_time()), activity)
             return
         efforts = {
             each: sum(_ROUND_OVERHEAD_BYTES + self._jobs[i].plan.size_bytes for i in each.members)

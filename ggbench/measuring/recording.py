@@ -54,10 +54,13 @@ class Recording:
                 samples = (self.results[index][number].samples_s for index in pair)
                 decision.add(number, stats.round_log_ratio(*samples))
 
+    def open_in(self, group: Group) -> dict[Pair, Decision]:
+        members = {*group.members}
+        return {p: d for p, d in self.decisions.items() if not d.is_done and {*p} <= members}
+
     def undecided(self, group: Group) -> list[int]:
         """The members that a comparison still needs, with their copies."""
-        pairs = (p for p, d in self.decisions.items() if not d.is_done and {*p} <= {*group.members})
-        needed = {index for pair in pairs for index in pair}
+        needed = {index for pair in self.open_in(group) for index in pair}
         needed |= {copy for index, copy in self._schedule.copy_of.items() if index in needed}
         return [index for index in group.members if index in needed]
 

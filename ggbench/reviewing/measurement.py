@@ -14,12 +14,11 @@ from ggbench.ops.tensors import format_shape
 from ggbench.planning.placement import TRIAL_WAS_WRONG
 from ggbench.planning.schedule import Group, Schedule
 from ggbench.records.checks import Outcome
-from ggbench.records.deciding import Decision
 from ggbench.records.review import CheckShift, Review, shift
 from ggbench.records.store import Store
 from ggbench.worker.job import Job
 
-_SCREENING_ROUNDS, _MOST_LATE_ROUNDS = 3, 27
+_SCREENING_ROUNDS = 3
 _FOLLOWED_AT_ONCE = 3  # so that a disturbance does not fall on one case's rounds alone
 
 
@@ -96,19 +95,6 @@ class ReviewMeasurement(Measurement):
                 if self._share_of_time() >= 1:
                     return
                 yield group
-
-    def _confirming(self) -> Iterator[Group]:
-        """Time is up, but the verdict hangs on what seems to have moved."""
-        for group in self._schedule.groups:
-            for decision in self._open_in(group):
-                if decision.is_suspect:
-                    decision.start_afresh()
-        for _ in range(_MOST_LATE_ROUNDS):
-            yield from (g for g in self._schedule.groups if any(d.hangs for d in self._open_in(g)))
-
-    def _open_in(self, group: Group) -> list[Decision]:
-        decisions = self.recording.decisions.items()
-        return [d for pair, d in decisions if not d.is_done and {*pair} <= {*group.members}]
 
     def _show_progress(self, group: Group, share_of_round: float) -> None:
         open_count = sum(not decision.is_done for decision in self.recording.decisions.values())

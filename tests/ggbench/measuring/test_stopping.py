@@ -89,6 +89,14 @@ def test_a_second_look_clears_a_disturbed_pair(cli, timed):
     assert (cut.code, "unconfirmed" in cut.text, "Gate undecided" in cut.text) == (0, True, True)
 
 
+def test_our_own_limit_leaves_no_difference_unconfirmed(cli, timed, monkeypatch):
+    timed(lambda job, _: 1.1 if job.settings.dtype == "f16" else 1)
+    monkeypatch.setattr(measurement.Measurement, "_share_of_time", lambda _: 1)
+    result = cli(f"{ADD} --size 8,16,32 --dtype f32,f16 --json")
+    assert rounds(result) == [10] * 6
+    assert [c["verdict"] for c in result.json["comparisons"]] == ["slower"] * 3
+
+
 def test_a_gate_judges_the_kernel_and_not_the_dtype(cli, timed):
     line = f"{ADD} --size 1K,2K --dtype f32,f16 --threads 1 --fail-if-slower 3% --kernel-file"
     kernel = f"mine={ROOT / 'examples/kernel_cpu.py'}"
