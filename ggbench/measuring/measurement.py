@@ -149,9 +149,7 @@ class Measurement:
         )
         which = f"group {groups.index(group) + 1} of {len(groups)}, " if len(groups) > 1 else ""
         if count >= rounds:
-            open_pairs = sum(not decision.is_done for decision in self.recording.decisions.values())
-            activity = f"round {count + 1}, {open_pairs} undecided"
-            self._listener.progress(min(0.99, self._share_of_time()), activity)
+            self._show_undecided(f"round {count + 1}")
             return
         efforts = {
             each: sum(_ROUND_OVERHEAD_BYTES + self._jobs[i].plan.size_bytes for i in each.members)
@@ -165,6 +163,11 @@ class Measurement:
         if "max_time_s" in self._request.given:
             share = max(share, min(self._share_of_time(), share * rounds / _FEWEST_FOR_INTERVAL))
         self._listener.progress(min(1, share), f"{which}round {count + 1} of {rounds}")
+
+    def _show_undecided(self, activity: str) -> None:
+        count = sum(not decision.is_done for decision in self.recording.decisions.values())
+        share = min(0.99, self._share_of_time())  # some rounds run however late it is
+        self._listener.progress(share, f"{activity}, {count} undecided")
 
     def _save(self, complete: bool) -> Run:
         run = self.recording.so_far(complete)

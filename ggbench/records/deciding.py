@@ -69,7 +69,8 @@ class Decision:
     def is_suspect(self) -> bool:
         ratio = self.ratio
         trips = self.threshold and ratio.interval and ratio.interval[0] > self.threshold
-        repeats = self.first_rounds and sum(self.first_rounds.values()) * ratio.log > 0
+        first = [*(self.first_rounds or {}).values()]
+        repeats = first and stats.mean_ratio(first, self.error_rate).log * ratio.log > 0
         if repeats or not (trips or ratio.verdict in ("faster", "slower")):
             return False
         # On a busy machine ggml's threads wake early or late, and a few rounds may agree by chance.

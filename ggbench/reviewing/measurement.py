@@ -97,9 +97,7 @@ class ReviewMeasurement(Measurement):
                 yield group
 
     def _show_progress(self, group: Group, share_of_round: float) -> None:
-        open_count = sum(not decision.is_done for decision in self.recording.decisions.values())
-        share = min(0.99, self._share_of_time())  # some rounds run however late it is
-        self._listener.progress(share, f"racing, {open_count} undecided")
+        self._show_undecided("racing")
 
 
 def _answers_wrongly(outcome: Outcome) -> bool:

@@ -61,6 +61,11 @@ def test_a_difference_the_other_way_is_a_new_suspect():
     assert fed([0.9] * 5 + [1.1] * 10, comparisons=20).is_done
 
 
+def test_a_disturbed_round_does_not_turn_a_suspects_direction():
+    decision = fed([1.1, 1.1, 0.2, 1.1, 1.1] + [1.1] * 5, comparisons=20)
+    assert (decision.is_done, decision.ratio.verdict) == (True, "slower")
+
+
 def test_a_lone_pair_or_a_factor_of_two_needs_no_confirming():
     assert fed([1.1] * 5, comparisons=1).is_done
     assert fed([2] * 5, comparisons=20).is_done
