@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+from dataclasses import replace
 from typing import Any
 
 from ggbench.ops.declaration import Op, op_named
@@ -138,7 +139,13 @@ def work_options(op: type[Op] | None) -> list[Option[Any]]:
     shapes: list[Option[Any]] = (
         [] if op and op.operands[0].default_shape is None else [SIZE, SHAPES]
     )
-    return [*shapes, *(op.options() if op else [INPUT]), *axis_options("work", op)]
+    axes = [
+        replace(each, default=op.default_dtype)
+        if each.name == "dtype" and op and op.default_dtype
+        else each
+        for each in axis_options("work", op)
+    ]
+    return [*shapes, *(op.options() if op else [INPUT]), *axes]
 
 
 def place_options(op: type[Op] | None) -> list[Option[Any]]:

@@ -26,6 +26,6 @@ def command_for(op: type[Op]) -> Command:
 
         measure_and_report(op_request(op, given), output, actions, gate)
 
-    defaults = {"shape": op.operands[0].default_shape, "dtype": op.default_dtype}
-    command.__doc__ = " ".join(f"The default {k} is {v}." for k, v in defaults.items() if v)
+    shape = op.operands[0].default_shape
+    command.__doc__ = f"The default shape is {shape}." if shape else ""
     return command

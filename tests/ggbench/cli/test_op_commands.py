@@ -237,6 +237,14 @@ def test_help_is_in_panels(cli):
     assert "Did you mean 'add'" in cli("addd").err
 
 
+@pytest.mark.parametrize("op", ["add", "cast", "mul-mat", "flash-attn"])
+def test_help_names_the_default_dtype_that_is_used(cli, op):
+    text = " ".join(cli(f"{op} --help").out.split())
+    shown = re.search(r"--dtype LIST .*?\[default: (\S+)\]", text)[1]
+    plan = f"{op} --backend numpy --dry-run --json"
+    assert cli(f"{plan} --dtype {shown}").json["cases"] == cli(plan).json["cases"]
+
+
 def test_a_parameter_may_be_a_real_number(cli):
     line = "timestep-embedding --size 8 --max-period 1e-5,2.5,1K --backend cpu --dry-run --json"
     assert [case["params"]["max_period"] for case in cli(line).json["cases"]] == [1e-5, 2.5, 1024]
