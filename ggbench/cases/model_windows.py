@@ -12,11 +12,13 @@ class _Usual(NamedTuple):
 
     period: int  # of so many layers, all but the last slide
     tokens: int = 0
+    only_with_layers: int | None = None  # its other sizes never slide, whatever their files say
 
 
 _USUAL = {
     "afmoe": _Usual(4),
     "cohere2": _Usual(4),
+    "exaone4": _Usual(4, 4096, only_with_layers=64),
     "gemma2": _Usual(2, 4096),
     "gemma3": _Usual(6),
     "gemma3n": _Usual(5),
@@ -30,6 +32,9 @@ _USUAL = {
 def layer_window(header: ModelHeader, layer: int) -> int | None:
     """The last tokens that a layer sees. 0 if it sees all, and None if that is not known."""
     usual = _USUAL.get(header.architecture)
+    layers = header.number("block_count") - header.number("nextn_predict_layers")
+    if usual and usual.only_with_layers not in (None, layers):
+        return 0
     tokens = usual.tokens if usual and header.value(WINDOW) is None else header.number(WINDOW)
     pattern = header.value(_PATTERN)
     if isinstance(pattern, tuple):

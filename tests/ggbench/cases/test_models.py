@@ -182,6 +182,18 @@ def test_a_file_or_its_architecture_says_which_layers_slide(architecture, tokens
     assert [layer_window(header, layer) for layer in range(4)] == windows
 
 
+@pytest.mark.parametrize(
+    ("blocks", "drafting", "windows"), [(30, 0, [0, 0]), (64, 0, [4096, 0]), (65, 1, [4096, 0])]
+)
+def test_exaone4_slides_only_with_64_layers_whatever_its_file_lists(blocks, drafting, windows):
+    header = replace(TINY, architecture="exaone4").header("own")
+    header.keys["exaone4.block_count"] = blocks
+    header.keys["exaone4.nextn_predict_layers"] = drafting
+    header.keys["exaone4.attention.sliding_window"] = 4096
+    header.keys["exaone4.attention.sliding_window_pattern"] = True, False
+    assert [layer_window(header, layer) for layer in range(2)] == windows
+
+
 def test_a_layer_that_shares_a_cache_neither_adds_to_it_nor_makes_keys():
     header = TINY.header("own")
     own = ModelWalk(header, ONE_TOKEN)
