@@ -134,17 +134,17 @@ def axis_options(about: str, op: type[Op] | None) -> list[Option[Any]]:
     return [axis.option for axis in AXES.values() if axis.about == about and axis.offered(op)]
 
 
+def dtype_option(op: type[Op] | None) -> Option[Any]:
+    option = AXES["dtype"].option
+    return replace(option, default=op.default_dtype) if op and op.default_dtype else option
+
+
 def work_options(op: type[Op] | None) -> list[Option[Any]]:
     """Of an op, or of an expression."""
     shapes: list[Option[Any]] = (
         [] if op and op.operands[0].default_shape is None else [SIZE, SHAPES]
     )
-    axes = [
-        replace(each, default=op.default_dtype)
-        if each.name == "dtype" and op and op.default_dtype
-        else each
-        for each in axis_options("work", op)
-    ]
+    axes = [dtype_option(op) if each.name == "dtype" else each for each in axis_options("work", op)]
     return [*shapes, *(op.options() if op else [INPUT]), *axes]
 
 

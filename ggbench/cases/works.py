@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ggbench.cases.options import EXPRESSION, INPUT, SHAPES, SIZE
+from ggbench.cases.options import EXPRESSION, INPUT, SHAPES, SIZE, dtype_option
 from ggbench.ops.declaration import DEFAULT_SIZE, Op
 from ggbench.ops.dtypes import FLOATS, DType, any_of, dtype_label
 from ggbench.ops.errors import InputError, blaming, quoted, unknown
@@ -15,7 +15,6 @@ from ggbench.ops.options import Given
 from ggbench.ops.spelling import parse_shape
 from ggbench.ops.tensors import Params, Shape, as_shape, tensor
 from ggbench.ops.work import Work
-from ggbench.records.settings import AXES
 
 MAX_CASES = 512
 _DEFAULT_ROWS = "4096x4096"
@@ -42,10 +41,8 @@ def product(*lists: Sequence[Any]) -> list[tuple[Any, ...]]:
 
 def _op_works(op: type[Op], given: Given) -> list[Work]:
     options = {option.name: option.values(given) for option in op.options()}
-    if given.get("dtype") is None:
-        given = {**given, "dtype": op.default_dtype}
     shapes = _shapes(given, op.operands[0].default_shape or "1")
-    dtypes = _dtypes(given, op.dtype_count())
+    dtypes = _dtypes(op, given, op.dtype_count())
     return [
         Work.of(Graph.of(op.from_options(shape, dtype, **dict(zip(options, values, strict=True)))))
         for shape, *values, dtype in product(shapes, *options.values(), dtypes)
@@ -59,7 +56,7 @@ def _expression_works(given: Given) -> list[Work]:
     with blaming(INPUT.name):
         own_shapes, own_dtypes = _own_inputs(INPUT.values(given), names)
     shapes = _shapes(given, _DEFAULT_ROWS if expression.has_rows else DEFAULT_SIZE)
-    for shape, dtypes in product(shapes, _dtypes(given, len(names))):
+    for shape, dtypes in product(shapes, _dtypes(None, given, len(names))):
         for dtype in (d for d in (*dtypes, *own_dtypes.values()) if d.is_quantised):
             raise InputError(
                 f"an expression takes {any_of(FLOATS)}, not {dtype}. Quantised types are for "
@@ -87,9 +84,9 @@ def _shapes(given: Given, default: str) -> list[Shape]:
     return shapes or [as_shape([size]) for size in sizes] or SHAPES.read(default)
 
 
-def _dtypes(given: Given, operands: int) -> list[list[DType]]:
+def _dtypes(op: type[Op] | None, given: Given, operands: int) -> list[list[DType]]:
     """`f16` is for every operand, and `f16:f32` has one for each."""
-    lists = [[*map(DType.parse, label.split(":"))] for label in AXES["dtype"].option.values(given)]
+    lists = [[*map(DType.parse, label.split(":"))] for label in dtype_option(op).values(given)]
     for dtypes in (dtypes for dtypes in lists if len(dtypes) not in (1, operands)):
         raise InputError(
             f"dtype {dtype_label(dtypes)!r} names {len(dtypes)} operands, but there "
