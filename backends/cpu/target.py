@@ -48,8 +48,11 @@ class Target:
 
     @property
     def stream_level(self) -> int:
-        """The cache to fetch into, just ahead of a plain read. Zen 5 gains 5% from the first."""
-        return 1 if self.cpu.startswith("znver") else 2
+        """The cache to fetch into, just ahead of a plain read.
+
+        Zen 5 gains 5% from the first, and Zen 4 loses up to a third.
+        """
+        return 1 if self.cpu.startswith("znver") and self.cpu != "znver4" else 2
 
     @property
     def converts_f16(self) -> bool:
