@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from ggbench.ops.bounds import Expected
     from ggbench.ops.reference import Reference
 
-DEFAULT_SIZE = "64M"
+DEFAULT_SHAPE = "4096x16384"
 SPECIAL_VALUES = "special", "extreme"  # the kinds of trial that a peer may treat otherwise
 OPS: dict[str, type[Op]] = {}  # every op with a command; importing `ggbench.ops` fills it
 
@@ -67,7 +67,7 @@ class Operand:
     name: str
     dtypes: tuple[DType, ...] = FLOATS
     # The command's --shape is the first operand's. Any other follows from it, or from its option.
-    default_shape: str | None = DEFAULT_SIZE  # None: the command has no --shape
+    default_shape: str | None = DEFAULT_SHAPE  # None: the command has no --shape
     option: Option[Any] | None = None
     # From the node: generated values that reveal this op's faults better than the usual ones.
     draw: Callable[[Tensor], ValueRange | Pattern | None] = lambda node: None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ggbench.cases.options import EXPRESSION, INPUT, SHAPES, SIZE, dtype_option
-from ggbench.ops.declaration import DEFAULT_SIZE, Op
+from ggbench.ops.declaration import DEFAULT_SHAPE, Op
 from ggbench.ops.dtypes import FLOATS, DType, any_of, dtype_label
 from ggbench.ops.errors import InputError, blaming, quoted, unknown
 from ggbench.ops.expression import Expression
@@ -55,7 +55,7 @@ def _expression_works(given: Given) -> list[Work]:
     names, works = expression.names, []
     with blaming(INPUT.name):
         own_shapes, own_dtypes = _own_inputs(INPUT.values(given), names)
-    shapes = _shapes(given, _DEFAULT_ROWS if expression.has_rows else DEFAULT_SIZE)
+    shapes = _shapes(given, _DEFAULT_ROWS if expression.has_rows else DEFAULT_SHAPE)
     for shape, dtypes in product(shapes, _dtypes(None, given, len(names))):
         for dtype in (d for d in (*dtypes, *own_dtypes.values()) if d.is_quantised):
             raise InputError(
