@@ -104,7 +104,7 @@ def gated_suite() -> tuple[Run, str]:
     run = race(CPU, [n << 18 for n in range(1, SUITE_PAIRS + 1)], GATE)
     pairs = [(c.baseline, c.case) for c in run.comparisons]
     result = Gate(slower=GATE).judge(run.cases, pairs, run.comparisons)
-    return run, "tripped" if not result.passed else "undecided" if result.undecided else "passed"
+    return run, "tripped" if result.findings else "undecided" if result.undecided else "passed"
 
 
 def record_noise(rounds: int) -> Summary:

@@ -17,6 +17,7 @@ class Case:
     settings: Settings
     name: str | None = None  # from a suite or a model
     count: int | None = None  # how often a model runs it
+    is_replaceable: bool = False  # we chose its backend, as the baseline of a user's kernel
 
     @classmethod
     def of(cls, work: Work, entry: Entry | None, **chosen: Any) -> "Case":

@@ -1,6 +1,7 @@
 """Multiplies graphs, backends and the other settings out into cases, in the order given."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ggbench.backends import registry
@@ -21,14 +22,17 @@ _LISTED = [axis.option for name, axis in AXES.items() if name not in ("dtype", "
 
 def expand(works: Sequence[Work], given: Given) -> list[Case]:
     lists, cases = {option.name: option.values(given) for option in _LISTED}, []
+    has_backend = bool(AXES["backend"].option.values(given))
     for work, entry in product(works, _entries(given)):
+        is_replaceable = not has_backend and entry is registry.BACKENDS["cpu"]
         # A lone op, a peer and a user's kernel offer no choice of fusion.
         can_fuse = len(work.graph.nodes) > 1 and (entry is None or entry.is_ours)
         own = lists if can_fuse else lists | {"fusion": []}
         if not (work.graph.weights and (entry is None or entry.repacks)):
             own = own | {"repack": []}
         for values in product(*own.values()):
-            cases.append(Case.of(work, entry, **dict(zip(own, values, strict=True))))
+            case = Case.of(work, entry, **dict(zip(own, values, strict=True)))
+            cases.append(replace(case, is_replaceable=is_replaceable))
         require_case_count(len(cases))
     return cases
 

@@ -27,6 +27,7 @@ class Request:
     command: str | None
     given: frozenset[str]  # the method's fields that were not left to us
     builds_only: bool = False  # nothing else is compared
+    unsupported: frozenset[int] = frozenset()  # known once the cases have their backends
 
     @property
     def max_time_s(self) -> float | None:
@@ -41,7 +42,8 @@ class Request:
 
     @cached_property
     def pairs(self) -> list[Pair]:
-        return pair_up(self.works, [case.settings.spelled for case in self.cases], self.baseline)
+        settings = [case.settings.spelled for case in self.cases]
+        return pair_up(self.works, settings, self.baseline, self.unsupported)
 
     @cached_property
     def works(self) -> list[str]:

@@ -19,7 +19,7 @@ from ggbench.ops.declaration import Op
 from ggbench.ops.errors import InputError
 from ggbench.ops.options import Given
 from ggbench.planning.schedule import Schedule
-from ggbench.records.gate import Gate
+from ggbench.records.gate import Gate, troubled
 from ggbench.records.run import Run
 from ggbench.records.store import Store
 from ggbench.reports.kinds import report_of
@@ -53,10 +53,9 @@ def measure_and_report(
         destination.send(PlanReport(Recording(schedule).planned(), plans=plans))
     elif actions.profile is not None:
         tuning.profile(schedule, actions.profile)
-    elif reasons := _measure(
-        Measurement(schedule, listener, store, gate.slower), request, listener, gate, destination
-    ):
-        destination.fail(reasons)
+    else:
+        measurement = Measurement(schedule, listener, store, gate.slower)
+        _measure(measurement, schedule.request, listener, gate, destination)
 
 
 def _require_judgeable(gate: Gate, request: Request, actions: ActionOptions) -> None:
@@ -79,25 +78,29 @@ def _measure(
     listener: ProgressListener,
     gate: Gate,
     destination: Destination,
-) -> list[str]:
-    """What went wrong."""
+) -> None:
     run = run_to_its_end(measurement, listener, destination)
     report = RunReport(run)
     try:
         if gate:
-            report = RunReport(run, gate.judge(run.cases, request.gated_pairs, run.comparisons))
+            known = troubled(run.cases)
+            result = gate.judge(run.cases, request.gated_pairs, run.comparisons, known)
+            report = RunReport(run, result)
     finally:  # a gate that cannot judge must not cost the table, nor a full disk the run's name
         try:
             destination.send(report)
         finally:
             tell_where_saved(measurement)
-    troubled = [row for row in report.rows if row.case.status in ("failed", "wrong", "too_large")]
-    reasons = trouble_notes(troubled, report.rows)
-    if report.gate and not report.gate.passed:
-        reasons += report.gate_sentences()
-    if measurement.save_error and not reasons:
+    rows = [report.rows[finding.case] for finding in troubled(run.cases)]
+    reasons = trouble_notes(rows, report.rows)
+    if report.gate:
+        # A run that is not saved is a failure, which outranks an undecided gate.
+        verdict = "failed" if measurement.save_error else report.gate.verdict
+        destination.conclude(verdict, [*reasons, *report.gate_sentences()])
+    elif reasons:
+        destination.fail(reasons)
+    elif measurement.save_error:
         raise typer.Exit(1)
-    return reasons
 
 
 def run_to_its_end(

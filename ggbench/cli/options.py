@@ -74,7 +74,8 @@ class ActionOptions:
 @dataclass(frozen=True)
 class GateOptions:
     fail_if_slower: Annotated[
-        Text, option("PERCENT", "Exit 1 if a case is clearly slower by more than this: 5%.", GATE)
+        Text,
+        option("PERCENT", "Exit 1 if a case is over this much slower, and 3 if it looks so.", GATE),
     ] = None
     fail_if_larger: Annotated[
         Text, option("PERCENT", "Exit 1 if a case takes this much more memory.", GATE)

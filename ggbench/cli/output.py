@@ -1,5 +1,6 @@
 """Where results go, and in which format."""
 
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from ggbench.reports.models import ModelReport
 from ggbench.reports.report import RunReport
 
 _MAX_REASONS = 10
+_EXIT_CODES = {"failed": 1, "undecided": 3}
 
 
 def _as_page(report: Renderable) -> str:
@@ -75,15 +77,24 @@ class Destination:
             terminal.tell(f"Wrote {self.plot}")
 
     def fail(self, reasons: Sequence[str]) -> NoReturn:
-        """Exit 1, saying why on stderr unless the reasons are in a table on the terminal."""
-        if self.path or self.format is not FORMATS["table"] or not sys.stdout.isatty():
-            more = (
-                [f"... and {len(reasons) - _MAX_REASONS} more."]
-                if len(reasons) > _MAX_REASONS
-                else []
-            )
-            terminal.tell("\n".join([*reasons[:_MAX_REASONS], *more]), "failed: ")
+        self._explain(reasons, "failed: ")
         raise typer.Exit(1)
+
+    def conclude(self, verdict: str, reasons: Sequence[str]) -> None:
+        """Exit with the code of a gate's or a review's verdict, unless it passed."""
+        if code := _EXIT_CODES.get(verdict):
+            self._explain(reasons)
+            raise typer.Exit(code)
+
+    def _explain(self, reasons: Sequence[str], prefix: str = "") -> None:
+        """Say why on stderr, unless its reader has just seen that in the report."""
+        is_prose = self.format in (FORMATS["table"], FORMATS["markdown"])
+        if is_prose and self.path is None and _streams_meet():
+            return
+        lines = [*reasons[:_MAX_REASONS]]
+        if len(reasons) > _MAX_REASONS:
+            lines.append(f"... and {len(reasons) - _MAX_REASONS} more.")
+        terminal.tell("\n".join(lines), prefix)
 
     def _write(self, text: str) -> None:
         if self.path:
@@ -94,6 +105,14 @@ class Destination:
         else:
             sys.stdout.write(text)
             sys.stdout.flush()
+
+
+def _streams_meet() -> bool:
+    """Whether stdout and stderr go to one place, as on a terminal or after 2>&1."""
+    try:
+        return os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
+    except OSError:  # one of them is no real file
+        return False
 
 
 def _picture(report: RunReport | ComparisonReport, kind: str) -> bytes:
@@ -125,5 +144,5 @@ def _print_with_emphasis(plain: str) -> None:
     text = Text(plain)
     text.highlight_regex(r"\bfaster\b", "bold green")
     text.highlight_regex(r"\b(slower|(?<!\b0 )wrong|failed)\b", "bold red")
-    text.highlight_regex(r"\b(inconclusive|unsupported|too large)\b", "yellow")
+    text.highlight_regex(r"\b(inconclusive|[Uu]ndecided|unsupported|too large)\b", "yellow")
     Console().print(text, end="", soft_wrap=True)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from msgspec import structs
+
 from ggbench.backends import limits, registry
 from ggbench.backends.devices import Device, best_device, find_device
 from ggbench.backends.registry import Entry
@@ -22,18 +24,28 @@ def place(cases: Sequence[Case], prober: Prober) -> list[Job]:
     for probe in (probe for probe in probes if probe.error and probe.entry.build):
         raise InputError(f"{probe.entry.title} cannot be used: {probe.error}")
     chosen = {case: _first_that_runs(case, prober) for case in cases if case.entry is None}
-    for note in dict.fromkeys(note for _, note in chosen.values() if note):
-        prober.listener.note(note)
     # A peer goes where the first backend goes that has no choice between processor and card.
     leaders = (_only_choice(c.entry, prober) if c.entry else chosen[c][0].device for c in cases)
     leader = next(filter(None, leaders), None)
     jobs = [_place(c, c.entry, prober, leader) if c.entry else chosen[c][0] for c in cases]
+    for index, job in enumerate(jobs):
+        if job.case.is_replaceable and job.device and is_unsupported(job):
+            on_host = structs.replace(job.case.settings, device=job.on.id)
+            case = replace(job.case, entry=None, settings=on_host)
+            chosen[case] = _first_that_runs(case, prober)
+            jobs[index] = chosen[case][0]
+    for note in dict.fromkeys(note for _, note in chosen.values() if note):
+        prober.listener.note(note)
     known = [device for job in jobs for device in prober.probe(job.entry).devices]
     for job in jobs:
         wanted = job.case.settings.device
         if wanted and not prober.probe(job.entry).error and not find_device(known, wanted):
             raise unknown("device", wanted, dict.fromkeys(device.id for device in known))
     return jobs
+
+
+def is_unsupported(job: Job) -> bool:
+    return job.refusal is not None and job.refusal.status == "unsupported"
 
 
 def trial_job(trial: Trial, like: Job) -> Job:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ggbench.backends import limits, registry
 from ggbench.cases.case import Case
@@ -12,7 +12,7 @@ from ggbench.ops import Tensor, cont, sum_rows, tensor
 from ggbench.ops.graph import Graph
 from ggbench.ops.work import Work, mostly_reads
 from ggbench.planning.fit import Budget
-from ggbench.planning.placement import place
+from ggbench.planning.placement import is_unsupported, place
 from ggbench.planning.probe import Prober
 from ggbench.records.pairing import Pair
 from ggbench.worker.job import Job
@@ -35,8 +35,12 @@ class Schedule:
 
     @classmethod
     def of(cls, request: Request, listener: Listener) -> "Schedule":
+        for note in dict.fromkeys(case.work.note for case in request.cases if case.work.note):
+            listener.note(note)
         with closing(Prober(listener)) as prober:
             jobs = place(request.cases, prober)
+        unsupported = (index for index, job in enumerate(jobs) if is_unsupported(job))
+        request = replace(request, unsupported=frozenset(unsupported))
         budget = Budget(limits.host_memory())  # once the prober's workers are gone
         jobs = [budget.admit(job) for job in jobs]
         copies = _copies(jobs) if request.method.ceiling else {}

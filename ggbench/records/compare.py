@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ggbench.ops.errors import InputError
+from ggbench.ops.work import shapeless_key
 from ggbench.records import stats
 from ggbench.records.deciding import error_rate
 from ggbench.records.pairing import (
@@ -30,21 +31,15 @@ class Matching:
     comparisons: list[Comparison]  # of the pairs that have a time on both sides
     one_sided: list[int]
     drift: float
+    missing: list[tuple[int, int]]  # a case of the first run, and a later run that lacks it
 
     @property
     def spans_runs(self) -> bool:
         return any(self.origins[c.baseline] != self.origins[c.case] for c in self.comparisons)
 
     @property
-    def unreached(self) -> list[int]:
-        """Cases that were ok in the first run, and that a later, interrupted run lacks."""
-        reached = {(baseline, self.origins[case]) for baseline, case in self.pairs}
-        interrupted = [n for n, run in enumerate(self.runs) if n and not run.complete]
-        return [
-            index
-            for index, case in enumerate(self.runs[0].cases)
-            if case.status == "ok" and any((index, n) not in reached for n in interrupted)
-        ]
+    def reshaped(self) -> list[Pair]:
+        return [(a, b) for a, b in self.pairs if self.cases[a].shape != self.cases[b].shape]
 
     @property
     def newly_broken(self) -> list[int]:
@@ -72,7 +67,7 @@ def match_runs(runs: Sequence[Run], baseline: Spelled, drift: float) -> Matching
         pairs += [
             (a, b)
             for a, b in pair_up([case.work for case in cases], [case.spelled for case in cases], {})
-            if cases[a].status != cases[b].status
+            if cases[a].status != cases[b].status or cases[b].status == "failed"
         ]
     else:
         pairs = []
@@ -88,31 +83,75 @@ def match_runs(runs: Sequence[Run], baseline: Spelled, drift: float) -> Matching
     compared = (_compare(runs, cases, origins, pair, drift) for pair in pairs)
     matched = {index for pair in pairs for index in pair}
     one_sided = [index for index in range(len(cases)) if index not in matched]
-    return Matching(list(runs), cases, origins, pairs, [c for c in compared if c], one_sided, drift)
+    missing = [
+        (index, number)
+        for number in range(1, len(runs))
+        for index in _missing(cases, origins, number, pairs, baseline)
+    ]
+    comparisons = [each for each in compared if each]
+    return Matching(list(runs), cases, origins, pairs, comparisons, one_sided, drift, missing)
+
+
+def _missing(
+    cases: Sequence[CaseRecord],
+    origins: Sequence[int],
+    run: int,
+    pairs: Sequence[Pair],
+    baseline: Spelled,
+) -> list[int]:
+    """The first run's cases that `run` lacks.
+
+    Another dtype or backend does not stand in for one, unless `baseline` asks for that contrast.
+    """
+    first, later = ([i for i, origin in enumerate(origins) if origin == n] for n in (0, run))
+    must_agree = {"dtype", "backend"} - baseline.keys()
+    present = {
+        a
+        for a, b in (*pairs, *_match(cases, first, later))
+        if origins[b] == run and not differences(cases[a].spelled, cases[b].spelled) & must_agree
+    }
+    return [i for i in first if i not in present and cases[i].status != "unsupported"]
 
 
 def _match(cases: Sequence[CaseRecord], baselines: list[int], others: list[int]) -> list[Pair]:
     """Equal settings first. What remains on both sides is paired by the fewest differences."""
     settings = {index: cases[index].spelled for index in (*baselines, *others)}
+    works = _works(cases, baselines, others)
     by_work: dict[str, list[int]] = {}
     for index in baselines:
-        by_work.setdefault(cases[index].work, []).append(index)
+        by_work.setdefault(works[index], []).append(index)
     twins: dict[int, int] = {}
     for case in others:
         equal = [
             i
-            for i in by_work.get(cases[case].work, [])
+            for i in by_work.get(works[case], [])
             if not differences(settings[i], settings[case])
         ]
         if equal:  # repeats match in order
             twins[case] = next((i for i in equal if i not in twins.values()), equal[0])
     pairs = []
     for case in others:
-        spare = [i for i in by_work.get(cases[case].work, []) if i not in twins.values()]
+        spare = [i for i in by_work.get(works[case], []) if i not in twins.values()]
         distances = {i: _distance(settings[i], settings[case]) for i in spare}
         if case in twins or spare:
             pairs.append((twins.get(case, min(spare, key=distances.__getitem__, default=0)), case))
     return pairs
+
+
+def _works(cases: Sequence[CaseRecord], baselines: list[int], others: list[int]) -> dict[int, str]:
+    """Each case's work. One row that has no like may take that of as many elements in rows."""
+    works = {index: cases[index].work for index in (*baselines, *others)}
+    shared = {works[index] for index in baselines} & {works[index] for index in others}
+    keys = {
+        index: key
+        for index, case in ((index, cases[index]) for index in works)
+        if case.work not in shared and (key := shapeless_key(case.op, case.shape, case.params))
+    }
+    for row in (index for index in keys if cases[index].shape[0] == cases[index].elements):
+        opposite = baselines if row in others else others
+        twin = next((index for index in opposite if keys.get(index) == keys[row]), row)
+        works[row] = cases[twin].work
+    return works
 
 
 def _distance(a: Spelled, b: Spelled) -> tuple[int, bool, int]:

@@ -86,9 +86,8 @@ class Decision:
 
     @property
     def hangs(self) -> bool:
-        """Whether it is a suspect that fresh rounds have neither confirmed nor cleared."""
-        seems_too_slow = self.first_rounds and self.ratio.value > (self.threshold or math.inf)
-        return self.is_unconfirmed or bool(seems_too_slow)
+        """Whether it awaits fresh rounds, or looks too slow and so keeps a gate from passing."""
+        return self.is_unconfirmed or self.ratio.value > (self.threshold or math.inf)
 
     @property
     def urgency(self) -> float:

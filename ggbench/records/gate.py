@@ -13,6 +13,7 @@ from ggbench.records.pairing import Pair, peak_bytes
 from ggbench.records.run import CaseRecord, Comparison
 
 MEMORY_NOISE_BYTES = 1 << 20  # a resident peak varies by a few hundred KiB
+_FAULTS = "wrong", "failed"
 
 
 class Finding(Struct):
@@ -23,10 +24,12 @@ class Finding(Struct):
 
 class GateResult(Struct):
     passed: bool
-    findings: list[Finding]
+    verdict: Literal["passed", "failed", "undecided"]
+    findings: list[Finding]  # each of these fails the gate
     # As a fraction: a slowdown this large would have tripped the gate in every pair.
     smallest_detectable_slowdown: float | None
-    undecided: list[Finding] = []  # these fail the gate only with --fail-if-inconclusive
+    undecided: list[Finding] = []  # their intervals hold the threshold
+    looks_too_slow: list[Finding] = []  # of those, the ones whose best estimate lies past it
 
 
 @dataclass(frozen=True)
@@ -55,12 +58,13 @@ class Gate:
     ) -> GateResult:
         """Only `pairs` are judged. `known` are findings about cases outside any pair."""
         comparisons = [c for c in comparisons if (c.baseline, c.case) in pairs]
-        findings = [
-            *known,
-            *(Finding("broken", b, a) for a, b in pairs if _broke(cases[a], cases[b])),
-        ]
+        broken = [Finding("broken", b, a) for a, b in pairs if _broke(cases[a], cases[b])]
+        named = {finding.case for finding in broken}
+        findings = [f for f in known if f.kind != "broken" or f.case not in named] + broken
         for comparison in comparisons:
             findings += self._findings(cases, comparison)
+        if not findings and not comparisons:
+            findings = [Finding("broken", n) for n, c in enumerate(cases) if c.status in _FAULTS]
         if not findings and not comparisons:
             raise InputError("no pair of cases has a time on both sides, so the gate cannot judge.")
         intervals = [c.interval for c in comparisons if c.interval]
@@ -73,15 +77,27 @@ class Gate:
         if self.slower is not None and intervals:
             widest = max(math.sqrt(high / low) for low, high in intervals)
             detectable = (1 + self.slower) * widest - 1
-        undecided = [
-            Finding("inconclusive", c.case, c.baseline) for c in comparisons if self.straddles(c)
-        ]
-        return GateResult(not findings, findings, detectable, undecided)
+        undecided = [_undecided(c) for c in comparisons if self.straddles(c)]
+        too_slow = [_undecided(c) for c in comparisons if self.looks_too_slow(c)]
+        return GateResult(
+            passed=not (findings or too_slow),
+            verdict="failed" if findings else "undecided" if too_slow else "passed",
+            findings=findings,
+            smallest_detectable_slowdown=detectable,
+            undecided=undecided,
+            looks_too_slow=too_slow,
+        )
 
     def trips(self, comparison: Comparison) -> bool:
         if self.slower is None or comparison.interval is None:
             return False
         return comparison.interval[0] > 1 + self.slower and not comparison.unconfirmed
+
+    def looks_too_slow(self, comparison: Comparison) -> bool:
+        """Whether the best estimate lies past the threshold, though that is not proven."""
+        if self.slower is None or self.trips(comparison):
+            return False
+        return comparison.time_ratio > 1 + self.slower
 
     def straddles(self, comparison: Comparison) -> bool:
         if self.slower is None or comparison.interval is None:
@@ -105,8 +121,18 @@ class Gate:
             yield Finding("larger", *pair)
 
 
+def troubled(cases: Sequence[CaseRecord]) -> list[Finding]:
+    """Within one run these fail a gate, whichever side they are on."""
+    statuses = *_FAULTS, "too_large"
+    return [Finding("broken", index) for index, case in enumerate(cases) if case.status in statuses]
+
+
+def _undecided(comparison: Comparison) -> Finding:
+    return Finding("inconclusive", comparison.case, comparison.baseline)
+
+
 def _broke(baseline: CaseRecord, case: CaseRecord) -> bool:
-    faults = "wrong", "failed"
     if baseline.status == "ok":
         return case.status != "ok"
-    return case.status in faults and baseline.status not in faults
+    # A worker that was killed on both sides has shown nothing about the change.
+    return case.status == "failed" or (case.status == "wrong" and baseline.status not in _FAULTS)

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from ggbench.records import stats
 from ggbench.records.gate import Gate
 from ggbench.records.pairing import Pair, pair_up
-from ggbench.records.review import NEW_FAULTS, Review, Shift, shift
+from ggbench.records.review import FAILING, Review, Shift, shift
 from ggbench.records.run import Comparison, Run
+
+State: TypeAlias = Literal["too slow", "looks too slow", "slower", "faster", "open", "unchanged"]
 
 
 @dataclass(frozen=True)
@@ -26,31 +28,48 @@ class Judgement:
         shifts = {(a, b): shift(cases[a].status, cases[b].status) for a, b in own}
         return {pair: kind for pair, kind in shifts.items() if kind}
 
-    @property
-    def new_faults(self) -> list[str]:
-        """The op of each."""
-        checked = (each.outcome.op for each in self.review.shifts if each.kind in NEW_FAULTS)
-        raced = (b for (_, b), kind in self.race_shifts.items() if kind in NEW_FAULTS)
+    def ops_that_are(self, *kinds: Shift) -> list[str]:
+        checked = (each.outcome.op for each in self.review.shifts if each.kind in kinds)
+        raced = (b for (_, b), kind in self.race_shifts.items() if kind in kinds)
         return [*checked, *(self.run.cases[index].op for index in raced)]
 
-    def state(self, c: Comparison) -> Literal["too slow", "slower", "faster", "open", "unchanged"]:
+    def state(self, c: Comparison) -> State:
         """Code that merely moves in memory changes by a percent or two, so that is no change."""
         gate = Gate(self.review.threshold)
-        if c.interval is None or c.unconfirmed:
-            return "open"
         if gate.trips(c):
             return "too slow"
+        if gate.looks_too_slow(c):
+            return "looks too slow"
+        if c.interval is None or c.unconfirmed:
+            return "open"
         if c.interval[1] < 1 - stats.SAME_WITHIN:
             return "faster"
-        if c.interval[0] > 1 + stats.SAME_WITHIN:
-            return "slower"
-        return "open" if gate.straddles(c) else "unchanged"
+        if gate.straddles(c):
+            return "open"
+        return "slower" if c.interval[0] > 1 + stats.SAME_WITHIN else "unchanged"
 
     def those(self, *states: str) -> list[Comparison]:
         return [each for each in self.run.comparisons if self.state(each) in states]
 
     @property
-    def verdict(self) -> Literal["failed", "incomplete", "passed"]:
-        if self.new_faults or self.those("too slow"):
+    def failing_doubts(self) -> list[Comparison]:
+        """The undecided comparisons, if the user asked that those fail."""
+        fails = self.review.fails_if_inconclusive and self.run.complete
+        return self.those("looks too slow", "open") if fails else []
+
+    @property
+    def untimed_ops(self) -> list[str]:
+        """The ops whose workers died, if that left nothing to compare."""
+        if self.run.comparisons or not self.run.complete:
+            return []
+        own = (case for case in self.run.cases if case.build == self.review.change.name)
+        return [case.op for case in own if case.status == "failed"]
+
+    @property
+    def verdict(self) -> Literal["failed", "incomplete", "undecided", "passed"]:
+        faults = self.ops_that_are(*FAILING) or self.untimed_ops
+        if faults or self.those("too slow") or self.failing_doubts:
             return "failed"
-        return "passed" if self.run.complete else "incomplete"
+        if not self.run.complete:
+            return "incomplete"
+        return "undecided" if self.those("looks too slow") else "passed"

@@ -1,6 +1,7 @@
 """Which cases of one run are compared with which, and the comparison of two."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
@@ -9,9 +10,15 @@ from ggbench.records.run import CaseRecord, Comparison
 from ggbench.records.settings import Settings, Spelled
 
 Pair = tuple[int, int]  # baseline, case
+_TIMES_AGREE_WITHIN = math.log(1.05)
 
 
-def pair_up(works: Sequence[str], cases: Sequence[Spelled], preferred: Spelled) -> list[Pair]:
+def pair_up(
+    works: Sequence[str],
+    cases: Sequence[Spelled],
+    preferred: Spelled,
+    unsupported: Collection[int] = (),
+) -> list[Pair]:
     """Pair each case, for each setting, with the first that differs from it in that one at most.
 
     So a repeated case is paired with its first instance. Cases with the `preferred` values count
@@ -21,9 +28,13 @@ def pair_up(works: Sequence[str], cases: Sequence[Spelled], preferred: Spelled) 
     pairs: dict[Pair, None] = {}
     for case, own in enumerate(cases):
         same_work = [other for other in order if works[other] == works[case]]
+        builds = [other for other in same_work if cases[other].get("build")]
+        if case in builds:  # it passes over a backend that cannot run the work
+            same_work = [i for i in same_work if i in builds or i not in unsupported]
         for varied in own:
             free = {"backend", "build"} if varied == "backend" else {varied}
-            baseline = next(i for i in same_work if differences(own, cases[i]) <= free)
+            candidates = builds if varied == "build" and case in builds else same_work
+            baseline = next(i for i in candidates if differences(own, cases[i]) <= free)
             if baseline != case:
                 pairs[baseline, case] = None
     return list(pairs)
@@ -54,9 +65,21 @@ def unconfirmed(suspect: Comparison) -> Comparison:
 
 
 def gated_pairs(cases: Sequence[Settings], pairs: Sequence[Pair]) -> list[Pair]:
-    """With builds or kernels in a run, a gate is about those, and not about dtypes or peers."""
+    """With builds or kernels in a run, a gate is about those, and not about dtypes or peers.
+
+    Each is judged beside its closest rival: another build, else its own backend, else any.
+    """
+
+    def closeness(pair: Pair) -> tuple[bool, bool]:
+        baseline, case = (cases[index] for index in pair)
+        return baseline.backend == case.backend, bool(baseline.build and case.build)
+
+    def is_closest(pair: Pair) -> bool:
+        named = {index for index in pair if cases[index].build}
+        return all(closeness(other) <= closeness(pair) for other in builds if named & {*other})
+
     builds = [(a, b) for a, b in pairs if cases[a].build != cases[b].build]
-    return [(a, b) for a, b in builds if cases[a].backend == cases[b].backend] or builds or [*pairs]
+    return [*filter(is_closest, builds)] or [*pairs]
 
 
 def comparison(
@@ -72,6 +95,16 @@ def comparison(
         memory_ratio=ours / theirs if ours and theirs else None,
         paired=paired,
     )
+
+
+def times_disagree(cases: Sequence[CaseRecord], found: Comparison) -> bool:
+    """Whether the two medians tell another story than the ratio, which is made round by round."""
+    theirs, ours = cases[found.baseline].median_s, cases[found.case].median_s
+    if not (theirs and ours):
+        return False
+    of_medians, of_rounds = math.log(ours / theirs), math.log(found.time_ratio)
+    points_back = found.verdict in ("faster", "slower") and of_medians * of_rounds <= 0
+    return points_back or abs(of_medians - of_rounds) > _TIMES_AGREE_WITHIN
 
 
 def peak_bytes(case: CaseRecord) -> int | None:

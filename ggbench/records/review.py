@@ -10,7 +10,9 @@ Shift: TypeAlias = Literal[
     "newly wrong", "newly failing", "newly unsupported", "newly supported", "mended", "shared fault"
 ]
 NEW_FAULTS: tuple[Shift, ...] = "newly wrong", "newly failing"
+FAILING: tuple[Shift, ...] = *NEW_FAULTS, "newly unsupported"
 _FAULTS = "wrong", "failed"
+_NOT_RUN = "unsupported", "too_large"
 
 
 class Side(Struct, kw_only=True):
@@ -18,6 +20,7 @@ class Side(Struct, kw_only=True):
     revision: str | None = None  # as it was typed; None for the working tree, or a given build
     commit: str | None = None
     edited: bool = False  # beyond that commit
+    is_merge_base: bool = False  # the revision has moved on since the change left it at that commit
 
     @property
     def title(self) -> str:
@@ -25,6 +28,8 @@ class Side(Struct, kw_only=True):
             return self.name
         if self.revision is None:
             return f"the working tree ({self.commit[:9]}{' with edits' if self.edited else ''})"
+        if self.is_merge_base:
+            return f"{self.commit[:9]} (where the change left {self.revision})"
         return (
             self.commit[:9]
             if self.commit.startswith(self.revision)
@@ -43,6 +48,7 @@ class Review(Struct, kw_only=True):
     change: Side
     cmake_arguments: list[str] = []
     threshold: Annotated[float, Meta(ge=0, le=1e6)]  # the slowdown that fails it, as a fraction
+    fails_if_inconclusive: bool = False
     planned_checks: int
     finished_checks: int = 0
     passed_checks: int = 0  # on the new side
@@ -55,8 +61,8 @@ def shift(before: str, after: str) -> Shift | None:
         if before == after:
             return "shared fault"
         return "newly wrong" if after == "wrong" else "newly failing"
-    if after == "unsupported":
-        return None if before == after else "newly unsupported"
     if before in _FAULTS:
-        return "mended"
-    return "newly supported" if before == "unsupported" else None
+        return "mended"  # or refused, which is better than a wrong answer
+    if (before in _NOT_RUN) == (after in _NOT_RUN):
+        return None
+    return "newly unsupported" if after in _NOT_RUN else "newly supported"

@@ -2,19 +2,19 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ggbench.records.deciding import FEW_COMPARISONS
-from ggbench.records.gate import MEMORY_NOISE_BYTES, Finding, GateResult
-from ggbench.records.pairing import Pair, gated_pairs, peak_bytes
+from ggbench.records.gate import MEMORY_NOISE_BYTES, GateResult
+from ggbench.records.pairing import Pair, gated_pairs, peak_bytes, times_disagree
 from ggbench.records.run import Comparison
 from ggbench.reports import names, tables
 from ggbench.reports.layout import MISSING, Block, Column, Heading, Statements, Table
 from ggbench.reports.names import Row
 from ggbench.units import format_duration, significant, time_unit
 
-_WIDEST_INTERVAL = 4  # its high end over its low, beyond which the ends mean nothing
+WIDEST_INTERVAL = 4  # its high end over its low, beyond which the ends mean nothing
 _MOST_TICKS = 6
 _LONGEST_ADVISED_S = 3600
 _VERBS = {
@@ -54,7 +54,7 @@ class Change:
     @property
     def interval(self) -> tuple[float, float] | None:
         """None too if it is too wide to mean anything."""
-        if (ends := self.comparison.interval) is None or ends[1] > _WIDEST_INTERVAL * ends[0]:
+        if (ends := self.comparison.interval) is None or ends[1] > WIDEST_INTERVAL * ends[0]:
             return None
         return 1 / ends[1], 1 / ends[0]
 
@@ -69,6 +69,17 @@ class Change:
             "slower": f"under {significant(1 / ends[0])}",
         }
         return bounds.get(str(self.comparison.verdict), "too wide")
+
+    @property
+    def slowdown(self) -> str:
+        ratio = self.comparison.time_ratio
+        return f"{significant(ratio)} times slower" if ratio >= 10 else f"{ratio - 1:.1%} slower"
+
+    def bar(self, low: float, high: float) -> tuple[float, float]:
+        """The interval as far as an axis shows it. One round rules nothing out, so it fills that."""
+        if (ends := self.comparison.interval) is None:
+            return low, high
+        return max(low, 1 / ends[1]), min(high, 1 / ends[0])
 
     @property
     def verdict(self) -> str:
@@ -97,7 +108,7 @@ def changes(
     rows: Sequence[Row], comparisons: Sequence[Comparison], gate: GateResult | None = None
 ) -> list[Change]:
     """With a gate, the worst come first."""
-    naming = _Naming(rows)
+    naming = Naming(rows)
     found = [
         Change(comparison, *naming.pair(comparison.baseline, comparison.case))
         for comparison in comparisons
@@ -121,7 +132,7 @@ def result_blocks(rows: Sequence[Row], found: Sequence[Change]) -> list[Block]:
         return [
             *tables.case_tables(rows),
             Statements(tables.notes(rows, rows)),
-            change_table(rows, found, with_times=False),
+            *change_blocks(rows, found, with_times=False),
             Statements(advice(found)),
         ]
     tabled = _of_builds(rows, found) or found
@@ -131,7 +142,7 @@ def result_blocks(rows: Sequence[Row], found: Sequence[Change]) -> list[Block]:
     for contrast, own in _by_contrast(tabled).items():
         blocks += [
             Heading(f"{contrast}: {tables.title(rows)}"),
-            change_table(rows, own, with_times=True),
+            *change_blocks(rows, own, with_times=True),
         ]
     notes = [*tables.notes(rows, others), *advice(found)]
     return [*blocks, *tables.case_tables(others), Statements(notes)]
@@ -149,24 +160,6 @@ def bottom_line(found: Sequence[Change]) -> list[str]:
     return [*lines, f"In all: {_counts(found)}."] if len(lines) > 1 else lines
 
 
-def gate_sentences(
-    rows: Sequence[Row], found: Sequence[Change], gate: GateResult | None
-) -> list[str]:
-    if gate is None:
-        return []
-    by_pair = {change.pair: change for change in found}
-    lines = [f"Gate failed: {_finding(rows, by_pair, finding)}" for finding in gate.findings]
-    undecided = [by_pair[f.baseline, f.case] for f in gate.undecided if f.baseline is not None]
-    if gate.passed and len(undecided) > FEW_COMPARISONS:
-        lines = [f"Gate undecided in {len(undecided)} comparisons: {at_worst(undecided)}."]
-    elif gate.passed:
-        lines = [f"Gate undecided: {c.about} is {at_worst([c])}." for c in undecided]
-    if (slowdown := gate.smallest_detectable_slowdown) is not None and slowdown < _WIDEST_INTERVAL:
-        detected = f"The smallest slowdown that this gate could have detected is {slowdown:.1%}."
-        return [*(lines or ["Gate passed."]), detected]
-    return lines or ["Gate passed."]
-
-
 def speed_scale(found: Sequence[Change]) -> tuple[float, float, list[float]]:
     """The ends and ticks of a logarithmic axis that holds 1 and every interval."""
     values = [1, *(end for change in found for end in change.interval or [change.speed])]
@@ -180,7 +173,7 @@ def speed_scale(found: Sequence[Change]) -> tuple[float, float, list[float]]:
     return low, high, next((ticks for ticks in tick_lists if len(ticks) <= _MOST_TICKS), [1])
 
 
-class _Naming:
+class Naming:
     def __init__(self, rows: Sequence[Row]) -> None:
         self._rows, self._works = rows, names.work_names(rows)
         self._settings = [trait for trait in names.varying(rows) if trait not in ("op", "shape")]
@@ -189,7 +182,7 @@ class _Naming:
     def pair(self, first: int, second: int) -> tuple[str, str, str]:
         """The case, its baseline, and what the two share that others do not."""
         baseline, case = self._rows[first], self._rows[second]
-        differing = [trait for trait in names.varying([baseline, case]) if trait != "op"]
+        differing = [t for t in names.varying([baseline, case]) if t not in ("op", "shape")]
         if "backend" in differing:  # unequal threads or devices must not pass unseen
             differing += [
                 trait
@@ -211,23 +204,6 @@ class _Naming:
         return sides[0], sides[1], shared
 
 
-def _finding(rows: Sequence[Row], by_pair: Mapping[Pair, Change], finding: Finding) -> str:
-    if finding.baseline is None:
-        name = names.case_names(rows)[finding.case]
-        return f"{name} {'is not ok' if finding.kind == 'broken' else 'was never reached'}."
-    if (change := by_pair.get((finding.baseline, finding.case))) is None:
-        case, baseline, shared = _Naming(rows).pair(finding.baseline, finding.case)
-        status = tables.status_word(rows[finding.case].case)
-        return f"{case} is {status}{f' ({shared})' if shared else ''}, unlike {baseline}."
-    if finding.kind == "larger":
-        return f"{change.about} takes more memory than allowed."
-    if finding.kind == "slower" and change.comparison.time_ratio >= 10:
-        return f"{change.about} is {significant(change.comparison.time_ratio)} times slower."
-    if finding.kind == "slower":
-        return f"{change.about} is {change.comparison.time_ratio - 1:.1%} slower."
-    return f"{change.about} is inconclusive, and {at_worst([change])}."
-
-
 def _by_contrast(found: Sequence[Change]) -> dict[str, list[Change]]:
     contrasts: dict[str, list[Change]] = {}
     for change in found:
@@ -243,7 +219,10 @@ def _of_builds(rows: Sequence[Row], found: Sequence[Change]) -> list[Change]:
     return [change for change in found if change.pair in pairs]
 
 
-def change_table(rows: Sequence[Row], found: Sequence[Change], with_times: bool) -> Table:
+def change_blocks(rows: Sequence[Row], found: Sequence[Change], with_times: bool) -> list[Block]:
+    """Their table, with a note if it holds times that cannot be trusted."""
+    cases = [row.case for row in rows]
+    uneven = [with_times and times_disagree(cases, change.comparison) for change in found]
     times = [[rows[index].case.median_s or 0 for index in change.pair] for change in found]
     unit, scale = time_unit(min(map(min, times)))
     peaks = [sorted(peak_bytes(rows[index].case) or 0 for index in c.pair) for c in found]
@@ -257,7 +236,10 @@ def change_table(rows: Sequence[Row], found: Sequence[Change], with_times: bool)
         Column("work"): [change.shared for change in found],
         Column("comparison"): [] if one_contrast else [change.contrast for change in found],
         **{
-            Column(side, unit, numeric=True): [significant(pair[n] * scale) for pair in times]
+            Column(side, unit, numeric=True): [
+                tables.marked(significant(pair[n] * scale), is_uneven, any(uneven))
+                for pair, is_uneven in zip(times, uneven, strict=True)
+            ]
             for n, side in enumerate(sides)
             if with_times
         },
@@ -268,7 +250,7 @@ def change_table(rows: Sequence[Row], found: Sequence[Change], with_times: bool)
         ],
         Column("verdict"): [change.verdict for change in found],
     }
-    return Table.of(columns)
+    return [Table.of(columns), Statements([tables.UNEVEN_NOTE] if any(uneven) else [])]
 
 
 def _counts(found: Sequence[Change]) -> str:

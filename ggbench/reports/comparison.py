@@ -9,8 +9,8 @@ from msgspec import structs
 from ggbench.records.compare import Matching
 from ggbench.records.gate import GateResult
 from ggbench.records.run import SCHEMA, Run
-from ggbench.reports import machine, names, sentences
-from ggbench.reports.changes import Change, bottom_line, changes, gate_sentences, result_blocks
+from ggbench.reports import gates, machine, names, sentences
+from ggbench.reports.changes import Change, bottom_line, changes, result_blocks
 from ggbench.reports.commands import joint_commands
 from ggbench.reports.formats import Sheet
 from ggbench.reports.layout import MISSING, Block, Heading, Statements, Verbatim
@@ -51,7 +51,7 @@ class ComparisonReport:
         return changes(self.rows, self.matching.comparisons, self.gate)
 
     def gate_sentences(self) -> list[str]:
-        return gate_sentences(self.rows, self.changes, self.gate)
+        return gates.gate_sentences(self.rows, self.changes, self.gate)
 
     def warnings(self) -> list[str]:
         named = zip(self.run_names, self.matching.runs, strict=True)
@@ -60,12 +60,17 @@ class ComparisonReport:
     @cached_property
     def rows(self) -> list[Row]:
         runs, named = self.matching.runs, len(self.matching.runs) > 1
-        pairs = zip(self.matching.cases, self.matching.origins, strict=True)
-        return [Row(runs[n], case, self.run_names[n] if named else "") for case, n in pairs]
+        cases = self.matching.cases
+        uneven = names.uneven_cases(cases, self.matching.comparisons)
+        return [
+            Row(runs[run], cases[index], self.run_names[run] if named else "", index in uneven)
+            for index, run in enumerate(self.matching.origins)
+        ]
 
     def blocks(self, for_sharing: bool) -> list[Block]:
         matching, rows = self.matching, self.rows
         blocks: list[Block] = [
+            *gates.opening(self.gate),
             Statements([self._introduce(n, run) for n, run in enumerate(matching.runs)]),
             *result_blocks(rows, self.changes),
             Statements(self.unmatched()),
@@ -118,6 +123,15 @@ class ComparisonReport:
                 for row in (before, after)
             )
             lines.append(f"Status of {names.name(after, context)}: {was}, but {now}.")
+        reshaped = [
+            f"{names.shape_name(a.case)} in {a.run_name}, {names.shape_name(b.case)} in {b.run_name}"
+            for a, b in ((rows[a], rows[b]) for a, b in self.matching.reshaped)
+        ]
+        if reshaped:
+            lines.append(
+                f"The shapes differ: {'; '.join(dict.fromkeys(reshaped))}. The work is the same, "
+                "but ggml gives a single row only one thread."
+            )
         return lines
 
     def _environment(self) -> list[Block]:

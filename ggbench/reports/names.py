@@ -7,7 +7,8 @@ from functools import partial
 from ggbench.ops.spelling import format_count
 from ggbench.ops.tensors import format_shape
 from ggbench.ops.work import spell_param
-from ggbench.records.run import CaseRecord, Run
+from ggbench.records.pairing import times_disagree
+from ggbench.records.run import CaseRecord, Comparison, Run
 from ggbench.records.settings import AXES
 
 
@@ -18,11 +19,23 @@ class Row:
     run: Run
     case: CaseRecord
     run_name: str = ""  # set when a report holds several runs
+    is_uneven: bool = False  # its time does not match a speed that the report gives
+
+
+def uneven_cases(cases: Sequence[CaseRecord], comparisons: Sequence[Comparison]) -> set[int]:
+    doubted = (each for each in comparisons if times_disagree(cases, each))
+    return {index for each in doubted for index in (each.baseline, each.case)}
 
 
 def shape_name(case: CaseRecord) -> str:
     flat = case.shape[0] == case.elements
     return format_count(case.elements) if flat else format_shape(case.shape)
+
+
+def size_name(case: CaseRecord) -> str:
+    """The count, with the shape if that is more than one row: `8M (4096x2048)`."""
+    count, shape = format_count(case.elements), shape_name(case)
+    return count if count == shape else f"{count} ({shape})"
 
 
 def backend_name(case: CaseRecord) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 
 from ggbench.records.deciding import FEW_COMPARISONS
-from ggbench.reports import machine, names, tables
+from ggbench.reports import gates, machine, names, tables
 from ggbench.reports.changes import Change, advice, bottom_line, speed_scale
 from ggbench.reports.comparison import ComparisonReport
 from ggbench.reports.export import ExportReport
@@ -45,7 +45,7 @@ def html_page(
         page |= {"title": report.title, "blocks": report.blocks(for_sharing=True)[1:]}
         page["sections"] = [{"title": "Each op's figures", "blocks": _figures(report)}]
     elif isinstance(report, ReviewReport):
-        moved = report.changes_that_are("too slow", "slower", "faster")
+        moved = report.moved
         page |= {"title": report.title, "conclusion": [report.verdict]}
         page["chart"] = (
             _chart(moved, [*dict.fromkeys(c.contrast for c in moved)]) if moved else None
@@ -86,10 +86,11 @@ def _summary(
     incomplete = (
         [] if all(row.run.complete for row in rows) else ["This is from an incomplete run."]
     )
+    verdict = [gates.headline(report.gate)] if report.gate else []
     return {
         "title": title or what,
         "subtitle": f"{what}, {' to '.join(dates)}" if title else " to ".join(dates),
-        "conclusion": [*_conclusion(report), *report.gate_sentences()],
+        "conclusion": [*verdict, *_conclusion(report), *report.gate_sentences()],
         "warnings": [*incomplete, *troubles, *advice(found), *notes, *warnings],
         "chart": _chart(found, contrasts) if found else None,
     }
@@ -123,9 +124,7 @@ def _chart(found: Sequence[Change], contrasts: list[str]) -> Section:
             "hint": change.sentence(),
             "colour": contrasts.index(change.contrast),
             "at": percent(change.speed),
-            "ends": [*map(percent, change.interval or [low, high])]
-            if change.comparison.interval
-            else None,
+            "ends": [*map(percent, change.bar(low, high))],
         }
         for change in shown
     ]

@@ -1,12 +1,13 @@
 """Pictures of cases. Importing this loads matplotlib."""
 
 import io
+import math
 import statistics
 import textwrap
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -15,6 +16,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
 
 from ggbench.records import stats
 from ggbench.records.pairing import peak_bytes
+from ggbench.records.run import CaseRecord
 from ggbench.reports import names
 from ggbench.reports.changes import Change, speed_scale
 from ggbench.reports.layout import Stacks, printable
@@ -23,6 +25,7 @@ from ggbench.reports.sharing import without_homes
 from ggbench.reports.tables import status_word
 from ggbench.units import MIB, format_bytes, format_mib, significant, time_unit
 
+Span: TypeAlias = tuple[float, float]
 _MIN_SWEEP_SIZES = 3
 _ROW_INCHES = 0.34
 _STYLE: dict[Any, object] = {
@@ -111,13 +114,13 @@ def _colours(rows: Sequence[Row]) -> list[str]:
 def _ratios(changes: Sequence[Change], figure: Figure, rows: Sequence[Row]) -> None:
     figure.set_size_inches(10, 2 + _ROW_INCHES * len(changes))
     axes, contrasts, dots = figure.subplots(), list(dict.fromkeys(c.contrast for c in changes)), {}
+    low, high, ticks = speed_scale(changes)
     for y, change in enumerate(changes):
         colour = f"C{contrasts.index(change.contrast) % 10}"
-        axes.hlines(y, *(change.interval or [change.speed] * 2), color=colour, linewidth=2)
+        _interval_bar(axes, y, change.bar(low, high), (low, high), colour)
         (dots[_text(change.contrast, 40)],) = axes.plot(change.speed, y, "o", color=colour)
         text = f" {significant(change.speed)}x, {change.verdict}"
         axes.text(1, y, text, va="center", transform=axes.get_yaxis_transform())
-    low, high, ticks = speed_scale(changes)
     axes.set_xscale("log")
     axes.set_xlim(low, high)
     axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
@@ -129,17 +132,59 @@ def _ratios(changes: Sequence[Change], figure: Figure, rows: Sequence[Row]) -> N
     figure.legend(dots.values(), dots, loc="outside lower center", ncols=3, frameon=False)
 
 
+def _interval_bar(axes: Axes, y: int, ends: Span, edges: Span, colour: str = "black") -> None:
+    """An end that lies at or beyond an edge of the axis becomes an arrow there."""
+    axes.hlines(y, max(ends[0], edges[0]), min(ends[1], edges[1]), color=colour, linewidth=2)
+    if ends[0] <= edges[0]:
+        axes.plot(edges[0], y, "<", color=colour, clip_on=False)
+    if ends[1] >= edges[1]:
+        axes.plot(edges[1], y, ">", color=colour, clip_on=False)
+
+
+def _time_interval(case: CaseRecord) -> Span:
+    """It always holds the median. One round rules nothing out."""
+    low, high = stats.time_interval(case.samples_s) or (0, math.inf)
+    return min(low, case.median_s or low), max(high, case.median_s or high)
+
+
+def _bandwidth_interval(case: CaseRecord) -> Span:
+    shortest_s, longest_s = _time_interval(case)
+    gigabytes = case.bytes_moved / 1e9
+    return gigabytes / longest_s, gigabytes / shortest_s if shortest_s else math.inf
+
+
+def _edge(values: Sequence[float], intervals: Sequence[Span]) -> float:
+    """Of an axis that starts at 0. Few rounds can give an interval that would dwarf the values."""
+    largest = max(values, default=1)
+    return 1.15 * max([largest, *(high for _, high in intervals if high <= 2 * largest)])
+
+
+def _measured_bars(
+    axes: Axes, rows: Sequence[Row], figures: Mapping[Row, tuple[float, Span, str]]
+) -> None:
+    """`figures` holds the value, the interval and the label of each row that has a time."""
+    edge = _edge([each[0] for each in figures.values()], [each[1] for each in figures.values()])
+    for y, (row, colour) in enumerate(zip(rows, _colours(rows), strict=True)):
+        if row not in figures:
+            _annotate(axes, 0, y, status_word(row.case))
+            continue
+        value, interval, label = figures[row]
+        axes.barh(y, value, color=colour)
+        _interval_bar(axes, y, interval, (0, edge))
+        _annotate(axes, min(interval[1], edge), y, label)
+    axes.set_xlim(0, edge)
+    _name_rows(axes, rows)
+
+
 def _bandwidths(figure: Figure, rows: Sequence[Row]) -> None:
     """Times of different ops would not fit one axis, but their bandwidths do."""
-    axes = figure.subplots()
-    for y, (row, colour) in enumerate(zip(rows, _colours(rows), strict=True)):
-        rate = row.case.bandwidth_gbs
-        axes.barh(y, rate or 0, color=colour)
-        cached = " (in cache)" if row.case.fits_in_cache else ""
-        _annotate(axes, rate or 0, y, significant(rate) + cached if rate else status_word(row.case))
-    _name_rows(axes, rows)
-    axes.set_xlabel("bandwidth (GB/s)")
-    axes.margins(x=0.14)
+    axes, figures = figure.subplots(), {}
+    for row in rows:
+        if rate := row.case.bandwidth_gbs:
+            cached = " (in cache)" if row.case.fits_in_cache else ""
+            figures[row] = rate, _bandwidth_interval(row.case), significant(rate) + cached
+    _measured_bars(axes, rows, figures)
+    axes.set_xlabel("bandwidth (GB/s); the line is its 95% interval")
     axes.grid(axis="x", alpha=0.3)
 
 
@@ -147,35 +192,26 @@ def _bars(figure: Figure, rows: Sequence[Row]) -> None:
     time_axes, memory_axes = figure.subplots(1, 2, sharey=True)
     times = [row.case.median_s for row in rows if row.case.median_s] or [1e-3]
     unit, scale = time_unit(min(times))
-    for y, (case, colour) in enumerate(
-        zip((row.case for row in rows), _colours(rows), strict=True)
-    ):
-        if case.median_s is None:
-            time_axes.text(
-                0.01, y, status_word(case), va="center", transform=time_axes.get_yaxis_transform()
-            )
+    figures = {}
+    for y, (row, colour) in enumerate(zip(rows, _colours(rows), strict=True)):
+        if (case := row.case).median_s is None:
             continue
-        low, high = stats.time_interval(case.samples_s) or (case.median_s, case.median_s)
-        high = min(high, 2 * max(times))  # few rounds can give an interval that dwarfs the bars
-        time_axes.barh(y, case.median_s * scale, color=colour)
-        time_axes.hlines(y, low * scale, high * scale, color="black")
-        _annotate(
-            time_axes, max(high, case.median_s) * scale, y, significant(case.median_s * scale)
-        )
+        time, (low, high) = case.median_s * scale, _time_interval(case)
+        figures[row] = time, (low * scale, high * scale), significant(time)
         peak = peak_bytes(case) or 0
         memory_axes.barh(y, peak / MIB, color=colour)
         memory_axes.vlines(case.planned_bytes / MIB, y - 0.4, y + 0.4, color="black")
         _annotate(memory_axes, max(peak, case.planned_bytes) / MIB, y, format_mib(peak))
-    _name_rows(time_axes, rows)
+    _measured_bars(time_axes, rows, figures)
     time_axes.set_xlabel(f"median time ({unit}); the line is its 95% interval")
     memory_axes.set_xlabel("peak memory (MiB); the line is the tensors' size")
+    memory_axes.margins(x=0.14)
     for axes in (time_axes, memory_axes):
-        axes.margins(x=0.14)
         axes.grid(axis="x", alpha=0.3)
 
 
 def _annotate(axes: Axes, x: float, y: int, text: str) -> None:
-    axes.annotate(text, (x, y), xytext=(4, 0), textcoords="offset points", va="center")
+    axes.annotate(text, (x, y), xytext=(6, 0), textcoords="offset points", va="center")
 
 
 def _sweep(figure: Figure, rows: Sequence[Row]) -> None:
@@ -187,21 +223,26 @@ def _sweep(figure: Figure, rows: Sequence[Row]) -> None:
         series.setdefault(names.name(row, traits), []).append(row)
     families = list(dict.fromkeys(names.name(r, [t for t in traits if t != "dtype"]) for r in rows))
     dtypes, lines = list(dict.fromkeys(row.case.dtype for row in rows)), []
+    rates = [max(row.case.bandwidth_gbs or 0, row.case.ceiling_gbs or 0) for row in rows]
+    top = _edge(rates, [_bandwidth_interval(row.case) for row in rows])
     for members in series.values():
         family = families.index(names.name(members[0], [t for t in traits if t != "dtype"]))
         style = ("o-", "s--", "^-.")[dtypes.index(members[0].case.dtype) % 3]
         points = [(row.case.planned_bytes, row.case.bandwidth_gbs) for row in members]
         lines += axes.plot(*zip(*points, strict=True), style, color=f"C{family % 10}", markersize=4)
+        for case in (row.case for row in members):
+            low, high = _bandwidth_interval(case)
+            axes.vlines(case.planned_bytes, low, min(high, top), f"C{family % 10}", alpha=0.5)
     labels = [_text(name, 30) for name in series]
     first = next(iter(series.values()))
     if copies := [(r.case.planned_bytes, r.case.ceiling_gbs) for r in first if r.case.ceiling_gbs]:
         lines += axes.plot(*zip(*copies, strict=True), ":", color="black")
         labels.append("copy ceiling")
     axes.set_xscale("log", base=2)
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(0, top)
     axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: format_bytes(int(size))))
     axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.set(xlabel="working set", ylabel="bandwidth (GB/s)")
+    axes.set(xlabel="working set", ylabel="bandwidth (GB/s), with its 95% interval")
     axes.grid(alpha=0.3)
     _mark_caches(axes, rows)
     figure.legend(lines, labels, loc="outside right center")

@@ -7,11 +7,11 @@ from msgspec import structs
 
 from ggbench.records.gate import GateResult
 from ggbench.records.run import Run
-from ggbench.reports import machine, sentences
-from ggbench.reports.changes import Change, bottom_line, changes, gate_sentences, result_blocks
+from ggbench.reports import gates, machine, sentences
+from ggbench.reports.changes import Change, bottom_line, changes, result_blocks
 from ggbench.reports.formats import Sheet
 from ggbench.reports.layout import Block, Statements, Verbatim
-from ggbench.reports.names import Row
+from ggbench.reports.names import Row, uneven_cases
 from ggbench.reports.sheets import case_sheet
 
 
@@ -23,14 +23,15 @@ class RunReport:
 
     @cached_property
     def rows(self) -> list[Row]:
-        return [Row(self.run, case) for case in self.run.cases]
+        uneven = uneven_cases(self.run.cases, self.run.comparisons)
+        return [Row(self.run, case, is_uneven=n in uneven) for n, case in enumerate(self.run.cases)]
 
     @cached_property
     def changes(self) -> list[Change]:
         return changes(self.rows, self.run.comparisons, self.gate)
 
     def gate_sentences(self) -> list[str]:
-        return gate_sentences(self.rows, self.changes, self.gate)
+        return gates.gate_sentences(self.rows, self.changes, self.gate)
 
     def method(self) -> list[str]:
         run = self.run
@@ -42,6 +43,7 @@ class RunReport:
 
     def blocks(self, for_sharing: bool) -> list[Block]:
         blocks = [
+            *gates.opening(self.gate),
             *result_blocks(self.rows, self.changes),
             Statements(self.method()),
             Statements(bottom_line(self.changes)),

@@ -8,14 +8,16 @@ from typing import get_args
 from msgspec import structs
 
 from ggbench.records.judgement import Judgement
-from ggbench.records.review import NEW_FAULTS, CheckShift, Shift
+from ggbench.records.review import FAILING, NEW_FAULTS, CheckShift, Shift
+from ggbench.records.run import Comparison
 from ggbench.reports import names, sentences
-from ggbench.reports.changes import Change, at_worst, change_table
-from ggbench.reports.layout import Block, Folded, Heading, Statements, Table, Verbatim
+from ggbench.reports.changes import Change, at_worst, change_blocks
+from ggbench.reports.layout import Block, Folded, Heading, Statements, Verbatim
 from ggbench.reports.report import RunReport, footer
 from ggbench.units import plural
 
 _MOST_NAMED, _MOST_DETAILED = 3, 8
+_MORE_ROUNDS = "For more, raise --max-time or narrow with --op."
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,22 @@ class ReviewReport(RunReport):
     def verdict(self) -> str:
         judged, limit = self.judgement, self._threshold
         if judged.verdict == "failed":
-            slow = [self.run.cases[each.case].op for each in judged.those("too slow")]
-            faults = {"new faults": judged.new_faults, f"over {limit} slower": slow}
-            return f"Failed: {'; '.join(f'{k} in {_few(v)}' for k, v in faults.items() if v)}."
+            new_faults = judged.ops_that_are(*NEW_FAULTS)
+            faults = {
+                "new faults in": new_faults,
+                "the change no longer runs cases of": judged.ops_that_are("newly unsupported"),
+                "workers died on both sides in": [] if new_faults else judged.untimed_ops,
+                f"over {limit} slower in": self._ops(judged.those("too slow")),
+                "a slowdown is not ruled out in": self._ops(judged.failing_doubts),
+            }
+            return f"Failed: {'; '.join(f'{k} {_few(v)}' for k, v in faults.items() if v)}."
+        suspects = self._ops(judged.those("looks too slow"))
+        if judged.verdict == "undecided":
+            return f"Undecided: no new faults, but it looks over {limit} slower in {_few(suspects)}."
         counts = {
             "faster": len(judged.those("faster")),
             "a little slower": len(judged.those("slower")),
-            "undecided": len(judged.those("open")),
+            "undecided": len(judged.those("open", "looks too slow")),
         }
         found = [f"{count} {what}" for what, count in counts.items() if count]
         if not (counts["faster"] or counts["a little slower"]):
@@ -48,35 +59,47 @@ class ReviewReport(RunReport):
         so_far = "Passed:" if judged.verdict == "passed" else "Incomplete. So far"
         return f"{so_far} no new faults; {', '.join(found)}."
 
+    @property
+    def moved(self) -> list[Change]:
+        return self.changes_that_are("too slow", "looks too slow", "slower", "faster")
+
     def changes_that_are(self, *states: str) -> list[Change]:
         """The slowest first."""
         own = (c for c in self.changes if self.judgement.state(c.comparison) in states)
         named = (replace(c, shared=self._case_name(c.comparison.case)) for c in own)
         return sorted(named, key=lambda change: change.speed)
 
-    def reasons_to_fail(self, if_undecided: bool) -> list[str]:
-        faults = (line for kind in NEW_FAULTS for line, _ in self._shifts(kind))
-        slow = (
-            f"{change.shared} is {change.comparison.time_ratio - 1:.1%} slower."
-            for change in self.changes_that_are("too slow")
-        )
-        undecided = self.changes_that_are("open") if if_undecided else []
-        return [*faults, *slow, *(f"{change.shared} is undecided." for change in undecided)]
+    def reasons(self) -> list[str]:
+        """Why it did not pass, for a reader who does not see the report."""
+        kinds = (*FAILING, "shared fault") if self.judgement.untimed_ops else FAILING
+        lines = [self.verdict]
+        lines += [f"{kind}: {line}" for kind in kinds for line, _ in self._shifts(kind)]
+        lines += [f"{c.shared} is {c.slowdown}." for c in self.changes_that_are("too slow")]
+        lines += [f"{c.shared} looks {c.slowdown}." for c in self.changes_that_are("looks too slow")]
+        if self.judgement.failing_doubts:
+            lines += [f"{change.shared} is undecided." for change in self.changes_that_are("open")]
+        return lines
 
     def blocks(self, for_sharing: bool) -> list[Block]:
         blocks: list[Block] = [Heading(self.verdict), *self._correctness()]
-        if moved := self.changes_that_are("too slow", "slower", "faster"):
-            blocks.append(self._table(moved))
+        if self.moved:
+            blocks += self._table(self.moved)
+        if suspects := self.changes_that_are("looks too slow"):
+            lines = [f"{c.shared} looks {c.slowdown}, but that is not proven." for c in suspects]
+            blocks.append(Statements([*lines, _MORE_ROUNDS]))
         if still := self.changes_that_are("unchanged"):
             summary = f"Unchanged, and not {self._threshold} slower: {plural(len(still), 'case')}."
-            blocks.append(Folded(summary, [self._table(still)]))
+            blocks.append(Folded(summary, self._table(still)))
         if undecided := self.changes_that_are("open"):
             worst = undecided[0]
             summary = f"Undecided: {plural(len(undecided), 'case')}, {at_worst(undecided)}. "
             if worst.comparison.interval:
                 summary += f"The slowest seems {worst.shared}, at {worst.speed:.2f}x. "
-            summary += "For more, raise --max-time or narrow with --op."
-            blocks.append(Folded(summary, [self._table(undecided)]))
+            summary += _MORE_ROUNDS
+            if self.judgement.failing_doubts:
+                blocks += [Statements([summary]), *self._table(undecided)]
+            else:
+                blocks.append(Folded(summary, self._table(undecided)))
         return [*blocks, Statements(self.method()), *footer(self.run, self._versions())]
 
     def method(self) -> list[str]:
@@ -115,14 +138,17 @@ class ReviewReport(RunReport):
                 versions[name if is_shared else f"{build} {name}"] = version
         return {name: version for name, version in versions.items() if version != "unknown"}
 
+    def _ops(self, comparisons: Sequence[Comparison]) -> list[str]:
+        return [self.run.cases[each.case].op for each in comparisons]
+
     def _case_name(self, index: int) -> str:
         case = self.run.cases[index]
         return f"{case.name or names.op_name(case)} {case.dtype} {names.shape_name(case)}"
 
-    def _table(self, found: Sequence[Change]) -> Table:
+    def _table(self, found: Sequence[Change]) -> list[Block]:
         review = self.judgement.review
         sided = [replace(c, baseline=review.base.name, case=review.change.name) for c in found]
-        return change_table(self.rows, sided, with_times=True)
+        return change_blocks(self.rows, sided, with_times=True)
 
     def _correctness(self) -> Iterator[Block]:
         for kind in get_args(Shift):
@@ -131,7 +157,7 @@ class ReviewReport(RunReport):
             details: list[Block] = []
             for line, command in found:
                 details += [Statements([line]), *([Verbatim([command])] if command else [])]
-            if kind == "shared fault":
+            if kind == "shared fault" and not self.judgement.untimed_ops:
                 ops = _few([line.partition(" ")[0] for line, _ in found])
                 yield Folded(
                     f"Both builds have faults in {ops}. They are not the change's.", details
@@ -142,6 +168,8 @@ class ReviewReport(RunReport):
             if rest := details[2 * _MOST_DETAILED :]:
                 count = sum(isinstance(block, Statements) for block in rest)
                 yield Folded(f"And {count} more, which Markdown and JSON list.", rest)
+            if kind == "newly unsupported":
+                yield Statements(["If that is meant, leave them out with --op or --dtype."])
 
     def _shifts(self, kind: Shift) -> Iterator[tuple[str, str | None]]:
         """A sentence for each op and dtype, with a command that repeats its first case."""

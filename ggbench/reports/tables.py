@@ -11,6 +11,10 @@ from ggbench.reports.layout import MISSING, Block, Column, Heading, Table
 from ggbench.reports.names import Row
 from ggbench.units import format_mib, plural, significant, time_unit
 
+UNEVEN_NOTE = (
+    "? These times cannot be trusted: the rounds were so uneven that their medians do not match "
+    "the speed."
+)
 _MAX_SECTIONS = 2
 Field = tuple[Column, Callable[[Row], str]]
 _OTHER_SETTINGS = [name for name in AXES if name not in ("dtype", "backend", "build")]
@@ -35,6 +39,13 @@ def case_tables(rows: Sequence[Row]) -> list[Block]:
 
 def status_word(case: CaseRecord) -> str:
     return case.status.replace("_", " ")
+
+
+def marked(time: str, is_uneven: bool, any_uneven: bool) -> str:
+    """With the mark of `UNEVEN_NOTE`, or else with a space that keeps the digits aligned."""
+    if is_uneven:
+        return f"{time}?"
+    return f"{time} " if any_uneven else time
 
 
 def _distinct(rows: Sequence[Row], value: Callable[[CaseRecord], object]) -> list[object]:
@@ -72,10 +83,11 @@ def _identity(rows: Sequence[Row]) -> list[Field]:
     works = dict(zip(rows, names.work_names(rows), strict=True))
     flat = all(row.case.shape[0] == row.case.elements for row in rows)
     size: Field = Column("elements", numeric=True), lambda row: f"{row.case.elements:,}"
-    shape: Field = size if flat else (Column("shape"), names.TRAITS["shape"])
+    shape: Field = Column("shape"), names.TRAITS["shape"]
     candidates: list[tuple[bool, Field]] = [
         (several, (Column("work"), works.__getitem__)),
-        (not several and differs(names.shape_name), shape),
+        (not several and differs(attrgetter("elements")), size),
+        (not several and differs(names.shape_name) and not flat, shape),
         (any(row.run_name for row in rows), (Column("run"), names.TRAITS["run"])),
         (not several or differs(attrgetter("dtype")), (Column("dtype"), names.TRAITS["dtype"])),
         (not several or differs(names.backend_name), (Column("backend"), names.TRAITS["backend"])),
@@ -109,7 +121,8 @@ def _figures(rows: Sequence[Row]) -> list[Field]:
 
     def time(row: Row) -> str:
         median_s = row.case.median_s
-        return significant(median_s * scale) if median_s else status_word(row.case)
+        text = significant(median_s * scale) if median_s else status_word(row.case)
+        return marked(text, row.is_uneven, any(other.is_uneven for other in rows))
 
     def spread(row: Row) -> str:
         return MISSING if row.case.spread is None else f"±{row.case.spread:.1%}"
@@ -182,7 +195,7 @@ def trouble_notes(troubled: Sequence[Row], among: Sequence[Row]) -> list[str]:
 
 def notes(rows: Sequence[Row], shown: Sequence[Row]) -> list[str]:
     """About the figures in the table of the `shown` rows, and about any row's trouble."""
-    lines = []
+    lines = [UNEVEN_NOTE] if any(row.is_uneven for row in shown) else []
     if any(_is_cached(row.case) for row in shown):
         lines.append("* The tensors fit in the last-level cache: this is not memory's bandwidth.")
     if any(_is_cached(row.case) and has_weights(row.case.op) for row in shown):

@@ -25,6 +25,7 @@ from ggbench.reviewing.checkout import Sources
 MOST_TREES, MOST_BUILDS = 3, 8
 _COMPILERS = {"CC": "cc", "CXX": "c++", "CUDACXX": "nvcc"}
 _VARIABLES = *_COMPILERS, "CFLAGS", "CXXFLAGS", "CUDAFLAGS", "LDFLAGS", "CMAKE_GENERATOR"
+_SET_IN_GIT_HOOKS = "GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR"
 _PROGRESS = re.compile(r"\[ *(\d+)(?:/(\d+)|%)\]")
 _ERROR = re.compile(r"\berror\b[^:]{0,12}:|undefined reference|^CMake Error", re.IGNORECASE)
 # Around ggml, and with the defaults that llama.cpp gives it. A patch moves all the code after it,
@@ -119,7 +120,8 @@ class BuildCache:
 
     def _cmake(self, arguments: Sequence[str | Path], sources: Sources, log: Path) -> None:
         # ggml asks git for its commit, and must not hear of a repository around the cache.
-        environment = os.environ | {"GIT_DIR": str(log.parent)}
+        environment = {k: v for k, v in os.environ.items() if k not in _SET_IN_GIT_HOOKS}
+        environment["GIT_CEILING_DIRECTORIES"] = str(log.parent)
         with (
             log.open("a", encoding="utf-8") as file,
             subprocess.Popen(

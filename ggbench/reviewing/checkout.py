@@ -16,6 +16,7 @@ from ggbench.records.review import Side
 
 _HEADER = "include/ggml.h"
 _BUILT_FROM = "CMakeLists.txt", "cmake", "include", "src"  # so other edits cost no build
+_SHALLOW = "This clone is shallow: fetch its history with `git fetch --unshallow`."
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,34 @@ class Checkout:
         raise InputError(f"{top} is not ggml: it has no {_HEADER}, nor ggml/{_HEADER}. {advice}")
 
     def at(self, revision: str, name: str) -> Sources:
-        commit = self._commit(revision)
+        return self._sources(Side(name=name, revision=revision, commit=self._commit(revision)))
+
+    def where_they_parted(self, base: str, change: str | None, name: str) -> Sources:
+        """The last commit of `base` that the change has. None stands for the working tree."""
+        tip, heads = self._commit(base), [self._commit("HEAD" if change is None else change)]
+        if change is None:
+            with suppress(InputError):  # the working tree already holds a merge that is under way
+                heads.append(self._commit("MERGE_HEAD"))
+        try:
+            commit = _git(self.top, "merge-base", tip, *heads).decode().strip()
+        except InputError:
+            both = f"{quoted(base)} and {quoted(change or 'HEAD')}"
+            if self._is_shallow:
+                raise InputError(f"cannot tell where {both} parted. {_SHALLOW}") from None
+            raise InputError(
+                f"{both} have no common ancestor. Name a base that the change started from, or "
+                "build both and name them with --ggml-lib."
+            ) from None
+        if change is not None and commit == heads[0] != tip:
+            raise InputError(
+                f"{quoted(change)} is already part of {quoted(base)}, so it has no change of its "
+                "own. Name the earlier revision first."
+            )
+        side = Side(name=name, revision=base, commit=commit, is_merge_base=commit != tip)
+        return self._sources(side)
+
+    def _sources(self, side: Side) -> Sources:
+        commit = str(side.commit)
         listed = _git(self.ggml, "ls-tree", "-z", "--name-only", commit, "--", *_BUILT_FROM)
         files = {}
         if parts := _names(listed):
@@ -66,10 +94,10 @@ class Checkout:
                             files[member.name] = file.read()
         if _HEADER not in files:
             raise InputError(
-                f"{quoted(revision)} has no {(self.ggml / _HEADER).relative_to(self.top)}. "
+                f"{side.title} has no {(self.ggml / _HEADER).relative_to(self.top)}. "
                 "Choose a later revision."
             )
-        return Sources(Side(name=name, revision=revision, commit=commit), files)
+        return Sources(side, files)
 
     def working_tree(self, name: str) -> Sources:
         """With its uncommitted edits, and the new files that git does not ignore."""
@@ -78,6 +106,10 @@ class Checkout:
         files = {p: (self.ggml / p).read_bytes() for p in paths if (self.ggml / p).is_file()}
         edited = bool(_git(self.ggml, "status", "--porcelain", "-unormal", "--", *_BUILT_FROM))
         return Sources(Side(name=name, commit=self._commit("HEAD"), edited=edited), files)
+
+    @property
+    def _is_shallow(self) -> bool:
+        return _git(self.top, "rev-parse", "--is-shallow-repository").strip() == b"true"
 
     def _commit(self, revision: str) -> str:
         def named(text: str) -> str:
@@ -91,9 +123,10 @@ class Checkout:
                 self.top, "branch", "--format=%(refname:short)", "--sort=-committerdate"
             )
             known = ", ".join(branches.decode(errors="replace").splitlines()[:5]) or "none"
+            shallow = f" {_SHALLOW}" if self._is_shallow else ""
             raise InputError(
                 f"{self.top} has no revision {quoted(revision)}. Name one commit, tag or branch; "
-                f"the latest branches are: {known}."
+                f"the latest branches are: {known}.{shallow}"
             ) from None
 
 

@@ -38,6 +38,7 @@ class Question:
     threshold: float
     given: Given
     command: str
+    fails_if_inconclusive: bool = False
 
     def request(self, builds: dict[str, Path], listener: Listener) -> Request:
         """With no builds, this only finds what is wrong with the options."""
@@ -72,6 +73,7 @@ class Question:
             change=change,
             cmake_arguments=list(builds.arguments),
             threshold=self.threshold,
+            fails_if_inconclusive=self.fails_if_inconclusive,
             planned_checks=len(checks),
         )
         checked = [*targets(place | {GGML_LIB.name: builds.by_name}, listener)]
@@ -118,10 +120,11 @@ class Builds:
         cache: Path,
         listener: Listener,
     ) -> "Builds":
-        base, *change = (
-            checkout.at(*each) for each in zip(revisions, ("old", "new"), strict=False)
-        )
-        sources = [base, change[0] if change else checkout.working_tree("new")]
+        base, change = revisions[0], revisions[1] if len(revisions) > 1 else None
+        sources = [
+            checkout.where_they_parted(base, change, "old"),
+            checkout.working_tree("new") if change is None else checkout.at(change, "new"),
+        ]
         if cache.resolve().is_relative_to(checkout.top):
             raise InputError(f"{cache} lies in the checkout. Choose a --build-cache outside it.")
         kept = BuildCache(cache, arguments, listener)

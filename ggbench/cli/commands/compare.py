@@ -1,31 +1,39 @@
 from dataclasses import astuple
+from typing import Annotated
 
 from ggbench.cli import terminal
 from ggbench.cli.options import (
+    GATE,
     RESULTS,
     GateOptions,
     OutputOptions,
     Plot,
     ResultsDir,
     Runs,
+    flag,
     taking,
 )
 from ggbench.cli.output import Destination
 from ggbench.ops.errors import InputError
 from ggbench.records.archive import DRIFT, LATEST, Archive
-from ggbench.records.gate import Finding, Gate
+from ggbench.records.compare import Matching
+from ggbench.records.gate import Finding, Gate, GateResult, troubled
+from ggbench.records.narrowing import FILTERS
 from ggbench.records.pairing import gated_pairs
 from ggbench.records.settings import BASELINE
 from ggbench.reports.comparison import ComparisonReport
 
-EXAMPLES = "", "old new --fail-if-slower 5%"
+EXAMPLES = "", "old new --fail-if-slower 5%", "old new --op add --size 4M --fail-if-slower 5%"
 
 
-@taking({"Options": [BASELINE, DRIFT]})
+@taking({"Options": [BASELINE, DRIFT], "The cases": [*FILTERS]})
 def command(
     output: OutputOptions,
     gate_options: GateOptions,
     runs: Runs = None,
+    allow_missing: Annotated[
+        bool, flag("--allow-missing", "Gate only the cases that the later runs still have.", GATE)
+    ] = False,
     plot: Plot = None,
     results_dir: ResultsDir = RESULTS,
     **given: object,
@@ -37,19 +45,30 @@ def command(
     saved = Archive(results_dir, terminal.warn)
     matching, result = saved.match(runs or [], given), None
     if gate:
-        first, *others = matching.runs
-        if not others and not first.complete:
+        if not runs or LATEST in runs:
+            saved.require_no_damage_since(saved.find(LATEST) if runs else matching.runs[0])
+        result = _judge(gate, matching, allow_missing)
+    destination.send(report := ComparisonReport(matching, result))
+    if result:
+        destination.conclude(result.verdict, report.gate_sentences())
+
+
+def _judge(gate: Gate, matching: Matching, allow_missing: bool) -> GateResult:
+    (first, *others), cases = matching.runs, matching.cases
+    if not others:
+        if not first.complete:
             raise InputError(
                 "that run was interrupted, so the gate cannot judge it. Measure again."
             )
-        if any(other.id == first.id for other in others):
-            raise InputError("a run is gated against itself. Was the new one measured and saved?")
-        if not runs or LATEST in runs:
-            saved.require_no_damage_since(first if not runs else saved.find(LATEST))
-        pairs = matching.pairs if others else gated_pairs(matching.cases, matching.pairs)
-        known = [Finding("missing", index) for index in matching.unreached]
-        known += [Finding("broken", index) for index in matching.newly_broken]
-        result = gate.judge(matching.cases, pairs, matching.comparisons, known)
-    destination.send(report := ComparisonReport(matching, result))
-    if result and not result.passed:
-        destination.fail(report.gate_sentences())
+        pairs = gated_pairs(cases, matching.pairs)
+        return gate.judge(cases, pairs, matching.comparisons, troubled(cases))
+    if any(other.id == first.id for other in others):
+        raise InputError("a run is gated against itself. Was the new one measured and saved?")
+    missing = (
+        index
+        for index, run in matching.missing
+        if not (allow_missing and matching.runs[run].complete)
+    )
+    known = [Finding("missing", index) for index in dict.fromkeys(missing)]
+    known += [Finding("broken", index) for index in matching.newly_broken]
+    return gate.judge(cases, matching.pairs, matching.comparisons, known)

@@ -65,7 +65,9 @@ def command(
     results_dir: ResultsDir = RESULTS,
     **given: object,
 ) -> None:
-    """Exits 1 on a new wrong result or crash, or a slowdown past the threshold."""
+    """The base is the commit at which the change left BASE, as in a pull request. Exits 1 on a new
+    wrong result or crash, a case that no longer runs, or a slowdown past the threshold. Exits 3 if
+    a case looks too slow, but that is not proven."""
     from ggbench.cli.measuring import command_line, run_to_its_end, tell_where_saved
     from ggbench.cli.output import Destination
     from ggbench.cli.progress import ProgressListener
@@ -81,7 +83,7 @@ def command(
     if given[GGML_LIB.name] and (revisions or repo or cmake_arg or build_cache):
         raise InputError("--ggml-lib names finished builds. Leave it out to build from git.")
     threshold, listener = parse_percent("--fail-if-slower", fail_if_slower), ProgressListener()
-    question = Question(suite, threshold, given, command_line())
+    question = Question(suite, threshold, given, command_line(), fail_if_inconclusive)
     question.request({}, listener)
     destination = Destination.choose(output, results_dir=results_dir)
     checkout = Checkout.around(expand_home(repo or Path())) if revisions else None
@@ -98,12 +100,11 @@ def command(
         destination.send(report)
     finally:
         tell_where_saved(measurement)
-    if reasons := report.reasons_to_fail(fail_if_inconclusive):
-        destination.fail(reasons)
+    # A run that is not saved is a failure, which outranks an undecided review.
+    verdict = "failed" if measurement.save_error else report.judgement.verdict
+    destination.conclude(verdict, report.reasons())
     statuses = {case.status for case in report.run.cases}
     if not report.run.comparisons and statuses - {"ok", "unsupported"}:
         raise InputError("no case ran on both builds, so speed was not judged. Try another --op.")
     if not (report.judgement.review.passed_checks or report.run.comparisons):
         raise InputError("neither build runs any of these cases. Try another --op or --dtype.")
-    if measurement.save_error:
-        raise typer.Exit(1)
