@@ -1,4 +1,4 @@
-"""The Python interface. Imports wait until a call, because the command line starts here too."""
+"""The Python interface. Imports wait until a call, so that each function loads only its own."""
 
 from __future__ import annotations
 

@@ -79,18 +79,22 @@ class DType(StrEnum):
         return dtype
 
     @classmethod
-    def parse(cls, name: str) -> DType:
-        """The dtype by any of its usual names, in any letter case."""
+    def parse(cls, name: str, offered: Collection[DType] = ()) -> DType:
+        """The dtype by any of its usual names, in any letter case.
+
+        An error suggests only the `offered` ones, by default all.
+        """
         spelling = str(name).strip().lower()
         for dtype in cls:
             if spelling in (dtype.lower(), *dtype.other_names.split()):
                 return dtype
-        if mixed := _types_of_file(spelling):
+        names = [dtype.value for dtype in offered or cls]
+        if (mixed := _types_of_file(spelling)) and {*mixed} <= {*names}:
             raise InputError(
                 f"{quoted(str(name))} names a model file's mix of types: mostly {mixed[0]}, with "
                 f"some {' and '.join(mixed[1:])}. A tensor has one, so try {','.join(mixed)}."
             )
-        raise unknown("dtype", str(name), [dtype.value for dtype in cls])
+        raise unknown("dtype", str(name), names)
 
     @property
     def is_quantised(self) -> bool:

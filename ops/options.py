@@ -63,6 +63,11 @@ def whole(low: int, high: int) -> Callable[[str, str], int]:
     return parse
 
 
+def dtypes_offering(offered: Sequence[DType]) -> Syntax[str]:
+    """It reads any dtype, and answers an unknown one with those that are `offered`."""
+    return listed(lambda _, text: dtype_label(DType.parse(n, offered) for n in text.split(":")))
+
+
 def _joined(joiner: str) -> Callable[[Sequence[int]], str]:
     return lambda numbers: joiner.join(map(str, numbers))
 
@@ -71,7 +76,7 @@ COUNTS = Syntax("LIST", spelling.parse_counts)
 REALS = Syntax("LIST", spelling.parse_reals)
 SIZES = Syntax("LIST", spelling.parse_sizes, spelling.format_count)
 WORDS = listed(lambda _, word: word.lower())
-DTYPES = listed(lambda _, text: dtype_label(map(DType.parse, text.split(":"))))
+DTYPES = dtypes_offering(tuple(DType))
 SWITCHES = listed(spelling.parse_switch, lambda on: "on" if on else "off")
 FLAG = Syntax("", SWITCHES.parse, SWITCHES.spell)
 SHAPE = one("SHAPE", spelling.parse_shape, format_shape, "x")

@@ -1,14 +1,17 @@
 """Names the work that a graph does, alike for the command line and for Python."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ggbench.ops.declaration import OPS
 from ggbench.ops.definitions.casting import Conversion
 from ggbench.ops.dtypes import Kind, dtype_label
+from ggbench.ops.elementwise import Elementwise
+from ggbench.ops.errors import InputError
+from ggbench.ops.expression import Expression
 from ggbench.ops.graph import Graph, op_of
-from ggbench.ops.options import PERMUTATION, SHAPE
+from ggbench.ops.options import PERMUTATION, SHAPE, Given
 from ggbench.ops.tensors import Params, Tensor, format_shape, permutation
 
 
@@ -21,6 +24,8 @@ class Work:
     dtype: str
     shape: list[int]  # of the first input
     params: Params
+    options: Given = field(default_factory=dict)  # that ask for just this work, if any did
+    note: str | None = None  # what the user may not expect of it
 
     @classmethod
     def of(cls, graph: Graph) -> "Work":
@@ -53,6 +58,20 @@ class Work:
 def work_key(op: str, shape: list[int], params: Params) -> str:
     """Equal for cases that do the same work, whatever their dtypes."""
     return repr((op, shape, sorted(params.items())))
+
+
+def shapeless_key(op: str, shape: list[int], params: Params) -> str | None:
+    """Equal for element-wise work on as many elements. None if the shape is part of the work."""
+    try:
+        is_chain = op == "expr" and not Expression(str(params.get("expr"))).has_rows
+    except InputError:  # the record may come from a release with other functions
+        return None
+    if not (is_chain or (op in OPS and issubclass(OPS[op], Elementwise))):
+        return None
+    # An operand of one row repeats in the same way, however the result is cut into rows.
+    if any(isinstance(value, list) and value[1:] != [1, 1, 1] for value in params.values()):
+        return None
+    return work_key(op, [math.prod(shape)], params)
 
 
 def mostly_reads(op: str) -> bool:

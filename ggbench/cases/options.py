@@ -7,9 +7,20 @@ from dataclasses import replace
 from typing import Any
 
 from ggbench.ops.declaration import Op, op_named
-from ggbench.ops.dtypes import DType
+from ggbench.ops.dtypes import FLOATS, DType
 from ggbench.ops.errors import InputError, quoted, unknown
-from ggbench.ops.options import FLAG, SHAPE, SIZES, Option, Syntax, listed, named, one, whole
+from ggbench.ops.options import (
+    FLAG,
+    SHAPE,
+    SIZES,
+    Option,
+    Syntax,
+    dtypes_offering,
+    listed,
+    named,
+    one,
+    whole,
+)
 from ggbench.ops.spelling import parse_real
 from ggbench.records.settings import AXES, BASELINE
 
@@ -69,8 +80,8 @@ def count(
 SIZE = Option(
     "size",
     SIZES,
-    "Elements, with K, M and G as powers of 1,024: 500M, 5e8. 4K..1G doubles and 4K..1G:4 "
-    "quadruples.",
+    "Elements, in rows like the default shape's: 500M, 5e8. K, M and G are powers of 1,024. "
+    "4K..1G doubles and 4K..1G:4 quadruples.",
 )
 SHAPES = Option("shape", SHAPE, "Up to four axes, fastest first: 4096x512. Repeat for several.")
 EXPRESSION = _single("expr", one("EXPRESSION", lambda _, text: text), "Such as silu(a*b+c).")
@@ -135,7 +146,12 @@ def axis_options(about: str, op: type[Op] | None) -> list[Option[Any]]:
 
 
 def dtype_option(op: type[Op] | None) -> Option[Any]:
-    option = AXES["dtype"].option
+    """Its help and its errors offer only what the op takes."""
+    option, dtypes = AXES["dtype"].option, op.main_dtypes() if op else FLOATS
+    option = replace(option, syntax=dtypes_offering(dtypes))
+    if not any(dtype.is_quantised for dtype in dtypes):
+        several = " f16:f32 gives each input its own." if not op or op.dtype_count() > 1 else ""
+        option = replace(option, help=f"{', '.join(dtypes)}.{several}")
     return replace(option, default=op.default_dtype) if op and op.default_dtype else option
 
 

@@ -60,7 +60,7 @@ def read_suite(
             own = _keys(table, [NAME, *_case_options(op), *([] if op else [EXPRESSION])])
             own, usable = _merged(_usable(op, top), own), _usable(op, given)
             if any(shape[1:] != (1, 1, 1) for shape in SHAPES.values(own)):
-                usable.pop("size", None)  # a plain count cannot stand for several axes
+                usable.pop("size", None)  # the suite chose these axes, and a count would lose them
             for key in sorted(given.keys() & {"size", "dtype"} - usable.keys()):
                 who = f"Case {number} ({op.name if op else 'expr'})"
                 listener.note(f"{who} cannot take --{key}, and keeps its own.")

@@ -2,18 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ggbench.cases.options import EXPRESSION, INPUT, SHAPES, SIZE, dtype_option
+from ggbench.cases.sizes import shapes_of_size
 from ggbench.ops.declaration import DEFAULT_SHAPE, Op
 from ggbench.ops.dtypes import FLOATS, DType, any_of, dtype_label
+from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.errors import InputError, blaming, quoted, unknown
 from ggbench.ops.expression import Expression
 from ggbench.ops.graph import Graph
 from ggbench.ops.options import Given
-from ggbench.ops.spelling import parse_shape
-from ggbench.ops.tensors import Params, Shape, as_shape, tensor
+from ggbench.ops.spelling import format_count, parse_shape
+from ggbench.ops.tensors import Params, Shape, as_shape, format_shape, tensor
 from ggbench.ops.work import Work
 
 MAX_CASES = 512
@@ -40,23 +45,33 @@ def product(*lists: Sequence[Any]) -> list[tuple[Any, ...]]:
 
 
 def _op_works(op: type[Op], given: Given) -> list[Work]:
-    options = {option.name: option.values(given) for option in op.options()}
-    shapes = _shapes(given, op.operands[0].default_shape or "1")
-    dtypes = _dtypes(op, given, op.dtype_count())
-    return [
-        Work.of(Graph.of(op.from_options(shape, dtype, **dict(zip(options, values, strict=True)))))
-        for shape, *values, dtype in product(shapes, *options.values(), dtypes)
-    ]
+    def build(values: Mapping[str, Any], dtypes: list[DType], shape: Shape) -> Work:
+        work = Work.of(Graph.of(op.from_options(shape, dtypes, **values)))
+        typed = {
+            o.name: o.syntax.spell(values[o.name]) for o in options if values[o.name] is not None
+        }
+        return replace(work, options=typed | {"dtype": dtype_label(dtypes)})
+
+    options, default = op.options(), op.operands[0].default_shape
+    lists = [option.values(given) for option in options]
+    works = []
+    for extent, *values, dtypes in product(
+        _extents(given), *lists, _dtypes(op, given, op.dtype_count())
+    ):
+        named = {option.name: value for option, value in zip(options, values, strict=True)}
+        is_elementwise = issubclass(op, Elementwise)
+        works.append(_shaped(partial(build, named, dtypes), extent, default or "1", is_elementwise))
+    return works
 
 
 def _expression_works(given: Given) -> list[Work]:
     with blaming(EXPRESSION.name):
         expression = Expression(EXPRESSION.value(given) or "")
-    names, works = expression.names, []
+    names = expression.names
     with blaming(INPUT.name):
         own_shapes, own_dtypes = _own_inputs(INPUT.values(given), names)
-    shapes = _shapes(given, _DEFAULT_ROWS if expression.has_rows else DEFAULT_SHAPE)
-    for shape, dtypes in product(shapes, _dtypes(None, given, len(names))):
+
+    def build(dtypes: list[DType], shape: Shape) -> Work:
         for dtype in (d for d in (*dtypes, *own_dtypes.values()) if d.is_quantised):
             raise InputError(
                 f"an expression takes {any_of(FLOATS)}, not {dtype}. Quantised types are for "
@@ -73,15 +88,46 @@ def _expression_works(given: Given) -> list[Work]:
         whole = max((result, *inputs.values()), key=lambda each: each.elements).shape
         params |= {f"{n}_shape": list(t.shape) for n, t in inputs.items() if t.shape != whole}
         label = dtype_label(each.dtype for each in inputs.values())
-        works.append(Work(Graph.of(result), "expr", label, list(whole), params))
-    return works
+        options = {"expr": expression.text, "input": given.get(INPUT.name), "dtype": label}
+        return Work(Graph.of(result), "expr", label, list(whole), params, options)
+
+    default = _DEFAULT_ROWS if expression.has_rows else DEFAULT_SHAPE
+    return [
+        _shaped(partial(build, dtypes), extent, default, not expression.has_rows)
+        for extent, dtypes in product(_extents(given), _dtypes(None, given, len(names)))
+    ]
 
 
-def _shapes(given: Given, default: str) -> list[Shape]:
+def _extents(given: Given) -> Sequence[Shape | int]:
     shapes, sizes = SHAPES.values(given), SIZE.values(given)
     if shapes and sizes:
         raise InputError("--size and --shape both set the tensor's shape. Give one of them.")
-    return shapes or [as_shape([size]) for size in sizes] or SHAPES.read(default)
+    return shapes or sizes
+
+
+def _shaped(
+    build: Callable[[Shape], Work], extent: Shape | int | None, default: str, is_elementwise: bool
+) -> Work:
+    """The work on a shape, on a size, or else on the default shape."""
+    usual = parse_shape(SHAPES.flag, default)
+    if extent is None:
+        return build(usual)
+    if not isinstance(extent, int):
+        work = build(extent)
+        return replace(work, options={**work.options, SHAPES.name: format_shape(extent)})
+    for shape in shapes_of_size(extent, usual, is_elementwise):
+        with suppress(InputError):  # another operand or a window may need other rows
+            work = build(shape)
+            break
+    else:
+        work = build(shape := as_shape([extent]))  # whose error speaks of the size as it was typed
+    note = None
+    if shape[0] == extent and usual[1] > 1 and (extent > 2 * usual[0] or not is_elementwise):
+        note = (
+            f"Size {format_count(extent)} does not divide into rows that suit this case, so it is "
+            "one row. For several, choose another size or give --shape."
+        )
+    return replace(work, options={**work.options, SIZE.name: extent}, note=note)
 
 
 def _dtypes(op: type[Op] | None, given: Given, operands: int) -> list[list[DType]]:
@@ -113,5 +159,5 @@ def _own_inputs(
             if is_shape:
                 shapes[name] = parse_shape(INPUT.flag, part)
             else:
-                dtypes[name] = DType.parse(part)
+                dtypes[name] = DType.parse(part, FLOATS)
     return shapes, dtypes

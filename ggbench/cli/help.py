@@ -5,6 +5,8 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperGroup
 
+from ggbench.cli.stray_words import stray_word_error
+
 
 class PanelGroup(TyperGroup):
     def format_commands(self, ctx: Any, formatter: Any) -> None:
@@ -14,6 +16,15 @@ class PanelGroup(TyperGroup):
 
 
 class PanelCommand(TyperCommand):
+    allow_extra_args = True  # so that we can say what to type instead
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        typed = [*args]
+        if stray := super().parse_args(ctx, args):
+            metavars = {flag: p.metavar for p in self.get_params(ctx) for flag in p.opts}
+            raise stray_word_error(typed, stray, metavars)
+        return stray
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         rows = (
             (getattr(p, "rich_help_panel", None) or f"{p.param_type_name.title()}s", record)

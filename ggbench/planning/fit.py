@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ggbench.backends.limits import HostMemory
 from ggbench.ops.planner import plan_memory
-from ggbench.ops.spelling import format_count
+from ggbench.planning.shrinking import largest_that_fits
 from ggbench.units import MIB, format_mib
 from ggbench.worker.job import CaseError, Job
 
@@ -57,7 +57,7 @@ class Budget:
             advice = "Free some memory, or use --cache warm."
         elif on_host != job.device.is_card or job.device.shares_host_memory:
             reason += f" ({format_mib(job.plan.size_bytes)} MiB of tensors, plus headroom)"
-            advice = _advice(job, shortage.need_bytes - shortage.available_bytes) or advice
+            advice = _advice(job, shortage.need_bytes - shortage.available_bytes)
         reason += f", but {format_mib(shortage.available_bytes)} MiB {where}. {advice}"
         return replace(job, refusal=CaseError("too_large", reason))
 
@@ -88,12 +88,12 @@ def _tensor_need(job: Job) -> int:
     return int((own + job.copies * (own + _COPY_OVERHEAD_BYTES)) * _HEADROOM)
 
 
-def _advice(job: Job, excess_bytes: int) -> str | None:
-    # A little under the edge, so that the size offered still fits a moment later.
-    elements = int(0.98 * job.case.work.elements * (1 - excess_bytes / _tensor_need(job)))
-    if elements < 1:
-        return None
-    unit = MIB if elements >= 10 * MIB else 1024 if elements >= 10240 else 1
-    advice = f"The largest size that fits is about {format_count(elements // unit * unit)}"
+def _advice(job: Job, excess_bytes: int) -> str:
+    # A little under the edge, so that what is offered still fits a moment later.
+    share = 0.98 * (1 - excess_bytes / _tensor_need(job))
+    if share <= 0:
+        return "Free some memory."
+    if not (advice := largest_that_fits(job.case, job.entry, share * job.plan.size_bytes)):
+        advice = "Make the case smaller"
     saved = job.plan.size_bytes - plan_memory(job.plan.graph, inplace=True).size_bytes
     return advice + ("; or use --inplace." if saved * _HEADROOM >= excess_bytes else ".")

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from ggbench.files import expand_home
@@ -10,7 +11,8 @@ from ggbench.ops.errors import InputError, quoted
 from ggbench.ops.options import Given, Option, one
 from ggbench.ops.spelling import parse_percent
 from ggbench.records.compare import Matching, match_runs
-from ggbench.records.reading import read_run
+from ggbench.records.narrowing import narrowed
+from ggbench.records.reading import only_run, read_runs
 from ggbench.records.run import Run
 from ggbench.records.settings import read_baseline
 from ggbench.records.store import is_id
@@ -41,10 +43,12 @@ class Archive:
     def runs(self) -> list[Run]:
         """Oldest first."""
         found = []
-        for path in sorted(filter(Path.is_file, self.folder.glob("*.[jJ][sS][oO][nN]"))):
+        paths = filter(Path.is_file, self.folder.glob("*.[jJ][sS][oO][nN]"))
+        # A run's own file comes last, and so wins over an export, which has lost its home folders.
+        for path in sorted(paths, key=lambda path: (is_id(path.stem), path)):
             try:
-                found.append(read_run(path, self._warn))
-                self._saved_at[found[-1].id] = path.stat().st_mtime
+                found += (runs := read_runs(path, self._warn))
+                self._saved_at |= {run.id: path.stat().st_mtime for run in runs}
             except InputError as error:
                 self._damaged[path] = error
                 self._warn(f"skipped: {error}")
@@ -66,19 +70,21 @@ class Archive:
             raise InputError("--all already takes every run. Name runs or pass --all, not both.")
         if everything:
             return self.runs or self.latest(1)
-        return list({run.id: run for run in map(self.find, names or [LATEST])}.values())
+        found = (run for name in names or [LATEST] for run in self.find_all(name))
+        return list({run.id: run for run in found}.values())
 
     def match(self, runs: Sequence[str | Run], given: Given) -> Matching:
-        """By default the two latest. `given` has the baseline and the drift."""
+        """By default the two latest. `given` has the baseline, the drift and the filters."""
         baseline = read_baseline(given, also=_RUN_KEYS)
-        found = [self.find(run) if isinstance(run, str) else run for run in runs] or self.latest(2)
+        named = (self.find_all(run) if isinstance(run, str) else [run] for run in runs)
+        found = [*chain.from_iterable(named)] or self.latest(2)
         for name in [baseline.pop(key) for key in _RUN_KEYS if key in baseline]:
             labelled = [run for run in found if run.label == name]
             first = labelled[0] if len(labelled) == 1 else self.find(name)
             found = [first, *(run for run in found if run.id != first.id)]
         if len(found) == 1 and len(found[0].cases) < 2:
             raise InputError("that run has one case, so it needs another. Name a second run.")
-        return match_runs(found, baseline, DRIFT.value(given) or 0)
+        return match_runs(narrowed(found, given), baseline, DRIFT.value(given) or 0)
 
     def require_no_damage_since(self, run: Run) -> None:
         """A file that was skipped may be the very run that was meant by `latest`."""
@@ -91,34 +97,36 @@ class Archive:
         if path is None or not os.path.isfile(path):  # noqa: PTH113
             return
         try:
-            run, target = read_run(path, lambda _: None), path.resolve()
+            runs, target = read_runs(path, lambda _: None), path.resolve()
         except InputError:
             return
-        # What an earlier `-o` left beside the saved run itself may go.
-        only_copy = (
-            target.parent == self.folder.resolve()
-            and not (target.parent / f"{run.id}.json").exists()
-        )
+        in_folder = target.parent == self.folder.resolve()
         is_source = any(os.path.exists(name) and path.samefile(name) for name in named)  # noqa: PTH110
-        if target.stem == run.id or only_copy or is_source:
-            raise InputError(
-                f"{path} is the saved run {run.id}, which would be lost. Name another file."
-            )
+        for run in runs:
+            # What an earlier `-o` left beside the saved run itself may go.
+            only_copy = in_folder and not (target.parent / f"{run.id}.json").exists()
+            if target.stem == run.id or only_copy or is_source:
+                raise InputError(
+                    f"{path} is the saved run {run.id}, which would be lost. Name another file."
+                )
 
     def find(self, name: str) -> Run:
-        """By path, `latest`, id, label or the start of an id, in that order."""
+        return only_run(self.find_all(name), name)
+
+    def find_all(self, name: str) -> list[Run]:
+        """By path, `latest`, id, label or the start of an id. Only a file may give several."""
         path = expand_home(Path(name))
         if os.path.isfile(path) and (path.suffix or len(path.parts) > 1):  # noqa: PTH113
-            return read_run(path, self._warn)
+            return read_runs(path, self._warn)
         if name == LATEST:
-            return self.latest(1)[0]
+            return self.latest(1)
         matches = (
             [run for run in self.runs if run.id == name]
             or [run for run in self.runs if run.label == name]
             or [run for run in self.runs if name and run.id.startswith(name.removesuffix(".json"))]
         )
         if len(matches) == 1:
-            return matches[0]
+            return matches
         if matches:
             lines = [
                 f"  {run.id}  {run.created:%Y-%m-%d %H:%M}  {run.label or ''}" for run in matches
@@ -126,7 +134,7 @@ class Archive:
             head = f"{quoted(name)} matches {len(matches)} runs. Name one by its id:"
             raise InputError("\n".join([head, *lines[-_MAX_CANDIDATES:]]))
         if os.path.exists(path):  # noqa: PTH110  # unlike pathlib, these two never raise
-            return read_run(path, self._warn)
+            return read_runs(path, self._warn)
         for damaged, error in self._damaged.items():
             if name and damaged.stem.startswith(name):
                 raise error

@@ -123,9 +123,7 @@ def _match(cases: Sequence[CaseRecord], baselines: list[int], others: list[int])
     twins: dict[int, int] = {}
     for case in others:
         equal = [
-            i
-            for i in by_work.get(works[case], [])
-            if not differences(settings[i], settings[case])
+            i for i in by_work.get(works[case], []) if not differences(settings[i], settings[case])
         ]
         if equal:  # repeats match in order
             twins[case] = next((i for i in equal if i not in twins.values()), equal[0])

@@ -1,12 +1,13 @@
-"""Reads one run file, trusting nothing in it."""
+"""Reads one file of runs, trusting nothing in it."""
 
 import json
 import math
 import statistics
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
@@ -20,36 +21,71 @@ MAX_FILE_BYTES = 512 << 20
 
 
 class _Header(msgspec.Struct):
+    """Enough to tell a run, an export of runs, and the JSON that other commands print."""
+
     schema: int
+    id: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+    runs: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+    cases: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+
+
+class _Export(msgspec.Struct):
+    runs: Annotated[list[Run], msgspec.Meta(min_length=1)]
 
 
 def read_run(path: Path, warn: Callable[[str], None] = warnings.warn) -> Run:
+    return only_run(read_runs(path, warn), str(path))
+
+
+def only_run(runs: Sequence[Run], name: str) -> Run:
+    if len(runs) > 1:
+        raise InputError(
+            f"{name} holds {len(runs)} runs, and this takes one. Put it in the folder of saved "
+            f"runs, and name one by its id, such as {runs[0].id}."
+        )
+    return runs[0]
+
+
+def read_runs(path: Path, warn: Callable[[str], None] = warnings.warn) -> list[Run]:
+    """A saved run, or the runs that `export --json` wrote."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"{path} is over 512 MiB, too large for a run. Name another file.")
         data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))  # PowerShell's > writes UTF-16
-        schema = msgspec.json.decode(text, type=_Header).schema
-        if schema > SCHEMA:
-            raise InputError(
-                f"{path} has schema {schema}, and this ggbench reads up to {SCHEMA}. "
-                "Upgrade ggbench to open it."
-            )
-        run = msgspec.json.decode(text, type=Run)
-        _check(run)
+        runs = _decode(data.decode(json.detect_encoding(data)), path)  # PowerShell writes UTF-16
+        for run in runs:
+            _check(run)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         cause = error if data.strip() else "it is empty"
         raise InputError(
-            f"{path} is not a valid run: {cause}. Restore it from a copy, or remove it."
+            f"{path} is not a valid run: {cause}. If it was one, restore it from a copy."
         ) from error
-    if stale := _rederive(run):
-        warn(
-            f"{path} was edited: `$.{stale[0]}` disagrees with the shape and samples. "
-            "The figures shown are derived from those again."
+    for run in runs:
+        if stale := _rederive(run):
+            warn(
+                f"{path} was edited: `$.{stale[0]}` disagrees with the shape and samples. "
+                "The figures shown are derived from those again."
+            )
+    return runs
+
+
+def _decode(text: str, path: Path) -> list[Run]:
+    header = msgspec.json.decode(text, type=_Header)
+    if header.schema > SCHEMA:
+        raise InputError(
+            f"{path} has schema {header.schema}, and this ggbench reads up to {SCHEMA}. "
+            "Upgrade ggbench to open it."
         )
-    return run
+    if header.id:
+        return [msgspec.json.decode(text, type=Run)]
+    if header.runs and not header.cases:
+        return msgspec.json.decode(text, type=_Export).runs
+    raise InputError(
+        f"{path} holds no whole run, like the JSON of `compare`, `check` or `export --samples`. "
+        "Name a saved run, or a file from `export --json`."
+    )
 
 
 def _check(run: Run) -> None:

@@ -76,7 +76,7 @@ class Change:
         return f"{significant(ratio)} times slower" if ratio >= 10 else f"{ratio - 1:.1%} slower"
 
     def bar(self, low: float, high: float) -> tuple[float, float]:
-        """The interval as far as an axis shows it. One round rules nothing out, so it fills that."""
+        """The part of the interval that fits an axis. One round rules nothing out."""
         if (ends := self.comparison.interval) is None:
             return low, high
         return max(low, 1 / ends[1]), min(high, 1 / ends[0])

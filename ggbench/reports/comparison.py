@@ -111,7 +111,7 @@ class ComparisonReport:
         return f"{self.run_names[number]}{label}: {what}, id {run.id}{state}."
 
     def unmatched(self) -> list[str]:
-        rows, lines = self.rows, []
+        rows, cases, lines = self.rows, self.matching.cases, []
         context = [trait for trait in names.varying(rows) if trait != "run"] or ["op", "dtype"]
         for run_name in dict.fromkeys(rows[index].run_name for index in self.matching.one_sided):
             alone = (rows[i] for i in self.matching.one_sided if rows[i].run_name == run_name)
@@ -124,8 +124,8 @@ class ComparisonReport:
             )
             lines.append(f"Status of {names.name(after, context)}: {was}, but {now}.")
         reshaped = [
-            f"{names.shape_name(a.case)} in {a.run_name}, {names.shape_name(b.case)} in {b.run_name}"
-            for a, b in ((rows[a], rows[b]) for a, b in self.matching.reshaped)
+            " and ".join(f"{names.shape_name(cases[i])} in {rows[i].run_name}" for i in pair)
+            for pair in self.matching.reshaped
         ]
         if reshaped:
             lines.append(
@@ -155,12 +155,9 @@ class ComparisonReport:
         )
         if len({run.environment.processor for run in matching.runs}) > 1:
             return [Statements([text])]
-        compared = sorted({index for c in matching.comparisons for index in (c.baseline, c.case)})
-        cores = matching.runs[0].environment.physical_cores
-        commands = joint_commands([matching.cases[index] for index in compared], cores)
-        if not commands:
-            advice = "From Python, `measure` runs several backends together."
-            return [Statements([f"{text} {advice}"])]
+        pairs = [(matching.cases[c.baseline], matching.cases[c.case]) for c in matching.comparisons]
+        if not (commands := joint_commands(pairs, matching.runs[0].environment.physical_cores)):
+            return [Statements([text])]
         return [
             Statements([f"{text} To do without that, measure them together:"]),
             Verbatim(commands),

@@ -47,7 +47,9 @@ class ReviewReport(RunReport):
             return f"Failed: {'; '.join(f'{k} {_few(v)}' for k, v in faults.items() if v)}."
         suspects = self._ops(judged.those("looks too slow"))
         if judged.verdict == "undecided":
-            return f"Undecided: no new faults, but it looks over {limit} slower in {_few(suspects)}."
+            return (
+                f"Undecided: no new faults, but it looks over {limit} slower in {_few(suspects)}."
+            )
         counts = {
             "faster": len(judged.those("faster")),
             "a little slower": len(judged.those("slower")),
@@ -75,7 +77,9 @@ class ReviewReport(RunReport):
         lines = [self.verdict]
         lines += [f"{kind}: {line}" for kind in kinds for line, _ in self._shifts(kind)]
         lines += [f"{c.shared} is {c.slowdown}." for c in self.changes_that_are("too slow")]
-        lines += [f"{c.shared} looks {c.slowdown}." for c in self.changes_that_are("looks too slow")]
+        lines += [
+            f"{c.shared} looks {c.slowdown}." for c in self.changes_that_are("looks too slow")
+        ]
         if self.judgement.failing_doubts:
             lines += [f"{change.shared} is undecided." for change in self.changes_that_are("open")]
         return lines

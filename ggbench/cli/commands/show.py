@@ -12,7 +12,9 @@ from ggbench.cli.options import (
     taking,
 )
 from ggbench.cli.output import Destination
+from ggbench.ops.errors import InputError
 from ggbench.records.archive import LATEST, Archive
+from ggbench.reports.export import ExportReport
 from ggbench.reports.kinds import report_of
 
 EXAMPLES = "latest --format markdown", "--plot run.png"
@@ -26,4 +28,10 @@ def command(
     results_dir: ResultsDir = RESULTS,
 ) -> None:
     destination = Destination.choose(output, plot=plot, results_dir=results_dir, runs=[run])
-    destination.send(report_of(Archive(results_dir, terminal.warn).find(run), with_footer=True))
+    runs = Archive(results_dir, terminal.warn).find_all(run)
+    if len(runs) == 1:
+        destination.send(report_of(runs[0], with_footer=True))
+    elif plot:
+        raise InputError(f"{run} holds {len(runs)} runs. Draw them with `compare --plot`.")
+    else:
+        destination.send(ExportReport(runs))

@@ -15,7 +15,11 @@ EXAMPLES = (
 
 
 _PANELS = {title: [o for o in options if o is not INPUT] for title, options in panels(None).items()}
-_PANELS["The work"].insert(0, ONLY_OPS)
+# A suite's ops take more dtypes than an expression does.
+_PANELS["The work"] = [
+    ONLY_OPS,
+    *(AXES["dtype"].option if o.name == "dtype" else o for o in _PANELS["The work"]),
+]
 _PANELS["Where it runs"].append(AXES["repack"].option)
 
 
