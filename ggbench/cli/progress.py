@@ -49,6 +49,8 @@ class ProgressListener(Listener):
         terminal.warn(text)
 
     def output(self, text: str) -> None:
+        if isinstance(sys.exception(), KeyboardInterrupt):  # a starting worker prints a traceback
+            return
         if text not in self._printed:  # every round's worker says the same
             self._printed.add(text)
             print(text, file=sys.stderr)

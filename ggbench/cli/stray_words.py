@@ -31,6 +31,8 @@ def _advice(
         if metavars[flag] == "LIST":
             joined = ",".join(value.strip(",") for value in values)
             return f"Join a list with commas: {flag} {shlex.quote(joined)}"
+        if metavars[flag] == "SHAPE" and {*map(_option_for, values)} == {"--size"}:
+            return f"Join axes with x: {flag} {shlex.quote('x'.join(values))}"
         if metavars[flag] in _REPEATED:
             repeated = [part for value in values for part in (flag, value)]
             return f"Repeat the option: {shlex.join(repeated)}"

@@ -42,6 +42,7 @@ def largest_that_fits(case: Case, entry: Entry, room_bytes: float) -> str | None
                 break
             if (size_bytes := replace(case, work=work).plan_on(entry).size_bytes) <= room_bytes:
                 name = count.option.replace("_", " ")
+                name = f"number of {name}" if name.endswith("s") else name
                 return f"The largest {name} that fits is about {count.spell(value)}"
     return None
 

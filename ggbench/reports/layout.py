@@ -138,11 +138,10 @@ def _wrap(text: str) -> str:
 def _text_table(table: Table) -> str:
     from rich.cells import cell_len
 
-    cells = [list(map(printable, row)) for row in table.rows]
     rows = [[column.name for column in table.columns]]
     if any(column.unit for column in table.columns):
         rows.append([column.unit for column in table.columns])
-    rows += cells
+    rows = [list(map(printable, row)) for row in (*rows, *table.rows)]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     # What does not fit is first set closer, and then continued below.
     gap = "  " if sum(widths) + 2 * (len(widths) - 1) <= WIDTH else " "

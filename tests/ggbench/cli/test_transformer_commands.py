@@ -28,7 +28,7 @@ def test_spellings(cli, line, op, params):
     ("line", "message"),
     [
         ("soft-max --mask causal", "Choose from: none, f32, f16, bf16"),
-        ("rope --size 1M", "such as 128x32x512"),
+        ("rope --shape 1M", "such as 128x32x512"),
         ("cast --dtype f32:f16:f32", "names 3 operands"),
         ("norm --cache hot", "Choose from: warm, cold"),
         ("expr 'rms_norm(x, scale=2)'", "takes only eps"),

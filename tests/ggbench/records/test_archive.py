@@ -108,3 +108,26 @@ def test_list_filters_and_fits_80_columns(cli):
 
 def test_no_runs_yet(cli):
     assert [cli(line).code for line in ("list", "show", "compare", "export --all")] == [0, 2, 2, 2]
+
+
+def test_an_export_opens_again(cli):
+    first = save(case(0.1))
+    cli("export --json -o one.json")
+    assert cli("show one.json").out == cli(f"show {first.id}").out
+    second = save(case(0.2))
+    cli("export --all --json -o two.json")
+    shutil.rmtree("results")
+    shown = cli("show two.json")
+    assert (shown.code, first.id in shown.out, second.id in shown.out) == (0, True, True)
+    assert cli("compare two.json --json").json["comparisons"][0]["verdict"] == "slower"
+    assert cli(f"show {second.id} --results-dir .").code == 0
+    assert cli("export two.json --json -o two.json").code == 2
+
+
+@pytest.mark.parametrize("command", ["compare", "list", "export --samples"])
+def test_no_error_advises_removing_json_that_holds_no_run(cli, command):
+    save()
+    save()
+    cli(f"{command} --json -o x.json")
+    result = cli("show x.json")
+    assert (result.code, "x.json" in result.err, "remove" in result.err) == (2, True, False)

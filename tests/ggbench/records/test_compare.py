@@ -1,10 +1,12 @@
 import math
 import shlex
+from pathlib import Path
 
 import pytest
 import scipy.stats
 from msgspec.structs import replace
 
+from ggbench.files import content_hash
 from ggbench.records.stats import unpaired_ratio
 from tests.runs import case, save, sized
 
@@ -31,7 +33,7 @@ def test_bare_compare_takes_the_two_latest_and_offers_one_command_for_both(cli):
     assert (comparison["verdict"], comparison["paired"]) == ("faster", False)
     assert (comparison["time_ratio"], comparison["memory_ratio"]) == pytest.approx((0.5, 0.5))
     offered = cli("compare").out.splitlines()[-1]
-    assert offered == "  ggbench add --dtype f32,f16 --backend cpu --size 500M"
+    assert offered == "  ggbench add --dtype f32,f16 --backend cpu --shape 500M"
 
 
 @pytest.mark.parametrize(
@@ -63,7 +65,6 @@ def test_drift_is_not_taken_for_change(cli):
     text = cli("compare").text
     assert "is inconclusive: 0.926x as fast" in text
     assert "widened by 10%" in text
-    assert "measure them together" in text
     assert cli("compare --drift 0% --json").json["comparisons"][0]["verdict"] == "slower"
 
 
@@ -111,7 +112,7 @@ def test_three_runs_and_a_chosen_baseline(cli):
     [
         ({"time_s": 0.12}, "--fail-if-slower 5%", "slower"),
         ({"time_s": 0.12}, "--fail-if-slower 25%", None),
-        ({"time_s": 0.108}, "--fail-if-slower 5", None),
+        ({"time_s": 0.104}, "--fail-if-slower 5", None),
         ({"time_s": 0.108}, "--fail-if-slower 5% --fail-if-inconclusive", "inconclusive"),
         ({"time_s": 0.1}, "--fail-if-slower 15% --fail-if-inconclusive", None),
         ({"time_s": 0.1}, "--fail-if-inconclusive", "inconclusive"),
@@ -128,8 +129,9 @@ def test_the_gate(cli, new, options, finding):
     assert [found["kind"] for found in result.json["gate"]["findings"]] == [finding] * bool(finding)
     assert result.code == bool(finding)
     straddled = options in ("--fail-if-slower 25%", "--fail-if-slower 5")
-    word = "Gate failed" if finding else "Gate undecided" if straddled else "Gate passed"
-    assert word in cli(f"compare {options}").out
+    text = cli(f"compare {options}").text
+    assert text.startswith("Failed" if finding else "Passed")
+    assert ("is not ruled out" in text) == straddled
 
 
 def test_the_smallest_detectable_slowdown_is_the_one_that_trips_the_gate(cli):
@@ -138,7 +140,7 @@ def test_the_smallest_detectable_slowdown_is_the_one_that_trips_the_gate(cli):
     smallest = cli("compare --fail-if-slower 5% --json").json["gate"][
         "smallest_detectable_slowdown"
     ]
-    for factor, code in ((0.999, 0), (1.001, 1)):
+    for factor, code in ((0.999, 3), (1.001, 1)):
         save(case(0.1 * (1 + smallest) * factor))
         assert cli("compare old latest --fail-if-slower 5%").code == code
 
@@ -147,6 +149,7 @@ def test_an_interrupted_run_does_not_pass(cli):
     save(case(), sized(64))
     save(case(), complete=False)
     assert cli("compare --fail-if-slower 5%").code == 1
+    assert cli("compare --fail-if-slower 5% --allow-missing").code == 1
 
 
 @pytest.mark.parametrize(
@@ -180,3 +183,54 @@ def test_a_new_wrong_case_trips_the_gate(cli):
 def test_latest_cannot_stand_in_for_a_run_that_was_never_saved(cli):
     save(label="old")
     assert cli("compare old latest --fail-if-slower 5%").code == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ({}, {}),
+        ({"inplace": False}, {"inplace": True}),
+        ({"build": "a", "library_path": "k.py"}, {"build": "b", "library_path": "k.py"}),
+        ({}, {"build": "mine", "library_path": "gone.py"}),
+        ({}, {"build": "mine", "library_path": "k.py", "file_hashes": {"k.py": "edited since"}}),
+    ],
+)
+def test_no_command_is_offered_that_would_measure_only_one_side(cli, old, new):
+    Path("k.py").touch()
+    save(case(**old))
+    save(case(**new))
+    text = cli("compare").text
+    assert ("widened by 10%" in text, "measure them together" in text) == (True, False)
+
+
+def test_two_kernel_files_that_still_exist_are_offered_together(cli):
+    for name in "ab":
+        (path := Path(f"{name}.py")).write_text(name)
+        hashes = {path.name: content_hash(path)}
+        save(case(build=name, library_path=path.name, file_hashes=hashes))
+    assert cli("compare").text.endswith("--kernel-file a=a.py --kernel-file b=b.py")
+
+
+@pytest.mark.parametrize(
+    ("work", "is_same"),
+    [
+        ({"op": "add"}, True),
+        ({"op": "mul", "params": {"b_shape": [64, 1, 1, 1]}}, True),
+        ({"op": "expr", "params": {"expr": "silu(a)*b"}}, True),
+        ({"op": "expr", "params": {"expr": "rms_norm(a)*b"}}, False),
+        ({"op": "rms-norm"}, False),
+    ],
+)
+def test_one_row_pairs_with_as_many_elements_in_rows_if_the_op_is_elementwise(cli, work, is_same):
+    save(sized(4 * MIB, **work))
+    save(case(shape=[4096, 1024, 1, 1], elements=4 * MIB, **work))
+    result = cli("compare --fail-if-slower 5%")
+    assert result.code == (0 if is_same else 2)
+    assert ("The shapes differ: 4M in earlier and 4096x1024 in later" in result.text) == is_same
+
+
+def test_an_equal_shape_is_preferred_to_an_equal_count(cli):
+    rows = case(shape=[4096, 1024, 1, 1], elements=4 * MIB)
+    save(sized(4 * MIB), rows)
+    save(rows)
+    assert pairs(cli("compare --json")) == [(1, 2)]

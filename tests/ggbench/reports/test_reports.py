@@ -1,16 +1,23 @@
 import csv
 import html
 import io
+import json
 import os
 import re
 import shutil
+import statistics
 import subprocess
 from functools import partial
 from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
+from msgspec.structs import replace
 
+from ggbench.records.pairing import compare_in_run
+from ggbench.records.store import Store
+from ggbench.reports import plots
+from tests.helpers import ROOT
 from tests.runs import FIXTURES, case, save, sized
 
 HOSTILE = "=1+1 [bold]a[/x] |*b*| <img src=x onerror=alert(1)> $\\frac$ `c` größe"
@@ -162,3 +169,63 @@ def test_the_page_fits_a_phone_and_shows_its_pictures_in_a_browser(cli, tmp_path
         True,
         True,
     )
+
+
+def with_escape_codes(data, key=None):
+    if isinstance(data, dict):
+        return {name: with_escape_codes(value, name) for name, value in data.items()}
+    if isinstance(data, list):
+        return [with_escape_codes(item, key) for item in data]
+    is_a_choice = key in ("status", "verdict", "verified", "verify", "created", "kind")
+    return f"{data}\x1b[2J\x9b" if isinstance(data, str) and not is_a_choice else data
+
+
+@pytest.mark.parametrize("name", ["demo", "model", "studies/review-wrong"])
+def test_escape_codes_in_any_field_come_out_as_text(cli, name):
+    run = json.loads((ROOT / f"results/reference/{name}.json").read_text())
+    Path("run.json").write_text(json.dumps(with_escape_codes(run)))
+    for command in ("show run.json", "list --results-dir .", "compare run.json run.json"):
+        for format_name in ("table", "json", "csv", "md"):
+            result = cli(f"{command} --format {format_name}")
+            assert (result.code, re.findall("[\x1b\x9b]", result.out + result.err)) == (0, [])
+
+
+def save_rounds(baseline_s, case_s, ops=("add",)):
+    """A run in which f16 took turns with f32, with one time for each round."""
+    cases = []
+    for op in ops:
+        for dtype, times in (("f32", baseline_s), ("f16", case_s)):
+            steady = case(statistics.median(times), len(times), op=op, dtype=dtype)
+            median_s = statistics.median(times)
+            rate = steady.bytes_moved / median_s / 1e9
+            samples = [[time] for time in times]
+            cases.append(replace(steady, samples_s=samples, median_s=median_s, bandwidth_gbs=rate))
+    comparisons = [compare_in_run(cases, (n, n + 1), True) for n in range(0, len(cases), 2)]
+    Store(Path("results")).save(replace(save(*cases), comparisons=comparisons))
+
+
+@pytest.mark.parametrize("ops", [["add"], ["add", "sub", "mul"]])
+@pytest.mark.parametrize(("case_s", "is_marked"), [([0.2, 0.9, 0.2], True), ([0.4] * 3, False)])
+def test_times_that_contradict_their_speed_are_marked(cli, ops, case_s, is_marked):
+    save_rounds([0.2] * 3, case_s, ops)
+    for format_name in ("table", "md"):
+        text = cli(f"show --format {format_name}").text
+        assert ("200?" in text, "These times cannot be trusted" in text) == (is_marked, is_marked)
+
+
+@pytest.mark.parametrize("ops", [["add"], ["add", "sub"]])
+def test_a_wide_interval_is_drawn_as_a_bar_that_runs_off_the_edge(cli, monkeypatch, ops):
+    figures = []
+    monkeypatch.setattr(plots.Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    save_rounds([0.2, 0.2], [0.1, 0.5], ops)
+    cli("compare latest --plot out.png")
+    axes = figures[0].axes[0]
+    (_, _), (end, _) = axes.collections[-1].get_segments()[0]
+    assert end == pytest.approx(axes.get_xlim()[1])
+    assert ">" in [line.get_marker() for line in axes.lines]
+
+
+def test_on_the_page_a_wide_interval_runs_off_only_the_edge_that_it_passes(cli, monkeypatch):
+    monkeypatch.setattr(plots.Figure, "savefig", lambda *_, **__: None)
+    save_rounds([0.2] * 3, [0.01, 0.02, 0.04])
+    assert '<i class="range off-right"' in cli("show --format html").out

@@ -1,5 +1,6 @@
 """Whole reviews, with real git, CMake and ggml. Only the tests of speed replace the clock."""
 
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -10,10 +11,11 @@ from ggbench.backends.ggml.locate import default_library
 from ggbench.cases.suites import read_suite
 from ggbench.listener import Listener
 from ggbench.ops.catalog import CHECKED
+from ggbench.ops.errors import InputError
 from ggbench.reviewing import builds, measurement, preparing
 from ggbench.reviewing.checkout import Checkout
 from tests.ggbench.measuring.test_stopping import timed  # noqa: F401
-from tests.helpers import needs
+from tests.helpers import ROOT, needs
 from tests.standin.small_ggml import edit, git, make_checkout, snapshot
 
 pytestmark = [
@@ -58,7 +60,8 @@ def test_a_wrong_edit_fails_and_its_mending_passes(cli):
     assert "Failed: new faults in add." in Path("report.html").read_text()
 
     git("llama", "commit", "-am", "wrong")
-    mended = cli(f"review master master~1 --repo llama/ggml/src {SMALL} --json")
+    git("llama", "revert", "--no-edit", "HEAD")
+    mended = cli(f"review master~1 master --repo llama/ggml/src {SMALL} --json")
     assert (mended.message.count("Already built"), "Building" in mended.message) == (2, False)
     kinds = {each["kind"] for each in mended.json["review"]["shifts"]}
     assert (mended.code, mended.json["verdict"], kinds) == (0, "passed", {"mended"})
@@ -222,3 +225,103 @@ def test_an_interrupted_review_keeps_what_it_found(cli, monkeypatch):
     shown = cli("show")
     assert (shown.out.startswith("Failed: new faults"), "Checked 1 of" in shown.out) == (True, True)
     assert [cli(line).code for line in ("list", "report", "export")] == [0, 0, 0]
+
+
+def test_a_case_that_looks_too_slow_leaves_the_review_undecided(cli, race):
+    result = race(lambda op, n: 1.15 * 1.4 ** (-1) ** n if op == "div" else 1, "--max-time 1s")
+    verdict = "Undecided: no new faults, but it looks over 5% slower in div."
+    assert (result.code, result.out.splitlines()[0]) == (3, verdict)
+    assert "div f32 4096x128 looks" in result.message
+    assert cli("show --json").json["verdict"] == "undecided"
+    assert all(verdict in cli(f"show --format {name}").out for name in ("md", "html"))
+
+
+def saved_review(change):
+    """The documented review that passed, after `change` has edited its JSON."""
+    run = json.loads((ROOT / "results/reference/studies/review-faster.json").read_text())
+    change(run)
+    Path("review.json").write_text(json.dumps(run))
+    return "show review.json"
+
+
+def test_a_case_that_is_surely_slower_and_looks_too_slow_is_not_a_little_slower(cli):
+    slower = {"time_ratio": 1.09, "interval": [1.03, 1.15], "unconfirmed": False}
+    shown = cli(saved_review(lambda run: run["comparisons"][0].update(slower)))
+    assert shown.out.startswith("Undecided:")
+
+
+def test_a_review_that_fails_for_being_inconclusive_does_not_say_passed(cli):
+    shown = cli(saved_review(lambda run: run["review"].update(fails_if_inconclusive=True)))
+    assert shown.out.startswith("Failed: a slowdown is not ruled out in add")
+
+
+@pytest.mark.parametrize(
+    ("builds", "status", "verdict"),
+    [
+        (["new"], "unsupported", "Failed: the change no longer runs cases of add"),
+        (["old", "new"], "failed", "Failed: workers died on both sides in add"),
+    ],
+)
+def test_cases_that_no_longer_run_fail_the_review(cli, builds, status, verdict):
+    def lose_cases(run):
+        run["comparisons"] = []
+        for case in (case for case in run["cases"] if case["build"] in builds):
+            case.update(status=status, samples_s=[], heats=[], median_s=None, bandwidth_gbs=None)
+
+    assert cli(saved_review(lose_cases)).out.startswith(verdict)
+
+
+def parted_checkout():
+    """`branch` is checked out, and master has gained a wrong add since the two parted."""
+    ggml = make_checkout("ggml")
+    parted = git("ggml", "rev-parse", "HEAD").strip()
+    git("ggml", "branch", "branch")
+    edit(ggml, WRONG_TAILS)
+    git("ggml", "commit", "-am", "wrong")
+    git("ggml", "switch", "branch")
+    git("ggml", "commit", "--allow-empty", "-m", "its own")
+    return parted
+
+
+def test_the_base_is_where_the_change_left_it(cli):
+    parted = parted_checkout()
+    result = cli(f"review master --repo ggml {SMALL}")
+    assert (result.code, "Mended" in result.out) == (0, False)
+    assert f"against {parted[:9]} (where the change left master)" in result.text
+    checkout = Checkout.around(Path("ggml"))
+    assert checkout.where_they_parted("master", "branch", "old").side.commit == parted
+    git("ggml", "merge", "--no-commit", "master")
+    assert not checkout.where_they_parted("master", None, "old").side.is_merge_base
+
+
+def test_revisions_that_never_parted_are_explained():
+    parted_checkout()
+    git(".", "clone", "--depth=1", "--no-single-branch", Path("ggml").resolve().as_uri(), "shallow")
+    with pytest.raises(InputError, match="git fetch --unshallow"):
+        Checkout.around(Path("shallow")).where_they_parted("origin/master", None, "old")
+    checkout = Checkout.around(Path("ggml"))
+    with pytest.raises(InputError, match="already part of 'master'"):
+        checkout.where_they_parted("master", "master~1", "old")
+    git("ggml", "checkout", "--orphan", "unrelated")
+    git("ggml", "commit", "-m", "another root")
+    with pytest.raises(InputError, match="no common ancestor"):
+        checkout.where_they_parted("master", None, "old")
+
+
+def test_cmake_can_fetch_with_git_and_sees_no_repository_around_the_cache():
+    ggml = make_checkout("ggml")
+    for repository in ("dependency", "home"):
+        git(".", "init", "--initial-branch=master", repository)
+        git(repository, "commit", "--allow-empty", "-m", "first")
+    with (ggml / "CMakeLists.txt").open("a") as file:
+        file.write(f"""
+            include(FetchContent)
+            FetchContent_Declare(dependency GIT_REPOSITORY "{Path("dependency").resolve()}")
+            FetchContent_MakeAvailable(dependency)
+            execute_process(COMMAND git rev-parse HEAD OUTPUT_VARIABLE SEEN ERROR_QUIET
+                WORKING_DIRECTORY ${{CMAKE_CURRENT_SOURCE_DIR}})
+            set(COMMIT "${{SEEN}}" CACHE STRING "")
+        """)
+    sources = Checkout.around(ggml).working_tree("new")
+    built = builds.BuildCache(Path("home/cache"), [], Listener()).build(sources)
+    assert "COMMIT:STRING=\n" in (built / "CMakeCache.txt").read_text()
