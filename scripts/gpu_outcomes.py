@@ -56,7 +56,7 @@ def _outcome(failures: Iterable[str], skips: Iterable[str], exit_code: int) -> O
 def of_run(run: Run, exit_code: int) -> Outcome:
     failures, skips = [], []
     for case in run.cases + run.ceilings:
-        what = f"{names.op_name(case)}, {names.shape_name(case)}, {case.dtype} on {case.backend}"
+        what = f"{names.op_name(case)}, {names.size_name(case)}, {case.dtype} on {case.backend}"
         if case.status == "too_large":
             skips.append(f"{what} is too large: {case.reason}")
         elif case.status == "unsupported":

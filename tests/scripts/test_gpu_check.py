@@ -113,7 +113,7 @@ def test_from_a_small_card_to_the_performance_page(monkeypatch, capfd, checkout)
     (archive,) = Path("results").iterdir()
     out = capfd.readouterr().out
     assert f"ok: {raced}\nFAILED: {alone}\n    numpy did not run: " in out
-    assert f"skipped: {large}\n    add, 500M, f32 on cuda is too large: needs " in out
+    assert f"skipped: {large}\n    add, 500M (4096x128000), f32 on cuda is too large" in out
     assert "NOT PASSED. Steps: 1 ok, 1 skipped, 1 failed." in out
     with tarfile.open(archive) as members:
         names = {Path(name).name for name in members.getnames()}
@@ -122,7 +122,7 @@ def test_from_a_small_card_to_the_performance_page(monkeypatch, capfd, checkout)
     assert gpu_import.main([str(archive)], checkout) == 0
     page = (checkout / "docs/performance.md").read_text("utf-8")
     assert "### Stand-in 1" in page
-    assert "| add, 2M | f32 | 24 | 24 | +0.00% |" in page
+    assert "| add, 4096x512 | f32 | 24 | 24 | +0.00% |" in page
     assert "numpy did not run" in page
 
 
