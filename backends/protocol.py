@@ -74,10 +74,23 @@ class Program(ABC):
     run: Step
     plan: Plan
     card: Card | None = None
-    follows_plan = True  # False if the library places the tensors itself
     form: str | None = None  # what `tune` chose
     repacked: Collection[Tensor] = ()  # in the library's own layout: written whole, and never read
+    loaded_files: Callable[[], list[Path]] = list  # what a user's code has loaded so far
     weights_buffer: str | None = None  # the library's name for where it keeps the weights
+
+    @property
+    def guards(self) -> Mapping[Tensor, Tensor]:
+        """Once allocated. These three are the plan's, unless the library places tensors itself."""
+        return self.plan.guards
+
+    @property
+    def guard_bytes(self) -> int:
+        return self.plan.guard_bytes
+
+    @property
+    def overwritten(self) -> Collection[Tensor]:
+        return self.plan.overwritten
 
     @abstractmethod
     def allocate(self) -> None:
@@ -89,6 +102,13 @@ class Program(ABC):
         twin.plan = plan
         twin.allocate()
         return twin
+
+    def record(self, calls: Sequence["Program"]) -> Step | None:
+        """On a card, one step that runs these programs with no work of the host's between them.
+
+        They are this one or its twins. None if the library cannot record such a step.
+        """
+        return None
 
     def tune(self) -> None:  # noqa: B027
         """Choose between ways to run, now that the inputs hold real values. It may run them."""

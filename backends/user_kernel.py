@@ -2,8 +2,10 @@
 
 import hashlib
 import inspect
+import re
 import runpy
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+from ggbench.backends import system
 from ggbench.backends.devices import Device
 from ggbench.backends.lowering import Lowering, find
 from ggbench.backends.peers.layout import ArrayProgram, Layout
@@ -23,6 +26,8 @@ from ggbench.ops.graph import op_of
 from ggbench.ops.planner import Plan
 from ggbench.ops.tensors import Params, Tensor
 from ggbench.ops.tolerance import Tolerance
+
+_LIBRARY = r"\.(so(\.[\d.]+)?|dll|pyd)$"
 
 
 class UserKernelBackend(Backend):
@@ -63,11 +68,27 @@ class UserKernelBackend(Backend):
         program = self._arrays.prepare(plan, device, threads)
         assert isinstance(program, ArrayProgram)
         sys.path.insert(0, str(self._path.parent))  # as if it were run as a script
+        program.loaded_files = partial(_loaded_since, _loaded_code())
         function = runpy.run_path(str(self._path), run_name=self._path.stem).get("kernel")
         if not callable(function):
             raise NameError(f"{self._path} has no function kernel(out, *inputs). Define it.")
         program.custom = partial(_bind, function, plan, threads)
         return program
+
+
+def _loaded_code() -> set[Path]:
+    """Shared libraries that are not Python's own, and modules that are not installed."""
+    mapped = (path for path in system.mapped_files() if path.parent.name != "lib-dynload")
+    libraries = (path for path in mapped if re.search(_LIBRARY, path.name))
+    others = [module for name, module in sys.modules.items() if not name.startswith("ggbench.")]
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in others)
+    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    modules = (Path(f) for f in files if isinstance(f, str) and not f.startswith(installed))
+    return {*libraries, *modules}
+
+
+def _loaded_since(before: set[Path]) -> list[Path]:
+    return sorted(path for path in _loaded_code() - before if path.is_file())
 
 
 def _bind(

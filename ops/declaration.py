@@ -7,7 +7,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
 from ggbench.ops.dtypes import FLOATS, Array, DType, any_of
 from ggbench.ops.errors import InputError
@@ -28,11 +28,22 @@ if TYPE_CHECKING:
     import numpy as np
 
     from ggbench.ops.bounds import Expected
-    from ggbench.ops.reference import Reference
+    from ggbench.ops.reference import Patch, Reference
 
 DEFAULT_SHAPE = "4096x16384"
-SPECIAL_VALUES = "special", "extreme"  # the kinds of trial that a peer may treat otherwise
+# How an input changes between timed calls, as it does in a model. New signs keep a product exact.
+# Weights are constant, so a backend may keep them in a layout of its own.
+Change: TypeAlias = Literal["values", "signs", "ids", "mask", "nothing"]
+# Replaces the values of every float input, or of the operands that it names. `worker/values.py`
+# says what each kind is.
+Values: TypeAlias = str | Mapping[str, str]
 OPS: dict[str, type[Op]] = {}  # every op with a command; importing `ggbench.ops` fills it
+
+
+def has_special_values(values: Values) -> bool:
+    """Infinities, NaN or subnormals, which a peer may treat otherwise."""
+    kinds = [values] if isinstance(values, str) else values.values()
+    return any(kind in ("special", "extreme") for kind in kinds)
 
 
 def op_named(spelling: str) -> str:
@@ -72,9 +83,7 @@ class Operand:
     # From the node: generated values that reveal this op's faults better than the usual ones.
     draw: Callable[[Tensor], ValueRange | Pattern | None] = lambda node: None
     is_data: bool = True  # a mask is not: its values are always drawn, and --dtype is not its own
-    # What may change between timed calls. New signs keep a product exact, and weights are constant,
-    # so a backend may keep them in a layout of its own.
-    changes: Literal["values", "signs", "nothing"] = "values"
+    changes: Change = "values"
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,9 +93,7 @@ class Trial:
     about: str
     outputs: Tensor | Sequence[Tensor]
     inplace: bool = False
-    # special: infinities, NaN, zeros and subnormals too. extreme: also every magnitude.
-    # uneven: of many sizes, and with all their bits in use.
-    values: Literal["ordinary", "uneven", "near 100", "near 500", "special", "extreme"] = "ordinary"
+    values: Values = "ordinary"
     threads: int | None = None  # however many the machine has
     systematic: bool = False  # many separate nodes, whose shapes owe nothing to the seed
     # The catalog sets these.
@@ -154,6 +161,26 @@ class Op:
     def reduced_length(self, node: Tensor) -> int:
         """Of the rows that the reference must read whole, even for one result."""
         return 1
+
+    def repeats_with(self, node: Tensor, axis: int) -> Sequence[int | None] | None:
+        """For each source, the axis that must repeat so that the result repeats along `axis`.
+
+        None stands for a source that does not matter, or alone, for a result that cannot repeat.
+        """
+        return None
+
+    def changes(self, node: Tensor) -> list[Change]:
+        """Of each source."""
+        return [operand.changes for operand in self.operands[: len(node.sources)]]
+
+    def challenge(
+        self, node: Tensor, index: int, reference: Reference, chance: np.random.Generator
+    ) -> list[Patch]:
+        """New inputs that surely move result `index`, for an op in which most inputs count little.
+
+        Without any, a few elements change in each input that the result reads.
+        """
+        return []
 
     def dtypes(self, node: Tensor) -> list[DType]:
         """Those that `--dtype` speaks of."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ggbench.ops.declaration import Op
@@ -28,6 +29,9 @@ class Elementwise(Op):
         operands = [reference.tiled(source, indexes, node.shape) for source in node.sources]
         tolerance = reference.tolerances.get(node, self.tolerance)
         return expect_formula(self.formula, operands, node.dtype, tolerance)
+
+    def repeats_with(self, node: Tensor, axis: int) -> Sequence[int | None] | None:
+        return [axis] * len(node.sources)
 
     def flops(self, node: Tensor) -> int:
         return node.elements

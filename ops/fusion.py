@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from ggbench.ops.declaration import Op
+from ggbench.ops.declaration import Change, Op
 from ggbench.ops.dtypes import Array, DType
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.formula import Term, call, evaluate, operand, rebuilt
@@ -31,6 +31,9 @@ class Fused(Op):
     def reference(self, node: Tensor, indexes: Array, reference: Reference) -> Expected:
         # From the original nodes, so that a fault in this pass shows as a wrong result.
         return reference.stored(self.members[-1], indexes)
+
+    def changes(self, node: Tensor) -> list[Change]:
+        return ["values"] * len(node.sources)
 
 
 @dataclass(eq=False)

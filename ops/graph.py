@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -12,7 +12,7 @@ from ggbench.ops.errors import InputError
 from ggbench.ops.tensors import Tensor, require_tensors
 
 if TYPE_CHECKING:
-    from ggbench.ops.declaration import Op
+    from ggbench.ops.declaration import Change, Op
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,26 +51,25 @@ class Graph:
         return tuple(t for t in floats if t.constant is None and t in data)
 
     @cached_property
-    def changes(self) -> dict[Tensor, str]:
-        """What may change in each variable between timed calls: the least that its uses allow."""
-        allowed = {tensor: {"values"} for tensor in self.variables}
-        for node in self.nodes:
-            for operand, source in zip(
-                getattr(node.op, "operands", ()), node.sources, strict=False
-            ):
-                allowed.get(source.storage, set()).add(operand.changes)
-        order = "nothing", "signs", "values"
+    def changes(self) -> dict[Tensor, Change]:
+        """How each input changes between timed calls: the least that its uses allow."""
+        allowed: dict[Tensor, set[Change]] = {}
+        for source, change in self._uses():
+            if source.storage.op is None and source.constant is None:
+                allowed.setdefault(source.storage, set()).add(change)
+        order = "nothing", "ids", "signs", "values", "mask"
         return {tensor: min(kinds, key=order.index) for tensor, kinds in allowed.items()}
 
     @cached_property
     def weights(self) -> tuple[Tensor, ...]:
-        """The inputs that are used whole, and only as weights."""
+        """The inputs that are used only as weights."""
         others = {output.storage for output in self.outputs}
-        for node in self.nodes:
-            operands = getattr(node.op, "operands", ())
-            held = {n for n, operand in enumerate(operands) if operand.changes == "nothing"}
-            others |= {s.storage for n, s in enumerate(node.sources) if n not in held or s.base}
+        others |= {source.storage for source, change in self._uses() if change != "nothing"}
         return tuple(tensor for tensor in self.inputs if tensor not in others)
+
+    def _uses(self) -> Iterator[tuple[Tensor, Change]]:
+        for node in self.nodes:
+            yield from zip(node.sources, op_of(node).changes(node), strict=True)
 
     @property
     def results(self) -> tuple[Tensor, ...]:

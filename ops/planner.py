@@ -1,6 +1,6 @@
 """Gives each tensor of a graph its place in one buffer, before any memory exists."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.graph import Graph
@@ -17,6 +17,9 @@ class Plan:
     size_bytes: int
     overwritten: tuple[Tensor, ...]  # the inputs that a run destroys
     repackable: tuple[Tensor, ...] = ()  # the inputs that a library may keep in its own layout
+    # Tensors that no kernel may touch, each with the tensor that it lies beside.
+    guards: dict[Tensor, Tensor] = field(default_factory=dict)
+    guard_bytes: int = 0  # what they add to the size
 
     def offset(self, tensor: Tensor) -> int:
         return self.offsets[tensor.storage]
@@ -81,24 +84,35 @@ def _can_overwrite(node: Tensor, storage: Tensor) -> bool:
     )
 
 
-def guarded(plan: Plan, added_bytes: int = 0) -> tuple[Plan, list[Tensor]]:
+def guarded(plan: Plan, added_bytes: int = 0) -> Plan:
     """The plan with a guard tensor in a gap on each side of every stretch of tensors.
 
     The gaps are whole pages, which keeps the tensors' alignment. The last grows until they add
     `added_bytes` in all.
     """
     offsets: dict[Tensor, int] = {}
-    guards, end, shift = [], 0, 0
+    guards: dict[Tensor, Tensor] = {}
+    end = shift = 0
 
-    def guard_up_to(start: int) -> None:
-        guards.append(tensor("f16", [(start - end) // 2]))
-        offsets[guards[-1]] = end + end % 2  # some blocks have an odd size
+    def guard_up_to(start: int, neighbour: Tensor) -> None:
+        guard = guard_of(start - end)
+        guards[guard] = neighbour
+        offsets[guard] = end + end % 2  # some blocks have an odd size
 
-    for each, offset in sorted(plan.offsets.items(), key=lambda item: item[1]):
-        if offset + shift >= end:
+    in_order = sorted(plan.offsets, key=plan.offsets.__getitem__)
+    for before, each in zip([in_order[0], *in_order], in_order, strict=False):
+        if plan.offsets[each] + shift >= end:
             shift += GUARD_BYTES
-            guard_up_to(offset + shift)
-        offsets[each], end = offset + shift, max(end, offset + shift + each.size_bytes)
-    size_bytes = plan.size_bytes + max(shift + GUARD_BYTES, added_bytes)
-    guard_up_to(end + GUARD_BYTES)
-    return replace(plan, offsets=offsets, size_bytes=size_bytes), guards
+            guard_up_to(plan.offsets[each] + shift, before if before.op else each)
+        offsets[each] = plan.offsets[each] + shift
+        end = max(end, offsets[each] + each.size_bytes)
+    guard_up_to(end + GUARD_BYTES, in_order[-1])
+    guard_bytes = max(shift + GUARD_BYTES, added_bytes)
+    size_bytes = plan.size_bytes + guard_bytes
+    return replace(
+        plan, offsets=offsets, size_bytes=size_bytes, guards=guards, guard_bytes=guard_bytes
+    )
+
+
+def guard_of(size_bytes: int) -> Tensor:
+    return tensor("f16", [size_bytes // 2])

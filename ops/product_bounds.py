@@ -25,9 +25,13 @@ _MOST_ROWS_AHEAD = 2048
 class _Columns:
     """Activations, a line each, and what a kernel may make of them for weights of one dtype."""
 
-    def __init__(self, values: Array, radius: Array | None, weights: DType) -> None:
+    def __init__(
+        self, values: Array, radius: Array | None, weights: DType, in_four_bits: bool = False
+    ) -> None:
         self.values, self.radius = values, radius
         self.rounding = _rounding_error(values, weights)
+        if in_four_bits:
+            self.rounding = np.hypot(self.rounding, _four_bit_error(values))
         self.may_be_equal = not weights.is_quantised  # by --fill, and then all round alike
 
     def times(self, rows: Array, radius: Array | None, slack: float = 0) -> tuple[Array, Array]:
@@ -62,6 +66,14 @@ def _rounding_error(x: Array, weights: DType) -> Array:
             error = (levels * scale - blocks).reshape(x.shape)
             worst = np.where(abs(error) <= abs(worst), worst, error)
     return worst
+
+
+def _four_bit_error(x: Array) -> Array:
+    """The usual size of FP4's error. It has none where a block holds only 0 and ±6 · 2^n."""
+    blocks = abs(x).reshape(-1, 32)
+    peak = blocks.max(axis=1, keepdims=True)
+    is_exact = (blocks == 0) | ((blocks == peak) & (np.frexp(peak)[0] == 0.75))
+    return np.where(is_exact, 0, blocks / 8 + peak / 32).reshape(x.shape)
 
 
 def _remembered(
@@ -103,7 +115,7 @@ def _rectangles(columns: Array, rows: Array, most: int) -> Iterator[Array]:
 
 @np.errstate(all="ignore")
 def expect_product(node: Tensor, indexes: Array, reference: Reference) -> Expected:
-    (weights, x), slack = node.sources, reference.tolerances.get(node, Tolerance()).per_input
+    (weights, x), tolerance = node.sources, reference.tolerances.get(node, Tolerance())
     (_, rows, across, deep), batch = weights.shape, max(1, _PIECE // weights.shape[0])
 
     def compute(wanted: Array, table: Array) -> None:
@@ -111,10 +123,13 @@ def expect_product(node: Tensor, indexes: Array, reference: Reference) -> Expect
         matrix = p // (x.shape[2] // across) + across * (q // (x.shape[3] // deep))
         numbers = row + rows * matrix
         for places in _rectangles(wanted // rows, numbers, batch):
-            columns = _Columns(*reference.rows(x, wanted[places[:, 0]] // rows), weights.dtype)
+            activations = reference.rows(x, wanted[places[:, 0]] // rows)
+            columns = _Columns(*activations, weights.dtype, tolerance.four_bit_activations)
             for start in range(0, places.shape[1], batch):
                 some = places[:, start : start + batch]
-                found = columns.times(*reference.rows(weights, numbers[some[0]]), slack)
+                found = columns.times(
+                    *reference.rows(weights, numbers[some[0]]), tolerance.per_input
+                )
                 table[:, wanted[some], 0] = found
 
     return _remembered(node, indexes, reference, 1, compute)
@@ -134,7 +149,7 @@ def expect_attention(node: Tensor, scale: float, indexes: Array, reference: Refe
         """The share of each value, and how far that may be off."""
         query, head = divmod(rows, heads)
         columns = _Columns(*reference.rows(q, head * queries + query), k.dtype)
-        logits, doubt = (part * scale for part in columns.times(*keys))
+        logits, doubt = (part * scale for part in columns.times(*keys, tolerance.per_logit))
         doubt = abs(doubt)
         for bias, radius in (reference.rows(mask, query) for mask in masks):
             logits, doubt = logits + bias, doubt + (0 if radius is None else radius)
@@ -156,6 +171,7 @@ def expect_attention(node: Tensor, scale: float, indexes: Array, reference: Refe
                 error = doubts @ magnitudes + abs(value) * doubts.sum(axis=1, keepdims=True)
                 error *= 1 + doubts.sum(axis=1, keepdims=True)
                 error += ((32 + 2 * np.sqrt(context)) * 2**-24 + tolerance.per_input) * magnitude
+                error += context * 2**-126 * magnitudes.max()  # a share may flush to zero
                 if unit:  # a share too small to count rounds away, and costs no more than itself
                     steps = (np.minimum(1, shares / unit) ** 2).sum(axis=1, keepdims=True)
                     error += (2 + np.sqrt(steps)) * unit * (magnitude + magnitudes.mean())

@@ -47,6 +47,11 @@ class Reference:
         """For a batch that is not worth keeping."""
         return Reference(self._blocks, self.tolerances, self._patches, self.summaries)
 
+    def any_blocks(self, tensor: Tensor, count: int, chance: np.random.Generator) -> Array:
+        """Stored values from random places in an input."""
+        block = self._blocks[tensor]
+        return block[chance.integers(len(block), size=count)]
+
     def forget(self) -> None:
         """After a batch that is not worth keeping."""
         self._known, self._offsets = {}, {}

@@ -60,6 +60,9 @@ class RowOp(Op):
     def reads_per_result(self, node: Tensor) -> int:
         return self.reduced_length(node) if self.collapses else 1
 
+    def repeats_with(self, node: Tensor, axis: int) -> Sequence[int | None] | None:
+        return [axis] * len(node.sources) if axis else None
+
     def reference(self, node: Tensor, indexes: Array, reference: Reference) -> Expected:
         from ggbench.ops.row_bounds import expect_rows
 

@@ -18,7 +18,9 @@ class Tolerance:
     # error, and for norm, times the squared mean, to the variance's. For a product or attention it
     # adds to the relative error of the last sum.
     per_input: float = 0
+    per_logit: float = 0  # adds to the relative error of attention's first product
     precision: DType | None = None  # a peer's result passes through this narrower dtype
+    four_bit_activations: bool = False  # a product may round them to FP4, and not to 8 bits
     may_stay_wide: bool = False  # a fused kernel need not round this value at all
 
 

@@ -15,6 +15,7 @@ from ggbench.backends.peers.numpy_peer import NumpyBackend
 from ggbench.ops.declaration import OPS, Op
 from ggbench.ops.definitions.attention import FlashAttn
 from ggbench.ops.definitions.binary import Binary
+from ggbench.ops.definitions.gates import Gated
 from ggbench.ops.definitions.pooling import Pool
 from ggbench.ops.definitions.products import MulMat
 from ggbench.ops.definitions.reductions import Norm, RmsNorm, SoftMax, SumRows
@@ -272,12 +273,6 @@ def takes_the_mask_for_a_switch(call):
     call.write(call.right(inputs=[call.inputs[0], *masks]))
 
 
-@fault("precision", of(SoftMax), whole_row=False)
-def does_not_subtract_the_maximum(call):
-    overflows = np.isinf(np.exp(rows_of(call))).any(axis=1).repeat(call.node.shape[0])
-    call.write(np.where(overflows, np.nan, call.wide()))
-
-
 @fault("precision", lambda op, dtype: op is Norm and dtype is DType.F32, whole_row=False)
 def takes_the_variance_in_one_pass(call):
     x, op = rows_of(call), call.node.op
@@ -332,13 +327,21 @@ def leaves_out_each_rows_last_block(call):
     with_blocks(call, lambda blocks, _: blocks[:: -x.shape[0] // x.dtype.block_elements].fill(0))
 
 
-@fault("blocks", lambda op, dtype: op is MulMat and dtype.is_quantised, whole_row=False)
-def truncates_the_activations(call):
-    groups = call.inputs[1].astype("f8").reshape(-1, call.node.sources[0].dtype.block_elements)
-    step = abs(groups).max(axis=1, keepdims=True) / 127
-    if call.node.sources[1].is_contiguous:
-        groups = np.trunc(groups / step) * step
-    call.write(call.right(inputs=[call.inputs[0], groups.astype("f4").ravel()]))
+def truncation(length):
+    def plant(call):
+        weights, x = call.node.sources
+        groups = call.inputs[1].astype("f8").reshape(-1, min(length, weights.dtype.block_elements))
+        step = abs(groups).max(axis=1, keepdims=True) / 127
+        if x.is_contiguous:
+            groups = np.nan_to_num(np.trunc(groups / step) * step)
+        with_operand(call, 1, groups)
+
+    plant.__name__ = f"truncates_the_activations_in_blocks_of_{length}"
+    fault("blocks", lambda op, dtype: op is MulMat and dtype.is_quantised, whole_row=False)(plant)
+
+
+truncation(32)
+truncation(256)
 
 
 @fault("blocks", lambda op, dtype: op is MulMat and dtype.is_quantised)
@@ -456,6 +459,175 @@ def works_on_every_other_call(call):
     call.memory["calls"] = call.memory.get("calls", 0) + 1
     if call.memory["calls"] % 2:
         call.write(call.right())
+
+
+def stale_operand(number):
+    def plant(call):
+        inputs = list(call.inputs)
+        if number < len(inputs):
+            inputs[number] = call.memory.setdefault("first", inputs[number].copy())
+        call.write(call.right(inputs=inputs))
+
+    def changes_in_a_model(op, dtype):
+        return number < len(op.operands) and op.operands[number].changes != "nothing"
+
+    plant.__name__ = f"keeps_its_first_operand_{number}"
+    fault("stale inputs", changes_in_a_model)(plant)
+
+
+for _number in range(4):
+    stale_operand(_number)
+
+
+@fault("stale inputs", of(MulMat), whole_row=False)
+def takes_a_cache_for_constant_weights(call):
+    call.write(
+        call.right(inputs=[call.memory.setdefault("k", call.inputs[0].copy()), call.inputs[1]])
+    )
+
+
+def mask_rows(call):
+    """A copy of the mask, with a line for each row, in a list that is empty if there is none."""
+    first = 3 if isinstance(call.node.op, FlashAttn) else 1
+    masks = zip(call.inputs[first:], call.node.sources[first:], strict=True)
+    return [values.reshape(-1, mask.shape[0]).copy() for values, mask in masks]
+
+
+def with_masks(call, masks):
+    others = call.inputs[: len(call.inputs) - len(masks)]
+    call.write(call.right(inputs=[*others, *(mask.ravel() for mask in masks)]))
+
+
+@fault("tails", of(FlashAttn))
+def drops_the_last_key(call):
+    for mask in (masks := mask_rows(call)):
+        mask[:, -1] = -np.inf
+    with_masks(call, masks)
+
+
+@fault("legal values", of((SoftMax, FlashAttn)), whole_row=False)
+def hides_the_upper_triangle_whatever_the_mask_says(call):
+    for mask in (masks := mask_rows(call)):
+        length, rows, _, _ = call.node.sources[-1].shape
+        last_seen = np.arange(len(mask))[:, None] % rows + max(0, length - rows)
+        mask[np.arange(length) > last_seen] = -np.inf
+    with_masks(call, masks)
+
+
+@fault("legal values", of((SoftMax, FlashAttn)), whole_row=False)
+def stops_at_the_first_hidden_column(call):
+    for mask in (masks := mask_rows(call)):
+        mask[np.isinf(mask).cumsum(axis=1) > 0] = -np.inf
+    with_masks(call, masks)
+
+
+@fault("legal values", of((SoftMax, FlashAttn)), whole_row=False)
+def gives_nan_if_a_rows_first_tile_is_hidden(call):
+    """As a running softmax does, that subtracts a maximum of minus infinity from itself."""
+    for mask in (masks := mask_rows(call)):
+        mask[np.isinf(mask[:, :64]).all(axis=1)] = np.nan
+    with_masks(call, masks)
+
+
+def largest_logits(call):
+    """Of each row of the result."""
+    if isinstance(call.node.op, SoftMax):
+        return (rows_of(call) * call.node.op.scale).max(axis=1)
+    (q, k, *_), inputs = (
+        call.node.sources,
+        Reference(dict(zip((s.storage for s in call.node.sources), call.inputs, strict=True))),
+    )
+    queries, keys = (
+        inputs.rows(each, np.arange(each.elements // each.shape[0]))[0].reshape(each.shape[2::-1])
+        for each in (q, k)
+    )
+    logits = queries @ keys.repeat(len(queries) // len(keys), axis=0).mT * call.node.op.scale
+    return (logits + sum(mask.astype("f8") for mask in mask_rows(call))).max(axis=2).T.ravel()
+
+
+@fault("legal values", of((SoftMax, FlashAttn)), whole_row=False)
+def does_not_subtract_the_maximum(call):
+    overflows = (largest_logits(call) > 89).repeat(call.node.shape[0])
+    call.write(np.where(overflows, np.nan, call.wide()))
+
+
+@fault("legal values", of((SoftMax, FlashAttn)), whole_row=False)
+def starts_the_maximum_from_zero(call):
+    underflows = (largest_logits(call) < -104).repeat(call.node.shape[0])
+    call.write(np.where(underflows, np.nan, call.wide()))
+
+
+def with_operand(call, number, values):
+    inputs = list(call.inputs)
+    inputs[number] = values.astype(inputs[number].dtype).ravel()
+    call.write(call.right(inputs=inputs))
+
+
+def rounds_activations(op, dtype):
+    return op.multiplies and dtype.is_quantised
+
+
+@fault("legal values", rounds_activations, whole_row=False)
+def divides_by_the_scale_of_a_block_of_zeros(call):
+    number = int(isinstance(call.node.op, MulMat))
+    groups = call.inputs[number].reshape(-1, 32)
+    with_operand(call, number, np.where(groups.any(axis=1, keepdims=True), groups, np.inf))
+
+
+@fault("legal values", lambda op, dtype: op.name == "cast" and dtype in FLOATS, whole_row=False)
+def quantises_a_block_of_zeros_to_nan(call):
+    call.write(call.right())
+    if call.node.dtype.is_quantised:
+        is_zero = ~DType.decoded(call.out).any(axis=1)
+        call.out.view("u1").reshape(len(call.out), -1)[is_zero] = 0xFF
+
+
+@fault("legal values", of_blocks(DType.Q4_0, DType.Q8_0), whole_row=False)
+def flushes_a_subnormal_scale(call):
+    def spoil(blocks, layout):
+        scales = blocks[:, layout.scale_byte :][:, :2]
+        scales[scales[:, 1] & 0x7C == 0] = 0
+
+    with_blocks(call, spoil)
+
+
+@fault("legal values", lambda op, dtype: op is MulMat and dtype.is_quantised, whole_row=False)
+def sums_a_blocks_activations_in_12_bits(call):
+    groups = call.inputs[1].reshape(-1, 32)
+    overflows = abs(groups.sum(axis=1)) > 24 * abs(groups).max(axis=1)
+    with_operand(call, 1, np.where(overflows[:, None], -groups, groups))
+
+
+@fault("legal values", of(MulMat), whole_row=False)
+def clamps_outliers_among_the_activations(call):
+    with_operand(call, 1, call.inputs[1].clip(-256, 256))
+
+
+@fault("legal values", of(Rope), whole_row=False)
+def keeps_positions_in_16_bits(call):
+    with_operand(call, 1, call.inputs[1] % 65536)
+
+
+@fault("legal values", of(Rope), whole_row=False)
+def drops_a_positions_sign(call):
+    with_operand(call, 1, abs(call.inputs[1]))
+
+
+@fault("legal values", of((RmsNorm, Norm)), whole_row=False)
+def divides_a_row_of_zeros_by_its_peak(call):
+    is_zero = (~rows_of(call).any(axis=1)).repeat(call.node.shape[0])
+    call.write(np.where(is_zero, np.nan, call.wide()))
+
+
+@fault("legal values", of(Gated), whole_row=False)
+def saturates_large_gates(call):
+    a = call.inputs[0].astype("f4")
+    with_operand(call, 0, np.where((a > 30) & (a < 1000), 30, a))
+
+
+@fault("legal values", lambda op, d: issubclass(op, Pool) and d is not DType.F16, whole_row=False)
+def starts_a_maximum_from_minus_a_billion(call):
+    call.write(np.maximum(call.wide(), -1e9 if call.node.op.mode == "max" else -np.inf))
 
 
 @fault("damaged inputs", lambda op, dtype: issubclass(op, Elementwise) and op.name != "cast")

@@ -22,7 +22,7 @@ from ggbench.backends.registry import Entry
 from ggbench.cases.case import Case
 from ggbench.cli.main import main
 from ggbench.ops.catalog import CHECKED, trials
-from ggbench.ops.declaration import OPS, SPECIAL_VALUES
+from ggbench.ops.declaration import OPS, has_special_values
 from ggbench.ops.dtypes import FLOATS, DType, bits
 from ggbench.ops.graph import Graph
 from ggbench.ops.work import Work
@@ -107,7 +107,7 @@ def conform(backend, op, fuses, seed=0, device=None, small_only=False, compiles=
     for trial in cases or chosen_trials(op, seed, small_only, compiles):
         if backend.unsupported(trial.graph, device):
             unsupported.append(trial)
-        elif trial.values not in SPECIAL_VALUES or not backend.special_values_differ(
+        elif not has_special_values(trial.values) or not backend.special_values_differ(
             trial.graph, device
         ):
             job = job_of(

@@ -14,11 +14,12 @@ from unittest import mock
 
 from ggbench.backends.registry import Entry
 from ggbench.cases.works import read_works
+from ggbench.ops import repetition
 from ggbench.ops.catalog import trials
 from ggbench.ops.declaration import OPS
 from ggbench.ops.dtypes import DType
 from ggbench.records.run import Method
-from ggbench.worker import session, timing, verify
+from ggbench.worker import selection, session, timing, verify
 from ggbench.worker.job import CaseError
 from ggbench.worker.session import Session
 from ggbench.worker.trial import run_trial
@@ -33,6 +34,7 @@ _MEASURED = {
     "rope": {"shape": "40x6x50"},
     "mul-mat": {"shape": "512x40", "batch": 5},
     "flash-attn": {"head_size": 32, "heads": 4, "kv_heads": 2, "context": 20, "batch": 6},
+    "soft-max": {"shape": "120x4x25", "mask": "f16"},
     "sum-rows": {"shape": "60x200"},
 }
 _last_caught_by = {}  # only to try a fault's likeliest case first
@@ -60,16 +62,22 @@ def missed_by_check(op, faults, seed):
     ]
 
 
-def is_timed(fault, op, dtype, seed):
-    """One round, with limits so low that this small result is verified as a large one is."""
+def how_verified(fault, op, dtype, seed, repeats=False):
+    """One round, with limits so low that this small result is verified as a large one is.
+
+    That is by sampling, or if it `repeats` and the op allows, in full. None means wrong.
+    """
     given = {"dtype": dtype} | _MEASURED.get(op, {"shape": "120x100"})
     if DType(dtype).is_quantised and op in ("cast", "get-rows"):
         given |= {"shape": "512x24", "rows": 24, "dtype": f"{dtype}:f32" if op == "cast" else dtype}
     (work,) = read_works(OPS[op], given)
-    worker = Session()
+    worker, graph = Session(), work.graph
+    half = graph.results[0].elements // 2 * max(1, graph.reference_reads // 9)
     with (
-        mock.patch.object(session, "FULL_UP_TO_ELEMENTS", 100),
-        mock.patch.multiple(verify, _WINDOW=64, _SEEDED_WINDOWS=1),
+        mock.patch.object(session, "REFERENCE_ELEMENTS", half if repeats else 10),
+        mock.patch.multiple(repetition, _USUAL_PART=1, _SHORT_PERIOD=100),
+        mock.patch.object(verify, "_WINDOW", 1024 if repeats else 64),
+        mock.patch.object(selection, "_SEEDED_WINDOWS", 1),
         mock.patch.object(timing, "MIN_SAMPLE_S", 0),
         mock.patch("gc.disable"),
     ):
@@ -80,16 +88,20 @@ def is_timed(fault, op, dtype, seed):
             worker._timer._short = False  # as for a large case, with no opening call
             for count in range(3):
                 worker.sample(count == 2, others_waiting=False)
-            return worker.call(Session.finish).verified == "sampled"
+            return worker.call(Session.finish).verified
         except CaseError as error:
             if error.status != "wrong":
                 raise
-            return False
+            return None
 
 
 def missed_while_measuring(op, faults, seed):
     whole = [(fault, dtype) for fault, dtype in faults if FAULTS[fault].whole_row]
-    return [(fault, dtype) for fault, dtype in whole if is_timed(fault, op, dtype, seed)]
+    return [
+        (fault, dtype)
+        for fault, dtype in whole
+        if any(how_verified(fault, op, dtype, seed, repeats) for repeats in (False, True))
+    ]
 
 
 def counts_at(seed):

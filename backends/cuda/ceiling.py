@@ -1,7 +1,5 @@
 """The faster of our own copy and the driver's: the yardstick for `--ceiling` on a card."""
 
-from functools import partial
-
 from ggbench.backends.cuda.backend import CudaBackend, CudaProgram
 from ggbench.backends.devices import Device
 from ggbench.backends.protocol import Program, Step
@@ -22,9 +20,12 @@ class _CudaCopyProgram(CudaProgram):
             self.form = "read kernel"
             return
         addresses = self.address(node), self.address(node.sources[0])
-        copy = partial(
-            runtime.memcpyAsync, *addresses, node.size_bytes, runtime.memcpyDeviceToDevice, 0
-        )
+        current_stream = self.card.cuda.get_current_stream
+
+        def copy() -> None:
+            kind = runtime.memcpyDeviceToDevice
+            runtime.memcpyAsync(*addresses, node.size_bytes, kind, current_stream().ptr)
+
         runs: dict[str, Step] = {"copy kernel": self.run, "cudaMemcpy": copy}
         self.form = list(runs)[fastest(list(runs.values()), self.synchronize)]
         self.run = runs[self.form]

@@ -1,7 +1,7 @@
 """Cards, their memory and their clock, through CuPy. Shared by our kernels and the CuPy peer."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -9,7 +9,14 @@ import numpy as np
 
 from ggbench.backends import nvml
 from ggbench.backends.devices import Device
-from ggbench.backends.protocol import Backend, Card, Program, UnavailableError, time_between_events
+from ggbench.backends.protocol import (
+    Backend,
+    Card,
+    Program,
+    Step,
+    UnavailableError,
+    time_between_events,
+)
 from ggbench.backends.registry import install_command
 from ggbench.ops.dtypes import Array
 from ggbench.ops.graph import Graph
@@ -163,6 +170,21 @@ class CupyBasedProgram(Program):
 
     def allocate(self) -> None:
         self.memory = self.card.allocate(self.plan.size_bytes)
+
+    def record(self, calls: Sequence[Program]) -> Step | None:
+        """As a CUDA graph. The stream blocks, so work on the default one ends the recording."""
+        stream = self.card.cuda.Stream()
+        try:
+            with stream:
+                stream.begin_capture()
+                try:
+                    for call in calls:
+                        call.run()
+                finally:
+                    graph = stream.end_capture()
+        except Exception:  # cuBLAS cannot be recorded in CuPy, nor can a kernel that waits
+            return None
+        return functools.partial(graph.launch, stream)
 
     def release(self) -> None:
         self.memory = None

@@ -1,9 +1,9 @@
-"""One build of ggml behind the backend protocol. ggml plans and allocates its own memory."""
+"""One build of ggml behind the backend protocol. ggml plans a chain's memory itself."""
 
 import ctypes
 import re
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
@@ -15,9 +15,10 @@ from ggbench.backends.ggml.graph import GgmlGraph, repacking
 from ggbench.backends.ggml.library import Library, MissingFunctionError
 from ggbench.backends.ggml.locate import BUILD_TYPE, build_type, default_library
 from ggbench.backends.ggml.lowerings import LOWERINGS
+from ggbench.backends.ggml.placing import USAGE_ANY, USAGE_WEIGHTS, GuardedBuffers
 from ggbench.backends.host import host_device, reserve
 from ggbench.backends.lowering import find
-from ggbench.backends.protocol import Backend, Card, Program, UnavailableError
+from ggbench.backends.protocol import Backend, Card, Program, Step, UnavailableError
 from ggbench.ops.dtypes import QUANTISED, Array
 from ggbench.ops.graph import Graph, op_of
 from ggbench.ops.planner import Plan
@@ -25,6 +26,7 @@ from ggbench.ops.tensors import Tensor
 
 _CPU, _GPU, _INTEGRATED = 0, 1, 2  # ggml's device types; the others are accelerators
 _ROWLESS_WARNING_ELEMENTS = 1 << 16
+_THREADPOOL_PARAMS_BYTES = 1 << 14  # far more than any release's struct
 
 
 class GgmlBackend(Backend):
@@ -79,8 +81,8 @@ class GgmlBackend(Backend):
         if device.is_card or threads == 1 or max(rowless, default=0) < _ROWLESS_WARNING_ELEMENTS:
             return None
         return (
-            "ggml splits work by rows, so it gives a one-dimensional tensor to a single "
-            "core. For a fair race use a shape with rows, such as --shape 16Kx32000."
+            "ggml splits work by rows, so it gives a tensor of one row to a single core. For a "
+            "fair race give it rows, as --size does unless the count is a prime."
         )
 
     def scratch_bytes(self, graph: Graph, device: Device) -> int:
@@ -192,7 +194,6 @@ class GgmlCard(Card):
 
 
 class GgmlProgram(Program):
-    follows_plan = False
     card: GgmlCard | None
     repacked: dict[Tensor, int]  # with the type of its buffer
 
@@ -201,41 +202,101 @@ class GgmlProgram(Program):
     ) -> None:
         self._library, self.plan, self._on_host = library, plan, device.id == "cpu"
         self._backend = library.backend_dev_init(handle, None)
-        if set_threads := library.optional(
-            handle, "set_n_threads", None, ctypes.c_void_p, ctypes.c_int
-        ):
-            set_threads(self._backend, threads)
+        self._free_pool = _attach_threads(library, handle, self._backend, threads)
         self.card = GgmlCard(library, handle, device) if device.is_card else None
-        self._graph: GgmlGraph | None = None
+        self._memory = ExitStack()
         self.repacked = repacking(library, handle, plan.graph, plan.repackable)
-        usual = library.backend_get_default_buffer_type(self._backend)
-        kinds = (self.repacked.get(weights, usual) for weights in plan.graph.weights)
+        self._kind = library.backend_get_default_buffer_type(self._backend)
+        kinds = (self.repacked.get(weights, self._kind) for weights in plan.graph.weights)
         names = dict.fromkeys(library.backend_buft_name(kind).decode() for kind in kinds)
         self.weights_buffer = " and ".join(names) or None
 
+    @property
+    def guards(self) -> Mapping[Tensor, Tensor]:
+        return self._buffers.guards
+
+    @property
+    def guard_bytes(self) -> int:
+        return self._buffers.guard_bytes
+
+    @property
+    def overwritten(self) -> Collection[Tensor]:
+        """In place, ggml's allocator may take any input of a chain."""
+        if self.plan.overwritten and self._is_a_chain:
+            return [each for each in self.plan.graph.inputs if each not in self.plan.graph.weights]
+        return self.plan.overwritten
+
+    @property
+    def _is_a_chain(self) -> bool:
+        return any(source.storage.op for node in self.plan.graph.nodes for source in node.sources)
+
     def allocate(self) -> None:
-        library = self._library
-        # Out of place ggml keeps every input. In place its allocator may take any of them.
-        overwritable = self.plan.graph.inputs if self.plan.overwritten else ()
-        self._graph = graph = GgmlGraph(library, self.plan.graph, overwritable, self.repacked)
-        self._allocator = library.gallocr_new(
-            library.backend_get_default_buffer_type(self._backend)
-        )
-        if not library.gallocr_alloc_graph(self._allocator, graph.handle):
+        library, self._memory = self._library, ExitStack()
+        self._graph = graph = GgmlGraph(library, self.plan.graph, self.overwritten, self.repacked)
+        self._memory.callback(graph.close)
+        placed = self._place_with_guards()
+        allocator = library.gallocr_new(self._kind)
+        self._memory.callback(library.gallocr_free, allocator)
+        if not library.gallocr_alloc_graph(allocator, graph.handle):
             raise MemoryError("ggml could not allocate its buffer")
         if self._on_host:  # the same pages as ours
-            starts = {tensor: library.get_data(made) for tensor, made in graph.tensors.items()}
+            starts = {t: library.get_data(m) for t, m in graph.tensors.items() if t not in placed}
             for weights in self.repacked:
                 system.advise_huge_pages(starts.pop(weights), weights.size_bytes)
-            size_bytes = library.gallocr_get_buffer_size(self._allocator, 0)
-            system.advise_huge_pages(min(starts.values()), size_bytes)
-        # This returns once the work is done. A failed run leaves poison for the verifier.
-        self.run = partial(library.backend_graph_compute, self._backend, graph.handle)
+            if starts:
+                size_bytes = library.gallocr_get_buffer_size(allocator, 0)
+                system.advise_huge_pages(min(starts.values()), size_bytes)
+        self.run = self._runner(graph.handle)
+
+    def _place_with_guards(self) -> Collection[Tensor]:
+        """All but what a chain computes: there the memory that ggml's allocator saves must show."""
+        library, plan, made = self._library, self.plan, self._graph.tensors
+        if self._is_a_chain:
+            own = [each for each in plan.graph.inputs if each not in self.overwritten]
+        else:
+            own = [*plan.graph.inputs, *plan.graph.nodes]
+        in_place = {
+            node: donor
+            for node in own
+            for donor in plan.overwritten
+            if node.op and plan.overwrites(node, donor)
+        }
+        apart = [each for each in own if each not in in_place and each not in self.repacked]
+        context = self._graph.new_context(2 * len(own))
+        padding_bytes = plan.guard_bytes if self.card else 0
+        self._buffers = GuardedBuffers(library, context, self._kind, padding_bytes)
+        self._memory.callback(self._buffers.close)
+        weights = plan.graph.weights
+        self._buffers.place({t: made[t] for t in apart if t in weights}, USAGE_WEIGHTS)
+        self._buffers.place({t: made[t] for t in apart if t not in weights}, USAGE_ANY)
+        for node, donor in in_place.items():
+            self._buffers.place_over(made[node], made[donor])
+        return {*apart, *in_place}
+
+    def record(self, calls: Sequence[Program]) -> Step:
+        """One graph holds all the calls, as one holds a whole token in llama.cpp."""
+        graphs = [call._graph for call in calls if isinstance(call, GgmlProgram)]
+        return self._runner(self._graph.joined(graphs))
+
+    def _runner(self, graph: int) -> Step:
+        """A failed run leaves poison for the verifier."""
+        library = self._library
+        compute = (
+            library.backend_graph_compute_async if self.card else library.backend_graph_compute
+        )
+        return partial(compute, self._backend, graph)
+
+    def synchronize(self) -> None:
+        if self.card:
+            self._library.backend_synchronize(self._backend)
 
     def write_bytes(self, tensor: Tensor, start: int, data: Array) -> None:
         self._library.backend_tensor_set(self._made(tensor), data.ctypes.data, start, len(data))
 
     def read_bytes(self, tensor: Tensor, start: int, size: int) -> Array:
+        if self._on_host:
+            address = self._library.get_data(self._made(tensor)) + start
+            return np.asarray((ctypes.c_uint8 * size).from_address(address))
         data = np.empty(size, np.uint8)
         self._library.backend_tensor_get(self._made(tensor), data.ctypes.data, start, size)
         return data
@@ -250,17 +311,37 @@ class GgmlProgram(Program):
             self.write_bytes(tensor, start, pattern[: tensor.size_bytes - start])
 
     def release(self) -> None:
-        if self._graph:
-            self._library.gallocr_free(self._allocator)
-            self._graph.close()
-            self._graph = None
+        self.synchronize()
+        self._memory.close()
 
     def close(self) -> None:
         self.release()
         if self.card:
             self.card.close()
         self._library.backend_free(self._backend)
+        self._free_pool()
 
     def _made(self, tensor: Tensor) -> int:
-        assert self._graph
-        return self._graph.tensors[tensor]
+        return self._graph.tensors.get(tensor) or self._buffers.made[tensor]
+
+
+def _attach_threads(library: Library, device: int, backend: int, threads: int) -> Step:
+    """As llama.cpp does. Without a pool, a build that lacks OpenMP starts threads in every call.
+
+    Gives the step that frees the pool.
+    """
+    pointer = ctypes.c_void_p
+    if set_threads := library.optional(
+        device, "backend_set_n_threads", None, pointer, ctypes.c_int
+    ):
+        set_threads(backend, threads)
+    new = library.optional(device, "threadpool_new", pointer, pointer)
+    free = library.optional(device, "threadpool_free", None, pointer)
+    attach = library.optional(device, "backend_cpu_set_threadpool", None, pointer, pointer)
+    if not (new and free and attach):
+        return lambda: None
+    parameters = ctypes.create_string_buffer(_THREADPOOL_PARAMS_BYTES)
+    library.threadpool_params_init(parameters, threads)
+    pool = new(parameters)
+    attach(backend, pool)
+    return partial(free, pool)

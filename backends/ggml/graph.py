@@ -1,10 +1,11 @@
 """Our graph in ggml's own ops."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
 
 from ggbench.backends.ggml.library import InitParams, Library
 from ggbench.backends.ggml.lowerings import LOWERINGS
+from ggbench.backends.ggml.placing import USAGE_WEIGHTS
 from ggbench.backends.lowering import lowering_of
 from ggbench.ops.graph import Graph
 from ggbench.ops.tensors import Tensor, permutation
@@ -17,12 +18,12 @@ class GgmlGraph:
         self,
         library: Library,
         graph: Graph,
-        overwritable: tuple[Tensor, ...] = (),
+        overwritable: Collection[Tensor] = (),
         placed: Mapping[Tensor, int] | None = None,
     ) -> None:
         self._library, self._contexts, self._buffers = library, list[int](), list[int]()
         capacity = 4 * (len(graph.inputs) + len(graph.nodes))  # views and repeats are nodes too
-        self._context = self._new_context(capacity, library.graph_overhead_custom(capacity, False))
+        self._context = self.new_context(capacity, library.graph_overhead_custom(capacity, False))
         self.tensors: dict[Tensor, int] = {}
         for tensor in graph.inputs:
             self.tensors[tensor] = made = self._input(tensor, (placed or {}).get(tensor))
@@ -37,24 +38,42 @@ class GgmlGraph:
             library.set_output(self.tensors[result])
             library.build_forward_expand(self.handle, self.tensors[result])
 
+    def joined(self, graphs: Sequence["GgmlGraph"]) -> int:
+        """One graph of ggml's that runs these in order. They may repeat."""
+        library = self._library
+        count = library.graph_n_nodes(self.handle)
+        capacity = 4 * count * len(graphs) + len(self.tensors) * len(set(graphs))
+        context = self.new_context(0, library.graph_overhead_custom(capacity, False))
+        joined: int = library.new_graph_custom(context, capacity, False)
+        seen = set()
+        for graph in graphs:
+            # Expanding a node also notes its uses, which fusion needs. But it adds it only once.
+            add = library.graph_add_node if graph in seen else library.build_forward_expand
+            for number in range(count):
+                add(joined, library.graph_node(graph.handle, number))
+            seen.add(graph)
+        return joined
+
     def close(self) -> None:
         for buffer in self._buffers:
             self._library.backend_buffer_free(buffer)
         for context in self._contexts:
             self._library.free(context)
 
-    def _new_context(self, tensors: int, more_bytes: int = 0) -> int:
+    def new_context(self, tensors: int, more_bytes: int = 0) -> int:
+        """It is freed with this graph."""
         size = tensors * self._library.tensor_overhead() + more_bytes
         self._contexts.append(self._library.init(InitParams(size, None, True)))
         return self._contexts[-1]
 
     def _input(self, tensor: Tensor, buffer_type: int | None) -> int:
-        library, context = self._library, self._new_context(1) if buffer_type else self._context
+        library, context = self._library, self.new_context(1) if buffer_type else self._context
         made: int = library.new_tensor_4d(context, library.type_code(tensor.dtype), *tensor.shape)
         if buffer_type:
             if not (buffer := library.backend_alloc_ctx_tensors_from_buft(context, buffer_type)):
                 raise MemoryError("ggml could not allocate a buffer for the weights")
             self._buffers.append(buffer)
+            library.backend_buffer_set_usage(buffer, USAGE_WEIGHTS)
         return made
 
     def _view(self, tensor: Tensor) -> int:

@@ -55,6 +55,10 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "graph_overhead_custom": (c_size_t, c_size_t, c_bool),
     "new_graph_custom": (_P, _P, c_size_t, c_bool),
     "build_forward_expand": (None, _P, _P),
+    "graph_n_nodes": (c_int, _P),
+    "graph_node": (_P, _P, c_int),
+    "graph_add_node": (None, _P, _P),
+    "threadpool_params_init": (None, _P, c_int),
     "new_tensor_4d": (_P, _P, c_int, *[c_int64] * 4),
     "permute": (_P, _P, _P, *[c_int] * 4),
     "nelements": (c_int64, _P),
@@ -71,9 +75,14 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_load_all_from_path": (None, c_char_p),
     "backend_reg_get_proc_address": (_P, _P, c_char_p),
     "backend_buft_alloc_buffer": (_P, _P, c_size_t),
+    "backend_buft_get_alloc_size": (c_size_t, _P, _P),
+    "backend_buft_get_max_size": (c_size_t, _P),
+    "backend_buft_is_host": (c_bool, _P),
     "backend_buft_name": (c_char_p, _P),
     "backend_alloc_ctx_tensors_from_buft": (_P, _P, _P),
     "backend_buffer_clear": (None, _P, ctypes.c_uint8),
+    "backend_buffer_get_base": (_P, _P),
+    "backend_buffer_set_usage": (None, _P, c_int),
     "backend_buffer_free": (None, _P),
     "backend_dev_count": (c_size_t,),
     "backend_dev_get": (_P, c_size_t),
@@ -88,6 +97,9 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_dev_supports_op": (c_bool, _P, _P),
     "backend_get_default_buffer_type": (_P, _P),
     "backend_graph_compute": (c_int, _P, _P),
+    "backend_graph_compute_async": (c_int, _P, _P),
+    "backend_synchronize": (None, _P),
+    "backend_tensor_alloc": (c_int, _P, _P, _P),
     "backend_tensor_set": (None, _P, _P, c_size_t, c_size_t),
     "backend_tensor_get": (None, _P, _P, c_size_t, c_size_t),
     "backend_free": (None, _P),
@@ -153,7 +165,7 @@ class Library:
     def optional(self, device: int, name: str, *signature: Any) -> Callable[..., Any] | None:
         """A function that only some of ggml's backends have."""
         registry = self.backend_dev_backend_reg(device)
-        address = self.backend_reg_get_proc_address(registry, f"ggml_backend_{name}".encode())
+        address = self.backend_reg_get_proc_address(registry, f"ggml_{name}".encode())
         return ctypes.CFUNCTYPE(*signature)(address) if address else None
 
     def type_code(self, dtype: DType) -> int:
@@ -167,12 +179,12 @@ class Library:
 
     def extra_buffer_types(self, device: int) -> list[int]:
         """Those in which the device keeps weights in a layout of its own."""
-        listing = self.optional(device, "dev_get_extra_bufts", ctypes.POINTER(_P), _P)
+        listing = self.optional(device, "backend_dev_get_extra_bufts", ctypes.POINTER(_P), _P)
         kinds = listing(device) if listing else None
         return list(itertools.takewhile(bool, kinds)) if kinds else []
 
     def features(self, device: int) -> list[str]:
-        listing = self.optional(device, "get_features", ctypes.POINTER(_Feature), _P)
+        listing = self.optional(device, "backend_get_features", ctypes.POINTER(_Feature), _P)
         features = listing(self.backend_dev_backend_reg(device)) if listing else None
         found: list[str] = []
         while features and (feature := features[len(found)]).name:

@@ -1,5 +1,6 @@
 """Our ops in ggml's builders, with what ggml cannot do and how exact it is."""
 
+import math
 from collections.abc import Iterator, Sequence
 from ctypes import c_float, c_int, c_void_p
 from typing import Any, ClassVar
@@ -15,7 +16,7 @@ from ggbench.ops.definitions.copying import Cont
 from ggbench.ops.definitions.embedding import TimestepEmbedding
 from ggbench.ops.definitions.gates import Gated, Geglu, Swiglu
 from ggbench.ops.definitions.pooling import Pool, Pool1d, Pool2d
-from ggbench.ops.definitions.products import MulMat
+from ggbench.ops.definitions.products import FOUR_BIT_FLOATS, MulMat
 from ggbench.ops.definitions.reductions import SoftMax
 from ggbench.ops.definitions.rope import Rope
 from ggbench.ops.definitions.rows import GetRows
@@ -25,7 +26,6 @@ from ggbench.ops.tensors import Tensor
 from ggbench.ops.tolerance import EITHER_ZERO, Tolerance
 
 _FAST_MATHS = Tolerance(ulps=32, absolute=2**-21)  # as its card kernels are built
-_HALF_SUMS = Tolerance(per_input=2**-6)  # card kernels may multiply, and even add, in f16
 _PRECISION_F32 = 10
 _POOL_MODES = {"max": 0, "avg": 1}
 _ROPE_MODES = {"normal": 0, "neox": 2}
@@ -298,7 +298,14 @@ class _ProductBuilder(Builder):
             yield "ggml's mul_mat needs contiguous rows"
 
     def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
-        return _HALF_SUMS if device.is_card else None
+        if not device.is_card:
+            return None
+        weights, x = node.sources
+        # Card kernels may multiply, and even add, in f16. One column's sum is split among many
+        # threads. For several, cuBLAS may keep one running sum, whose error grows with the row.
+        running_sum = math.sqrt(weights.shape[0]) * 2**-10 if x.shape[1] > 1 else 0
+        on_blackwell = device.is_cuda and weights.dtype in FOUR_BIT_FLOATS and x.shape[1] > 1
+        return Tolerance(per_input=max(2**-6, running_sum), four_bit_activations=on_blackwell)
 
     def scratch_bytes(self, node: Tensor, device: Device) -> int:
         """The converted activations; on a card, for a prompt, the converted weights too."""
@@ -327,8 +334,8 @@ class _AttentionBuilder(Builder):
         return None
 
     def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
-        if device.is_card:
-            return Tolerance(per_input=2**-7, precision=DType.F16)
+        if device.is_card:  # its kernels round the scaled queries and the decoded keys to f16
+            return Tolerance(per_input=2**-7, per_logit=2**-9, precision=DType.F16)
         return Tolerance(precision=DType.F16) if node.sources[2].dtype is DType.F16 else None
 
 

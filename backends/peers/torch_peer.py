@@ -11,7 +11,15 @@ from ggbench.backends.host import HostProgram, host_device
 from ggbench.backends.lowering import lowering_of
 from ggbench.backends.peers.layout import ArrayProgram, Layout
 from ggbench.backends.peers.torch_lowerings import LOWERINGS
-from ggbench.backends.protocol import POISONS, Backend, Card, in_sequence, time_between_events
+from ggbench.backends.protocol import (
+    POISONS,
+    Backend,
+    Card,
+    Program,
+    Step,
+    in_sequence,
+    time_between_events,
+)
 from ggbench.backends.racing import fastest
 from ggbench.ops.dtypes import Array, DType, bits
 from ggbench.ops.graph import Graph
@@ -164,6 +172,18 @@ class TorchCardProgram(_TorchSteps):
 
     def allocate(self) -> None:
         self.bind(self.card.allocate(self.plan.size_bytes))
+
+    def record(self, calls: Sequence[Program]) -> Step | None:
+        """As a CUDA graph. The outer stream comes back even if the recording fails."""
+        graph = torch.cuda.CUDAGraph()
+        try:
+            with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph):
+                for call in calls:
+                    call.run()
+        except Exception:  # a kernel that waits cannot be recorded
+            return None
+        replay: Step = graph.replay
+        return replay
 
     def release(self) -> None:
         super().release()

@@ -96,7 +96,7 @@ def _outcome(trial: Trial, seed: int, job: Job, prober: Prober) -> Outcome:
     try:
         if limit := standing_limit(job, prober):
             raise CaseError("unsupported", limit)
-        outcome.largest_error = prober.ask(job.entry, Session.trial, job, trial.values, seed)
+        outcome.bound_used = prober.ask(job.entry, Session.trial, job, trial.values, seed)
     except CaseError as error:
         outcome.status = error.status if error.status in ("unsupported", "wrong") else "failed"
         outcome.reason = error.reason

@@ -63,6 +63,8 @@ class Measurement:
                         self._save(complete=False)
             if not self._request.builds_only:  # whose terms are equal in any case
                 self._warn(warnings.idle_cores(self.recording.so_far()))
+            ran = zip(self._jobs, self.recording.results, strict=True)
+            self._warn(warnings.equal_code([job for job, results in ran if results]))
             self._warn(warnings.changed_files(self._jobs))
             complete = True
         finally:

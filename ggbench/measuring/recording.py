@@ -1,5 +1,7 @@
 """The results of a run so far, and its record."""
 
+import dataclasses
+import hashlib
 import statistics
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
@@ -46,8 +48,10 @@ class Recording:
         for index, result in results.items():
             if isinstance(result, CaseError):
                 self.errors[index] = result
-            else:
-                self.results[index][number] = result
+                continue
+            self.results[index][number] = result
+            if result.files:
+                self._schedule.jobs[index] = _with_files(self._schedule.jobs[index], result.files)
         self._drop_broken_pairs()
         for pair, decision in self.decisions.items():
             if all(number in self.results[index] for index in pair):
@@ -145,6 +149,14 @@ def _renumbered(estimate: Estimate, position: Mapping[int, int]) -> Estimate:
     )
 
 
+def _with_files(job: Job, loaded: dict[str, str]) -> Job:
+    """A file keeps its first hash, so that a change during the run shows."""
+    files = job.files | {path: digest for path, digest in loaded.items() if path not in job.files}
+    together = hashlib.sha256(repr(sorted(files.values())).encode()).hexdigest()[:12]
+    versions = job.versions | {"loaded code sha256": together}
+    return dataclasses.replace(job, files=files, versions=versions)
+
+
 def _planned(job: Job) -> CaseRecord:
     work, device = job.case.work, job.device
     cache_bytes = job.cache_bytes if device else None
@@ -180,6 +192,7 @@ def _measured(job: Job, results: Mapping[int, Result]) -> CaseRecord:
     samples = [sample for one in rounds for sample in one.samples_s]
     median_s = statistics.median(samples)
     kernel_samples = [one.kernel_samples_s for one in rounds if one.kernel_samples_s]
+    latencies = [one.latency_samples_s for one in rounds if one.latency_samples_s]
     result = job.graph.results[0]
     busy_cores = [one.busy_cores for one in rounds if one.busy_cores is not None]
     cards = [one.card for one in rounds if one.card]
@@ -188,6 +201,9 @@ def _measured(job: Job, results: Mapping[int, Result]) -> CaseRecord:
         status="ok",
         kernel_samples_s=kernel_samples,
         kernel_median_s=statistics.median(chain(*kernel_samples)) if kernel_samples else None,
+        latency_samples_s=latencies,
+        latency_s=statistics.median(chain(*latencies)) if latencies else None,
+        replayed=all(one.replayed for one in rounds) if cards else None,
         vram_peak_bytes=max((card.vram_peak_bytes for card in cards), default=0) or None,
         vram_source=cards[0].vram_source if cards else None,
         context_bytes=cards[0].context_bytes if cards else None,

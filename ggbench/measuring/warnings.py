@@ -57,12 +57,21 @@ def before_measuring(every: Sequence[Job], groups: Sequence[Group]) -> Iterator[
 
 
 def _builds(jobs: Sequence[Job]) -> Iterator[str]:
-    contents: dict[frozenset[str], str] = {}
-    for job in (job for job in jobs if job.files):
+    for job in jobs:
         title, build_type = job.entry.title, job.versions.get(BUILD_TYPE, "Release")
         if build_type.lower() not in ("release", "relwithdebinfo"):
             yield f"{title} is a {build_type} build. Time one made with -DCMAKE_BUILD_TYPE=Release."
-        if (first := contents.setdefault(frozenset(job.files.values()), title)) != title:
+    # What a kernel file loads is known only once it has run.
+    yield from equal_code([job for job in jobs if job.entry.name == "ggml"])
+
+
+def equal_code(jobs: Sequence[Job]) -> Iterator[str]:
+    hashes: dict[str, set[str]] = {}
+    for job in (job for job in jobs if job.files):
+        hashes.setdefault(job.entry.title, set()).update(job.files.values())
+    titles: dict[frozenset[str], str] = {}
+    for title, own in hashes.items():
+        if (first := titles.setdefault(frozenset(own), title)) != title:
             yield f"{first} and {title} are byte for byte the same. Was the change built?"
 
 

@@ -15,5 +15,5 @@ class Outcome(Struct, kw_only=True):
     device: str
     status: Literal["passed", "unsupported", "wrong", "failed"]
     reason: str | None = None
-    largest_error: float | None = None  # absolute up to a magnitude of 1, and relative above
+    bound_used: float | None = None  # the largest share of its bound that a result took
     command: str | None = None  # repeats a case that is wrong or failed

@@ -105,6 +105,9 @@ class CaseRecord(Settings, Struct, kw_only=True):
     busy_cores: Annotated[float, Meta(ge=0)] | None = None  # CPU time over wall time
     kernel_samples_s: Rounds = []  # from events on a card
     kernel_median_s: Positive | None = None
+    latency_samples_s: Rounds = []  # on a card: of a lone call, from its launch to its end
+    latency_s: Positive | None = None
+    replayed: bool | None = None  # on a card: whether each batch was one recorded graph
     bytes_moved: Count
     flops: Annotated[int, Meta(ge=0)] | None = None
     bandwidth_gbs: Positive | None = None

@@ -37,8 +37,9 @@ class CheckReport:
                 if o.command:
                     blocks += [Statements([fault_sentence(o)]), Verbatim([o.command])]
         legend = (
-            "Cells count passed/unsupported/wrong cases; a crash counts as wrong. The error is "
-            "of passed cases: absolute up to a magnitude of 1, and relative above."
+            "Cells count passed/unsupported/wrong cases; a crash counts as wrong. Bound used "
+            "is the farthest that a passed result lay from the correctly rounded one, as a share "
+            "of what its op allows. It is not what the dtype itself loses by rounding."
         )
         return [*blocks, Statements([legend, f"Seed {self.seed}: {_counts(self.outcomes)}."])]
 
@@ -81,7 +82,7 @@ def _matrix(outcomes: Sequence[Outcome], down: str, across: str) -> Table:
                 f"{counts['passed']}/{counts['unsupported']}/{counts['wrong'] + counts['failed']}"
             )
             cells.append(cell if counts else MISSING)
-        errors = [o.largest_error for o in own if o.largest_error is not None]
-        rows.append([name, *cells, f"{max(errors):.2g}" if errors else MISSING])
-    figures = [*columns, "largest error"]
+        shares = [o.bound_used for o in own if o.bound_used is not None]
+        rows.append([name, *cells, f"{max(shares):.0%}" if shares else MISSING])
+    figures = [*columns, "bound used"]
     return Table([Column(down), *(Column(figure, numeric=True) for figure in figures)], rows)

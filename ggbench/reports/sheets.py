@@ -32,6 +32,7 @@ _LATER_COLUMNS = [
         (
             *("flops", "busy_cores", "name", "warnings", "cache", "repack"),
             *("weights_buffer", "bits_per_weight", "gflops", "count", *_LATER_SETTINGS),
+            *("latency_s", "replayed"),
         )
     )
 ]

@@ -15,7 +15,7 @@ class CardWatch:
         self._free_without_context = self._outside.free_bytes() if self._outside else None
         self._conditions: list[Condition] = []
 
-    def take_baseline(self, program: Program, guard_bytes: int) -> None:
+    def take_baseline(self, program: Program) -> None:
         """Libraries load kernels on first use, so rehearse once and give the memory back."""
         assert program.card
         self._meter = self._outside or Meter(program.card.source, program.card.free_bytes)
@@ -23,9 +23,9 @@ class CardWatch:
         program.run()
         program.card.flush_cache()
         program.synchronize()
+        self._guard_bytes = program.guard_bytes
         program.release()
         self._baseline = self._least_free = self._free_bytes()
-        self._guard_bytes = guard_bytes
 
     def read_memory(self) -> None:
         """Only while no other worker sets up: the reading covers the whole card."""

@@ -1,8 +1,9 @@
 """Makes a timed call show that it does its work.
 
 Just before the call, a few results are poisoned and inputs that they depend on get new values.
-Just after it, those results are noted. A kernel that skips the call, or repeats an earlier
-answer, leaves the wrong ones. They are judged at the end, so that little runs between calls.
+Just after it, those results are noted. A kernel that skips the call, or keeps anything that it
+made of an earlier input, leaves the wrong ones. They are judged at the end, so that little runs
+between calls.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,10 +13,13 @@ import numpy as np
 
 from ggbench.backends.protocol import POISONS, Program
 from ggbench.ops.bounds import wide
+from ggbench.ops.declaration import ValueRange
 from ggbench.ops.dtypes import Array
+from ggbench.ops.graph import Graph, op_of
 from ggbench.ops.planner import Plan
 from ggbench.ops.reference import Patch, Reference, input_values
 from ggbench.ops.tensors import Tensor
+from ggbench.worker.inputs import usual_ranges
 
 _RUN = 16  # neighbouring blocks
 _SITES, _SITES_PER_CALL = 16, 2
@@ -25,15 +29,25 @@ _READS_PER_SITE = 1 << 16  # beyond that, the reference's cost allows fewer
 class Site(NamedTuple):
     result: Tensor
     indexes: Array
-    read: list[tuple[Tensor, int]]  # an offset into each input that these results depend on
+    new_ids: list[Patch]  # these decide what else is read, so a site always has the same
+    read: list[tuple[Tensor, int]]  # an offset into each other input that the results depend on
 
 
 class Challenges:
     def __init__(
-        self, plan: Plan, blocks: Mapping[Tensor, Array], seed: Sequence[int], capacity: int
+        self,
+        asked: Graph,
+        plan: Plan,
+        blocks: Mapping[Tensor, Array],
+        seed: Sequence[int],
+        capacity: int,
     ) -> None:
-        """All memory is taken now, for the answers to the last `capacity` challenges."""
+        """`asked` is the graph before fusion, whose ops say how each input changes.
+
+        All memory is taken now, for the answers to the last `capacity` challenges.
+        """
         self._plan, self._blocks, self._seed = plan, blocks, seed
+        self._changes, self._ranges = asked.changes, usual_ranges(asked)
         self._reads, chance = plan.graph.reference_reads, np.random.default_rng(seed)
         costly = self._reads * _RUN > _READS_PER_SITE
         self._summaries: dict[Tensor, Array] = {}
@@ -53,19 +67,24 @@ class Challenges:
     def pose(self, program: Program) -> None:
         sites, patches, originals = self._next
         if not self._plan.overwritten:  # in place, a result is an input too
-            for result, indexes, _ in sites:
-                size = program.stored_dtype(result).block_bytes
-                poison = self._poison[: len(indexes) * size]
-                program.write_bytes(result, int(indexes[0]) * size, poison)
+            for site in sites:
+                size = program.stored_dtype(site.result).block_bytes
+                poison = self._poison[: len(site.indexes) * size]
+                program.write_bytes(site.result, int(site.indexes[0]) * size, poison)
         self.patches = patches
         for patch in (*originals, *patches):
             program.write(*patch)
 
+    def read_answer(self, program: Program) -> list[bytes]:
+        return [
+            program.read(site.result, int(site.indexes[0]), len(site.indexes)).tobytes()
+            for site in self._next[0]
+        ]
+
     def note_answer(self, program: Program) -> None:
         answers = self._answers[self._answered % len(self._answers)]
-        for answer, (result, indexes, _) in zip(answers, self._next[0], strict=False):
-            data = program.read(result, int(indexes[0]), len(indexes)).view(np.uint8)
-            answer[: len(data)] = data
+        for answer, data in zip(answers, self.read_answer(program), strict=False):
+            answer[: len(data)] = np.frombuffer(data, np.uint8)
         self._answered += 1
 
     @property
@@ -86,28 +105,49 @@ class Challenges:
     def answers(self) -> Iterator[tuple[Tensor, Array, Array, list[Patch]]]:
         """For each site of each challenge: the result, indexes, their values and the patches."""
         for number in range(max(0, self._answered - len(self._answers)), self._answered):
-            (sites, patches), noted = (
-                self._challenge(number),
-                self._answers[number % len(self._answers)],
-            )
-            for answer, (result, indexes, _) in zip(noted, sites, strict=False):
-                stored = answer[: len(indexes) * result.dtype.block_bytes]
-                yield result, indexes, stored.view(result.dtype.numpy), patches
+            sites, patches = self._challenge(number)
+            noted = self._answers[number % len(self._answers)]
+            for answer, site in zip(noted, sites, strict=False):
+                dtype = site.result.dtype
+                stored = answer[: len(site.indexes) * dtype.block_bytes]
+                yield site.result, site.indexes, stored.view(dtype.numpy), patches
 
     def _site(self, length: int, chance: np.random.Generator) -> Site:
-        results, changes = self._plan.graph.results, self._plan.graph.changes
+        results = self._plan.graph.results
         result = results[chance.integers(len(results))]
         length = min(length, result.blocks)
         indexes = chance.integers(result.blocks - length + 1) + np.arange(length)
-        reference = Reference(self._blocks, summaries=self._summaries)
-        reference.stored(result, indexes[:1])
-        read = (each for each in reference.last_read if changes.get(each, "nothing") != "nothing")
-        return Site(result, indexes, [(t, int(reference.last_read[t][0])) for t in read])
+
+        def read(reference: Reference) -> dict[Tensor, int]:
+            reference.stored(result, indexes[:1])
+            offsets = reference.last_read.items()
+            return {tensor: int(at[0]) for tensor, at in offsets if tensor in self._changes}
+
+        starts = read(Reference(self._blocks, summaries=self._summaries))
+        ids = [tensor for tensor in starts if self._changes[tensor] == "ids"]
+        new_ids = [self._another_id(tensor, starts[tensor], chance) for tensor in ids]
+        if new_ids:
+            starts = read(Reference(self._blocks, patches=new_ids))
+        changing = (tensor for tensor in starts if self._changes[tensor] not in ("ids", "nothing"))
+        return Site(result, indexes, new_ids, [(tensor, starts[tensor]) for tensor in changing])
+
+    def _another_id(self, tensor: Tensor, offset: int, chance: np.random.Generator) -> Patch:
+        legal, block = self._ranges[tensor], self._blocks[tensor]
+        assert isinstance(legal, ValueRange)
+        count = int(legal.high)
+        another = (int(block[offset % len(block)]) + chance.integers(1, max(2, count))) % count
+        return Patch(tensor, offset, np.array([another], block.dtype))
 
     def _challenge(self, number: int) -> tuple[list[Site], list[Patch]]:
         chance = np.random.default_rng([*self._seed, number])
         sites = [self._sites[n] for n in chance.permutation(len(self._sites))[:_SITES_PER_CALL]]
-        return sites, [self._patch(t, start, chance) for site in sites for t, start in site.read]
+        patches: list[Patch] = []
+        for site in sites:
+            reference = Reference(self._blocks, patches=patches)
+            own = op_of(site.result).challenge(site.result, int(site.indexes[0]), reference, chance)
+            usual = (self._patch(tensor, start, chance) for tensor, start in site.read)
+            patches += own or [*site.new_ids, *usual]
+        return sites, patches
 
     @np.errstate(all="ignore")  # inputs may be infinite or NaN
     def _patch(self, tensor: Tensor, start: int, chance: np.random.Generator) -> Patch:
@@ -117,11 +157,15 @@ class Challenges:
         others = Patch(tensor, start, block[chance.integers(len(block), size=length)])
         if tensor.dtype.is_quantised:
             return others
-        if self._plan.graph.changes[tensor] == "signs":
-            values = wide(self._original(others).values) * chance.choice([-1, 1], length)
-            return Patch(tensor, start, tensor.dtype.encoded(values))
-        values = wide(others.values)
-        if self._reads == 1:
+        values, held = wide(others.values), wide(self._original(others).values)
+        if self._changes[tensor] == "signs":
+            values = held * chance.choice([-1, 1], length)
+        elif self._changes[tensor] == "mask":
+            # A row's first column always stays open, lest the whole row be hidden.
+            is_first = (start + np.arange(length)) % tensor.shape[0] == 0
+            hides = (chance.random(length) < 0.25) & ~is_first
+            values = np.where(hides, -np.inf, np.where(held < -0.5, 0, -1))
+        elif self._reads == 1:
             values *= chance.uniform(0.75, 1, length)
         else:  # enough to top a window or move its average, and still exact in its sum
             values = np.abs(values) * min(max(4, 1 << (self._reads >> 8).bit_length()), 1024)

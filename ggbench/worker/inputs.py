@@ -2,9 +2,8 @@
 
 import functools
 import itertools
-import math
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from ggbench.ops.dtypes import Array, DType, Kind
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.graph import Graph, op_of
 from ggbench.ops.reference import Reference
+from ggbench.ops.repetition import prime_from
 from ggbench.ops.tensors import Tensor
 
 Ranges = dict[Tensor, ValueRange | Pattern]
@@ -36,26 +36,36 @@ _SEARCH_EVALUATIONS = 10_000  # of one node, so that long graphs do not search f
 _SEARCH_LENGTH = 2039
 
 
-def input_blocks(graph: Graph, seed: int, fill: Sequence[float] | None) -> dict[Tensor, Array]:
+def input_blocks(
+    graph: Graph,
+    seed: int,
+    fill: Sequence[float] | None,
+    periods: Mapping[Tensor, int] | None = None,
+) -> dict[Tensor, Array]:
+    """`periods` gives the length of some blocks, in elements."""
     has_domain = any(isinstance(node.op, Elementwise) for node in graph.nodes)
-    ranges = _ranges_in_domain(graph) if has_domain and not fill else _usual_ranges(graph)
-    blocks = _blocks(graph, ranges, seed)
+    ranges = _ranges_in_domain(graph) if has_domain and not fill else usual_ranges(graph)
+    blocks = _blocks(graph, ranges, seed, periods or {})
     for tensor, value in zip(graph.variables, itertools.cycle(fill or ())):
         blocks[tensor] = tensor.dtype.encoded(np.full(len(blocks[tensor]), value))
     return blocks
 
 
 def _blocks(
-    graph: Graph, ranges: Ranges, seed: int, searching: bool = False
+    graph: Graph, ranges: Ranges, seed: int, periods: Mapping[Tensor, int]
 ) -> dict[Tensor, Array]:
     blocks = {}
     for position, tensor in enumerate(graph.inputs):
         drawn, chance = ranges.get(tensor), np.random.default_rng([seed, position])
-        length = _SEARCH_LENGTH if searching else _block_length(position, drawn)
-        length = min(length, tensor.elements)
+        period = periods.get(tensor)
+        length = min(period or _block_length(position, drawn), tensor.elements)
         if tensor.dtype.is_quantised:
             ordinary = ordinary_blocks(tensor.dtype, seed)
-            blocks[tensor] = ordinary[chance.permutation(len(ordinary))[: tensor.blocks]]
+            count = -(-length // tensor.dtype.block_elements)
+            if period:
+                blocks[tensor] = ordinary[chance.integers(len(ordinary), size=count)]
+            else:
+                blocks[tensor] = ordinary[chance.permutation(len(ordinary))[: tensor.blocks]]
             continue
         if drawn is None:
             values = np.full(length, tensor.constant)
@@ -64,6 +74,7 @@ def _blocks(
             values = np.concatenate([tensor.dtype.encoded(drawn.values(p, chance)) for p in pieces])
         elif tensor.dtype.kind is Kind.INTEGER:
             values = _distinct(drawn, tensor.elements, chance)
+            values = np.resize(values, period) if period else values
         else:
             values = drawn.low + (drawn.high - drawn.low) * chance.random(length)
             values *= chance.choice([-1, 1], length) if drawn.signed else 1
@@ -74,29 +85,30 @@ def _blocks(
 def _block_length(position: int, drawn: ValueRange | Pattern | None) -> int:
     usual = _BLOCK_LENGTHS[position % len(_BLOCK_LENGTHS)]
     if isinstance(drawn, Pattern) and drawn.granule > 1:
-        return _prime_from(usual // drawn.granule) * drawn.granule
+        return prime_from(usual // drawn.granule) * drawn.granule
     if not isinstance(drawn, Pattern) or _SPANS_PER_BLOCK * drawn.span <= usual:
         return usual
-    return _prime_from(min(_SPANS_PER_BLOCK * drawn.span, _MAX_BLOCK_LENGTH))
-
-
-def _prime_from(least: int) -> int:
-    return next(
-        n for n in itertools.count(least) if all(n % d for d in range(2, math.isqrt(n) + 1))
-    )
+    return prime_from(min(_SPANS_PER_BLOCK * drawn.span, _MAX_BLOCK_LENGTH))
 
 
 @functools.lru_cache(maxsize=len(DType))
 def ordinary_blocks(dtype: DType, seed: int) -> Array:
     """Random bytes that decode to values of ordinary size. They use every code of the format."""
-    count = _prime_from(max(_FEWEST_BLOCKS, _BLOCK_LENGTHS[0] // dtype.block_elements))
+    count = prime_from(max(_FEWEST_BLOCKS, _BLOCK_LENGTHS[0] // dtype.block_elements))
     chance = np.random.default_rng(seed)
     (low, high), found = _ORDINARY_PEAKS, np.empty(0, dtype.numpy)
     while len(found) < count:
-        drawn = np.frombuffer(chance.bytes(count * dtype.block_bytes), dtype.numpy)
+        drawn = random_blocks(dtype, count, chance)
         peaks = abs(wide(drawn)).max(axis=1)
         found = np.concatenate([found, drawn[(low <= peaks) & (peaks <= high)]])
     return found[:count]
+
+
+def random_blocks(dtype: DType, count: int, chance: np.random.Generator) -> Array:
+    drawn = chance.integers(256, size=(count, dtype.block_bytes), dtype=np.uint8)
+    if dtype is DType.NVFP4:  # its four scales have no sign, and backends differ on that bit
+        drawn[:, :4] &= 0x7F
+    return drawn.ravel().view(dtype.numpy)
 
 
 def _distinct(span: ValueRange, count: int, chance: np.random.Generator) -> Array:
@@ -105,7 +117,7 @@ def _distinct(span: ValueRange, count: int, chance: np.random.Generator) -> Arra
     return int(span.low) + chance.choice(choices, min(choices, count), replace=False)
 
 
-def _usual_ranges(graph: Graph) -> Ranges:
+def usual_ranges(graph: Graph) -> Ranges:
     variables = graph.variables
     usual = [_LONE] if len(variables) == 1 else _ALTERNATING
     best: Ranges = {
@@ -129,7 +141,7 @@ def _usual_ranges(graph: Graph) -> Ranges:
 
 def _ranges_in_domain(graph: Graph) -> Ranges:
     """Start from the usual ranges, and change them for as long as a step leaves its domain."""
-    best, variables = _usual_ranges(graph), graph.variables
+    best, variables = usual_ranges(graph), graph.variables
     least, chance = _share_out_of_domain(graph, best), random.Random(0)
     evaluations = len(graph.nodes) * max(1, graph.longest_reduction // _SEARCH_LENGTH)
     for step in range(min(_SEARCH_STEPS, _SEARCH_EVALUATIONS // evaluations)):
@@ -147,7 +159,8 @@ def _ranges_in_domain(graph: Graph) -> Ranges:
 
 def _share_out_of_domain(graph: Graph, ranges: Ranges) -> float:
     """Summed over the nodes. Subnormals count for little: cancellation makes some anywhere."""
-    reference, total = Reference(_blocks(graph, ranges, 0, searching=True)), 0.0
+    short = dict.fromkeys(graph.variables, _SEARCH_LENGTH)
+    reference, total = Reference(_blocks(graph, ranges, 0, short)), 0.0
     samples: dict[int, Array] = {}
     for node in (node for node in graph.nodes if isinstance(node.op, Elementwise)):
         indexes = samples.setdefault(node.elements, np.arange(min(node.elements, _SEARCH_LENGTH)))

@@ -125,3 +125,6 @@ class Result:
     started_processes: bool
     kept: dict[str, bytes]  # for the next round's worker
     weights_buffer: str | None = None
+    latency_samples_s: list[float] = field(default_factory=list)
+    replayed: bool = False
+    files: dict[str, str] = field(default_factory=dict)  # that a kernel file loaded, with hashes

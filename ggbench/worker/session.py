@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
 import psutil
@@ -18,17 +19,18 @@ from ggbench.backends.devices import Device
 from ggbench.backends.protocol import Program, UnavailableError, one_line
 from ggbench.backends.registry import Entry
 from ggbench.files import content_hash
-from ggbench.ops.declaration import Trial
+from ggbench.ops.declaration import Trial, Values
 from ggbench.ops.dtypes import Array
 from ggbench.ops.planner import guarded
 from ggbench.ops.tensors import Tensor
 from ggbench.records.run import HeadValue, Method
 from ggbench.worker.card import CardWatch
+from ggbench.worker.card_timing import CardTimer
 from ggbench.worker.inputs import input_blocks
 from ggbench.worker.job import CaseError, Job, Result
 from ggbench.worker.timing import Timer, settle
 from ggbench.worker.trial import Limit, run_trial, trials_of_limits
-from ggbench.worker.verify import FULL_UP_TO_ELEMENTS, Verifier, WrongResultError
+from ggbench.worker.verify import REFERENCE_ELEMENTS, Coverage, Verifier, WrongResultError
 
 Arguments = ParamSpec("Arguments")
 Answer = TypeVar("Answer")
@@ -90,7 +92,7 @@ class Session:
             advice=backend.advice(graph, job.on, threads),
         )
 
-    def trial(self, job: Job, values: str, seed: int) -> float:
+    def trial(self, job: Job, values: Values, seed: int) -> float:
         return run_trial(self.backend, job, values, seed)
 
     def listings(self, job: Job) -> dict[str, str]:
@@ -107,21 +109,22 @@ class Session:
         kept.kept = dict(from_earlier or {})
         device, self._job, self._method = job.on, job, method
         self._copies: list[Program] = []
-        plan, guards = guarded(job.plan, _CARD_GRANULE_BYTES if device.is_card else 0)
+        plan = guarded(job.plan, _CARD_GRANULE_BYTES if device.is_card else 0)
         self._samples_s: list[float] = []
         self._kernel_samples_s: list[float] = []
+        self._latency_samples_s: list[float] = []
         self._settled = True
         self._watch = CardWatch(device) if device.is_card else None
+        is_unlimited = method.verify == "full"
+        coverage = Coverage() if is_unlimited else Coverage.within(job.graph, REFERENCE_ELEMENTS)
+        blocks, tolerances = _input_blocks(job, method, coverage), job.tolerances(self.backend)
+        # A card's sample has three challenges, and testing for reused answers has some more.
+        calls = 3 * max(method.samples, MOST_SAMPLES) + 8
+        seed = [method.seed, round_number]
+        self._verifier = Verifier(job.graph, plan, blocks, tolerances, coverage, seed, calls)
         program = self._program = self.backend.prepare(plan, device, job.threads)
-        guard_bytes = plan.size_bytes - job.plan.size_bytes if program.follows_plan else 0
-        self._host_guard_bytes = 0 if device.is_card else guard_bytes
         if self._watch:
-            self._watch.take_baseline(program, guard_bytes)
-        blocks = _input_blocks(job, method)
-        tolerances, seed = job.tolerances(self.backend), [method.seed, round_number]
-        self._verifier = Verifier(
-            plan, guards, blocks, tolerances, seed, 2 * max(method.samples, MOST_SAMPLES) + 8
-        )
+            self._watch.take_baseline(program)
         gc.disable()
         self._children_s = sum(os.times()[2:4])
         self._resident = system.ResidentPeak()
@@ -129,8 +132,9 @@ class Session:
         self._verifier.load(program)
         program.tune()
         self._resident.forget()
-        restore = partial(self._verifier.restore, program) if plan.overwritten else None
-        self._timer = Timer(program, self._verifier.challenges, restore)
+        restore = self._verifier.restore if plan.overwritten else None
+        timer = CardTimer if device.is_card else Timer
+        self._timer = timer(program, self._verifier.challenges, restore)
 
     def warm_up(self) -> None:
         self._timer.warm_up()
@@ -156,15 +160,23 @@ class Session:
         return self._timer.call_s
 
     def sample(self, is_last: bool, others_waiting: bool) -> None:
-        if is_last:
-            self._verifier.poison(self._program)  # only now, lest a warm-up's result be verified
+        timer = self._timer
+        # A result repeats only if its inputs do, so the last call then gets them unchanged.
+        challenged = not (is_last and self._verifier.coverage.repetition)
+        if not (challenged or self._samples_s):
+            timer.sample()  # so that even a lone sample follows a challenge
         suspensions = None
         while suspensions != system.Suspensions.count:
             suspensions = system.Suspensions.count
-            sample_s, kernel_s = self._timer.sample(own=is_last), self._timer.kernel_sample()
+            kernel_s = timer.kernel_sample()
+            if is_last:
+                self._verifier.poison(self._program)  # lest an earlier call's result be verified
+            sample_s = timer.sample(own=is_last, challenged=challenged)
         self._samples_s.append(sample_s)
         if kernel_s:
             self._kernel_samples_s.append(kernel_s)
+        if timer.latency_s:
+            self._latency_samples_s.append(timer.latency_s)
         if self._watch:
             self._watch.read_condition()
         if others_waiting:
@@ -175,10 +187,11 @@ class Session:
         program, method, verifier, timer = self._program, self._method, self._verifier, self._timer
         # Before the verifier takes its scratch.
         host_peak_bytes = self._host_peak_bytes if self._copies else self._resident.stop()
+        files = {str(path): _hash(path) for path in program.loaded_files()}
         for copy in self._copies[-1:]:
             verifier.check_twin(copy)
-        full_up_to = None if method.verify == "full" else FULL_UP_TO_ELEMENTS
-        verified = verifier.check(program, timer.warm_up, full_up_to)
+        host_peak_bytes -= 0 if self._watch else program.guard_bytes
+        verified = verifier.check(program, timer.warm_up)
         if kept.remember("gains from repeats", lambda: bytes(timer.gains_from_repeats())):
             raise WrongResultError(
                 "it is far quicker when its inputs are the last call's, so it reuses that answer"
@@ -189,7 +202,7 @@ class Session:
             samples_s=self._samples_s,
             calls_per_sample=timer.calls_per_sample,
             busy_cores=None if self._watch else timer.busy_cores,
-            host_peak_bytes=max(0, host_peak_bytes - self._host_guard_bytes),
+            host_peak_bytes=max(0, host_peak_bytes),
             host_peak_source=self._resident.source,
             started_processes=bool(has_children),
             verified=verified,
@@ -201,6 +214,9 @@ class Session:
             else verifier.weakness,
             settled=self._settled,
             kernel_samples_s=self._kernel_samples_s,
+            latency_samples_s=self._latency_samples_s,
+            replayed=timer.is_replayed,
+            files=files,
             kept=kept.kept or {},
             card=self._watch.report() if self._watch else None,
         )
@@ -216,10 +232,16 @@ class Session:
         self._settled = settle() and self._settled
 
 
-def _input_blocks(job: Job, method: Method) -> dict[Tensor, Array]:
-    """A chain's take a search to find. A lone op's are quick to make, and can be large."""
-    make = partial(input_blocks, job.graph, method.seed, method.fill)
-    if len(job.graph.nodes) == 1:
+def _hash(path: Path) -> str:
+    status = path.stat()
+    identity = f"{path} {status.st_size} {status.st_ctime_ns}"
+    return kept.remember(identity, lambda: content_hash(path).encode()).decode()
+
+
+def _input_blocks(job: Job, method: Method, coverage: Coverage) -> dict[Tensor, Array]:
+    """A chain's take a search to find, and long periods take time. Others are quick to make."""
+    make = partial(input_blocks, job.graph, method.seed, method.fill, coverage.input_periods)
+    if len(job.graph.nodes) == 1 and not coverage.repetition:
         return make()
     blocks = kept.remember("inputs", lambda: pickle.dumps([*make().values()]))
     return dict(zip(job.graph.inputs, pickle.loads(blocks), strict=True))

@@ -1,4 +1,4 @@
-"""The one loop that times every backend."""
+"""The loop that times every backend. `card_timing` adds how calls are queued on a card."""
 
 import itertools
 import operator
@@ -8,25 +8,27 @@ import time
 from collections.abc import Callable, Sequence
 
 from ggbench.backends import system
-from ggbench.backends.protocol import Program
+from ggbench.backends.protocol import Program, Step
 from ggbench.worker.challenges import Challenges
 
 MIN_SAMPLE_S = 0.002  # shorter calls are batched until a sample lasts this long
 SHORT_CALL_S = 0.02  # shorter calls would feel sleeping threads and cold caches
 _MAX_SETTLE_S = 0.5
-_STALLING_FLUSHES = 8
 _REPEAT_TESTS, _REPEAT_PAIRS, _REPEAT_GAIN, _REPEAT_SLACK_S = 4, 5, 1.25, 2e-6
-_CLOCK_RESOLUTION_S = time.get_clock_info("perf_counter").resolution
+CLOCK_RESOLUTION_S = time.get_clock_info("perf_counter").resolution
 
 
 class Timer:
     """Every sample holds one challenged call. The clock stands still around it."""
 
+    latency_s: float | None = None  # on a card: of the last sample's lone call
+    is_replayed = False
+
     def __init__(
         self,
         program: Program,
         challenges: Challenges,
-        restore: Callable[[], None] | None = None,
+        restore: Callable[[Program], None] | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         """`restore` rewrites the inputs that a run destroys."""
@@ -50,39 +52,40 @@ class Timer:
 
     def warm_up(self) -> None:
         if self._restore:
-            self._restore()
+            self._restore(self._program)
         self.call_s = self._calls(1, own=True)
         self._short = self.call_s < SHORT_CALL_S
 
     def choose_batch(self) -> None:
-        # On a card, queued calls would overlap their launches and find their data in L2.
-        if self._short and self._restore is None and self._program.card is None:
+        if self._short and self._restore is None:
             # Twice, so that one stall does not end the search early.
             while any(self._time(self.calls_per_sample) < MIN_SAMPLE_S for _ in range(2)):
                 self.calls_per_sample *= 2
         self._cpu_clock = system.cpu_clock()  # now that its threads exist
 
-    def sample(self, own: bool = True) -> float:
+    def sample(self, own: bool = True, challenged: bool = True) -> float:
         """Seconds per call. Unless it must be the program's `own`, a copy gets the challenge."""
         program, calls = self._program, self.calls_per_sample
         own = own or not self._copies or self._restore is not None
-        if not own:
+        if not (own and challenged):
             self._challenges.withdraw(program)
         before = self._chance.randrange(calls)
         self._challenges.draw()
         if self._short:
             self._time(calls)
         if self._restore:
-            self._restore()
+            self._restore(self._program)
         self._calls(len(self._copies))
         start_s, start_cpu_s = time.perf_counter(), self._cpu_clock()
         elapsed_s = self._calls(before)
-        challenged = program if own else self._copies[self._turn % len(self._copies)]
-        self._challenges.pose(challenged)
+        target = program if own else self._copies[self._turn % len(self._copies)]
+        if challenged:
+            self._challenges.pose(target)
         elapsed_s += self._calls(1, own)
-        self._challenges.note_answer(challenged)
+        if challenged:
+            self._challenges.note_answer(target)
         if not own:
-            self._challenges.withdraw(challenged)
+            self._challenges.withdraw(target)
         elapsed_s += self._calls(calls - before - 1)
         if (cpu_s := self._cpu_clock() - start_cpu_s) >= 0:
             self._cpu_s += cpu_s
@@ -90,21 +93,8 @@ class Timer:
         return elapsed_s / calls
 
     def kernel_sample(self) -> float | None:
-        """Seconds by the card's own events, in a call of its own: events would slow a sample."""
-        if (card := self._program.card) is None or not card.has_events:
-            return None
-        if self._restore:
-            self._restore()
-        self._challenges.draw()
-        self._challenges.pose(self._program)
-        # The card is still busy with these when the work is queued, which hides launch delay.
-        for _ in range(_STALLING_FLUSHES):
-            card.flush_cache()
-        if not self._copies and not self._restore:
-            self._program.run()  # to warm the cache again
-        kernel_s = card.time_on_card(self._program.run)
-        self._challenges.note_answer(self._program)
-        return max(kernel_s, _CLOCK_RESOLUTION_S)
+        """Seconds by a card's own events."""
+        return None
 
     def gains_from_repeats(self) -> bool:
         """Whether calls are clearly quicker on the last call's inputs, as most in a batch are.
@@ -128,7 +118,7 @@ class Timer:
 
     def _time(self, calls: int) -> float:
         if self._restore:
-            self._restore()
+            self._restore(self._program)
         return self._calls(calls)
 
     def _calls(self, count: int, own: bool = False) -> float:
@@ -136,6 +126,9 @@ class Timer:
             return 0.0
         run = self._program.run if own else self._rotation
         self._turn += 0 if own else count
+        return self._timed(run, count)
+
+    def _timed(self, run: Step, count: int) -> float:
         synchronize, clock = self._program.synchronize, self._clock
         synchronize()
         repeats = itertools.repeat(None, count)
@@ -143,7 +136,7 @@ class Timer:
         for _ in repeats:
             run()
         synchronize()
-        return max(clock() - start, _CLOCK_RESOLUTION_S)
+        return max(clock() - start, CLOCK_RESOLUTION_S)
 
 
 def settle() -> bool:

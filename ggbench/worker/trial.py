@@ -8,32 +8,17 @@ import numpy as np
 
 from ggbench.backends.protocol import Backend, UnavailableError
 from ggbench.ops.catalog import trials
-from ggbench.ops.declaration import SPECIAL_VALUES, Trial
-from ggbench.ops.dtypes import Array, DType, bits
+from ggbench.ops.declaration import Trial, Values, has_special_values
+from ggbench.ops.dtypes import DType
 from ggbench.ops.graph import op_of
 from ggbench.ops.planner import guarded
-from ggbench.ops.tensors import Tensor
 from ggbench.worker.inputs import input_blocks
 from ggbench.worker.job import Job
-from ggbench.worker.verify import Verifier
+from ggbench.worker.values import with_values
+from ggbench.worker.verify import Coverage, Verifier
 
 _REPEATS = 2  # calls after the first, with new inputs
-_LEVELS = {"near 100": 100, "near 500": 500}
-_SPECIAL = (
-    0.0,
-    -0.0,
-    np.inf,
-    -np.inf,
-    np.nan,
-    1.0,
-    2.0**-24,
-    2.0**-130,
-    65504.0,
-    -3.0,
-    99_999.5,
-    123_456.7,
-)
-_FULL_UP_TO_ELEMENTS = 1 << 20  # the few larger cases exist for their stores, and are sampled
+_REFERENCE_ELEMENTS = 1 << 20  # the few larger cases exist for their stores
 
 
 class Limit(NamedTuple):
@@ -42,23 +27,23 @@ class Limit(NamedTuple):
     reasons: tuple[str, ...]
 
 
-def run_trial(backend: Backend, job: Job, values: str, seed: int) -> float:
-    """The largest error. Raises WrongResultError for a wrong value or a byte changed elsewhere."""
+def run_trial(backend: Backend, job: Job, values: Values, seed: int) -> float:
+    """The largest share of its bound that a result used.
+
+    Raises WrongResultError for a wrong value, or for a byte changed elsewhere.
+    """
     reason = backend.unsupported(job.graph, job.on)
-    if values in SPECIAL_VALUES:
+    if has_special_values(values):
         reason = reason or backend.special_values_differ(job.graph, job.on)
     if reason:
         raise UnavailableError(reason)
-    (plan, guards), blocks = guarded(job.plan), input_blocks(job.graph, seed, None)
-    floats = [t for t in job.graph.variables if not t.dtype.is_quantised]
-    chance = np.random.default_rng(seed)
-    if level := _LEVELS.get(values):
-        blocks |= {t: t.dtype.encoded(level + DType.decoded(blocks[t])) for t in floats}
-    if values == "uneven":
-        blocks |= {t: t.dtype.encoded(_uneven(DType.decoded(blocks[t]), chance)) for t in floats}
-    if values in SPECIAL_VALUES:
-        blocks |= {t: _awkward(t, blocks[t], chance, values) for t in floats}
-    verifier = Verifier(plan, guards, blocks, job.tolerances(backend), [seed], calls=_REPEATS)
+    plan, coverage = guarded(job.plan), Coverage.within(job.graph, _REFERENCE_ELEMENTS)
+    if values != "ordinary":  # these have lengths of their own
+        coverage = Coverage(coverage.most_elements)
+    ordinary = input_blocks(job.graph, seed, None, coverage.input_periods)
+    blocks, tolerances = with_values(job.graph, ordinary, values, seed), job.tolerances(backend)
+    verifier = Verifier(job.graph, plan, blocks, tolerances, coverage, [seed], calls=_REPEATS)
+    verifier.bound_used = 0
     with closing(backend.prepare(plan, job.on, job.threads)) as program, np.errstate(all="ignore"):
 
         def run(challenged: bool = False) -> None:
@@ -73,12 +58,12 @@ def run_trial(backend: Backend, job: Job, values: str, seed: int) -> float:
         verifier.poison(program)
         verifier.load(program)
         run()
-        verifier.check(program, run, _FULL_UP_TO_ELEMENTS, errors=True)
+        verifier.check(program, run)
         for _ in range(_REPEATS if values == "ordinary" else 0):
             run(challenged=True)
             verifier.challenges.note_answer(program)
         verifier.check_answers()
-    return verifier.largest_error
+    return verifier.bound_used
 
 
 def trials_of_limits(
@@ -104,26 +89,3 @@ def trials_of_limits(
         chosen = [trial for trial in met if met[trial] and met[trial] <= set(reasons)]
         found[limit] = chosen if set().union(*map(met.__getitem__, chosen)) == set(reasons) else []
     return found
-
-
-def _uneven(ordinary: Array, chance: np.random.Generator) -> Array:
-    """Each stretch of 32 has its own size."""
-    sizes = 2 ** chance.uniform(-2, 0, len(ordinary) // 32 + 1).repeat(32)[: len(ordinary)]
-    values: Array = ordinary * sizes * chance.uniform(0.5, 1, len(ordinary))
-    return values
-
-
-def _awkward(of: Tensor, ordinary: Array, chance: np.random.Generator, kind: str) -> Array:
-    """Special values among ordinary ones; or, if extreme, among every bit pattern's."""
-    block = ordinary.copy()
-    if kind == "extreme":
-        length = min(of.elements, 65536 + len(_SPECIAL) * 3)
-        patterns = np.resize(chance.permutation(65536), length)
-        if of.dtype is DType.F32:
-            patterns = patterns << 16 | chance.integers(65536, size=length)
-        block = patterns.astype(bits(block).dtype).view(block.dtype)
-        places = np.arange(length)[-len(_SPECIAL) * 3 :]
-    else:
-        places = chance.integers(len(block), size=len(block) // 8)
-    block[places] = of.dtype.encoded(chance.permutation(np.resize(_SPECIAL, len(places))))
-    return block

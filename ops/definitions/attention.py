@@ -25,8 +25,10 @@ from ggbench.ops.tensors import (
 )
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from ggbench.ops.bounds import Expected
-    from ggbench.ops.reference import Reference
+    from ggbench.ops.reference import Patch, Reference
 
 # Those that llama.cpp offers for its cache.
 _CACHE_DTYPES = *FLOATS, DType.Q8_0, DType.Q4_0, DType.Q4_1, DType.Q5_0, DType.Q5_1, DType.IQ4_NL
@@ -59,7 +61,7 @@ class FlashAttn(Op):
         ),
         Operand("k", _CACHE_DTYPES, draw=lambda _: ValueRange(0, 1.5, True), changes="signs"),
         Operand("v", _CACHE_DTYPES, draw=lambda _: ValueRange(0.125, 4, True), changes="signs"),
-        Operand("mask", (DType.F16,), draw=causal_mask, is_data=False),
+        Operand("mask", (DType.F16,), draw=causal_mask, is_data=False, changes="mask"),
     )
     parameters = (Option("scale", REALS, "Multiplies the logits. [default: 1/sqrt(head size)]"),)
     default_dtype = "f16"
@@ -97,6 +99,47 @@ class FlashAttn(Op):
         from ggbench.ops.product_bounds import expect_attention
 
         return expect_attention(node, self.scale, indexes, reference)
+
+    def challenge(
+        self, node: Tensor, index: int, reference: Reference, chance: np.random.Generator
+    ) -> list[Patch]:
+        """One token among thousands counts for nothing, so the query is turned towards it.
+
+        It gets a new key and value, and the mask lowers it. Another token gets the same key, and
+        the mask hides that one. Faults gather at the ends of a cache, so those are tried most.
+        """
+        import numpy as np
+
+        from ggbench.ops.bounds import wide
+        from ggbench.ops.reference import Patch
+
+        if any(s.storage.op or s.strides[0] != 1 for s in node.sources):
+            return []
+        q, k, v, *masks = node.sources
+        (size, heads, queries, _), (_, context, kv_heads, _) = node.shape, k.shape
+        query, head = divmod(index // size, heads)
+        first_token = head // (heads // kv_heads) * context
+
+        def row(of: Tensor, number: int) -> Patch:
+            start = int(of.offsets(np.array([number * of.shape[0]]), of.shape)[0])
+            block = of.dtype.block_elements
+            offsets = start // block + np.arange(of.shape[0] // block)
+            return Patch(of.storage, start // block, reference.stored(of.storage, offsets).value)
+
+        def shuffled(of: Tensor, token: int) -> Patch:
+            held = row(of, first_token + token)
+            return held._replace(values=reference.any_blocks(of.storage, len(held.values), chance))
+
+        token = int(chance.choice([context - 1, context - 1, 0, int(chance.integers(context))]))
+        key, old_query = shuffled(k, token), row(q, head * queries + query)
+        turned = np.copysign(wide(old_query.values), self.scale * wide(key.values).ravel())
+        patches = [key, shuffled(v, token), old_query._replace(values=q.dtype.encoded(turned))]
+        for mask in masks if context > 1 else ():
+            rival = (token + int(chance.integers(1, context))) % context
+            biases = row(mask, query)
+            biases.values[[token, rival]] = -1.5, -np.inf
+            patches += [biases, row(k, first_token + rival)._replace(values=key.values)]
+        return patches
 
     def reduced_length(self, node: Tensor) -> int:
         return node.sources[1].shape[1] * node.shape[0]
@@ -166,6 +209,13 @@ class FlashAttn(Op):
         other = DType.Q8_0 if dtype is DType.F16 else DType.F16
         yield Trial(f"values in {other}", of(64, 4, 2, 256, 2, values=other))
         yield Trial("rounded queries", of(64, 4, 2, 256, 5), values="uneven")
+        yield Trial("zeros", of(64, 4, 2, 256, 5), values=dict.fromkeys("qkv", "zeros"))
+        yield Trial("small values", of(64, 4, 2, 256, 1), values={"v": "small"})
+        # One query and many are usually different kernels.
+        steep = [of(64, 4, 2, 256, queries, scale=4.0) for queries in (1, 65)]
+        yield Trial("logits in the hundreds", steep)
+        masked = [of(64, 4, 2, 1024, 1), of(64, 2, 1, 512, 70)]
+        yield Trial("any mask", masked, values={"mask": "any mask"})
         shapes = (DType.F32, (64, 6, 3)), (dtype, (64, 2, 256)), (dtype, (64, 2, 256))
         q, k, v = (permute(tensor(*each), (0, 2, 1, 3)) for each in shapes)
         yield Trial("stored by token", flash_attn(q, k, v, tensor(DType.F16, (256, 3))))

@@ -55,6 +55,9 @@ class Binary(Elementwise):
         for other in FLOATS:
             if other is not dtype:
                 yield Trial(f"b in {other}", op(of(odd, rows), tensor(other, (odd, rows))))
+        other = DType.F16 if dtype is DType.F32 else DType.F32
+        mixed = op(of(odd, 70), tensor(other, [odd]))
+        yield Trial(f"special values, b a row in {other}", mixed, values="extreme")
         if cls is Add:
             yield Trial("larger than cache", op(of(8200 + odd, 1100), of(8200 + odd)))
         whole = 18, 6, 4, 6

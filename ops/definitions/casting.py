@@ -36,6 +36,9 @@ class Conversion(Op):
     def flops(self, node: Tensor) -> int:
         return 0
 
+    def repeats_with(self, node: Tensor, axis: int) -> Sequence[int | None] | None:
+        return [axis]
+
     def dtypes(self, node: Tensor) -> list[DType]:
         return [node.sources[0].dtype, self.to]
 
@@ -116,10 +119,13 @@ class Cast(Conversion, Elementwise):
                 yield Trial(f"special values to {to}", special, values="extreme")
         if dtype.is_quantised:
             yield Trial("many rows", cast(tensor(dtype, (1024, 77)), DType.F32))
+            yield Trial("any scale", cast(tensor(dtype, (1024, 19)), DType.F32), values="any scale")
         for to in () if dtype.is_quantised else ENCODED:
             yield Trial(f"to {to}", cast(tensor(dtype, (in_blocks(to, odd), 3)), to))
             yield Trial(f"a view to {to}", cast(shuffled_view(chance, dtype, (96, 5, 3, 2)), to))
             yield Trial(f"many rows to {to}", cast(tensor(dtype, (2080, 1013)), to), threads=3)
+            blocks = cast(tensor(dtype, (256, 99)), to)
+            yield Trial(f"blocks of any scale to {to}", blocks, values="any scale")
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:

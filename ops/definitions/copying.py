@@ -32,6 +32,9 @@ class Cont(Op):
     def reference(self, node: Tensor, indexes: Array, reference: Reference) -> Expected:
         return reference.at(node.sources[0], indexes)
 
+    def repeats_with(self, node: Tensor, axis: int) -> Sequence[int | None] | None:
+        return [axis]
+
     @classmethod
     def inputs(cls, shape: Shape, dtypes: Sequence[DType], **options: Any) -> list[Tensor]:
         with blaming(_PERMUTE.name):

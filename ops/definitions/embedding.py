@@ -76,6 +76,9 @@ class TimestepEmbedding(Op):
     def flops(self, node: Tensor) -> int:
         return 3 * self.half * node.shape[1]
 
+    def repeats_with(self, node: Tensor, axis: int) -> Sequence[int | None] | None:
+        return [0] if axis == 1 else None
+
     def reference(self, node: Tensor, indexes: Array, reference: Reference) -> Expected:
         import numpy as np
 

@@ -59,6 +59,7 @@ class Gated(Elementwise):
         yield Trial("views", op(*(shuffled_view(chance, dtype, (17, 5, 3, 2)) for _ in "ab")))
         yield Trial("b is a row", op(tensor(dtype, (odd, 4)), tensor(dtype, [odd])))
         yield Trial("special values", of(65536 + odd), values="special")
+        yield Trial("a of every magnitude", of(65536 + odd), values={"a": "extreme"})
 
 
 class Swiglu(Gated):

@@ -159,6 +159,9 @@ class Pool(Op):
         width, height, _, _ = node.sources[0].shape
         return min(self.columns.kernel, width) * min(self.rows.kernel, height)
 
+    def repeats_with(self, node: Tensor, axis: int) -> Sequence[int | None] | None:
+        return [axis] if axis >= (1 if self.is_1d else 2) else None
+
     def bytes_moved(self, node: Tensor) -> int:
         (source,) = node.sources
         width, height, *planes = source.shape
@@ -275,6 +278,8 @@ class Pool(Op):
             yield Trial(
                 f"{mode}, special values", pooled(image(), mode, Window(2)), values="special"
             )
+        yield Trial("avg, large values", pooled(image(), "avg", Window(2)), values="large")
+        yield Trial("max, every magnitude", pooled(image(), "max", Window(2)), values="extreme")
         large = tensor(dtype, (1021, 1000, 6))
         yield Trial("larger than cache", pooled(large, "avg", Window(2, 1), Window(1)))
 

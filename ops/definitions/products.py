@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ggbench.ops.declaration import Op, Operand, Pattern, Trial, in_blocks
+from ggbench.ops.declaration import Change, Op, Operand, Pattern, Trial, in_blocks
 from ggbench.ops.dtypes import FLOATS, QUANTISED, Array, DType
 from ggbench.ops.errors import InputError
 from ggbench.ops.options import COUNTS, Option, at_least_one
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ggbench.ops.reference import Reference
 
 BATCH = Option("batch", COUNTS, "How many tokens are worked on at once.", "1")
+FOUR_BIT_FLOATS = DType.MXFP4, DType.NVFP4
 _GROUP = Option("group", COUNTS, "How many batches on axis 2 share each matrix.", "1")
 
 
@@ -36,6 +37,8 @@ def exact_activations(unit: float, weights: DType) -> Pattern:
         # Mostly small, so that f16 also holds a block's sum.
         drawn = chance.normal(0, 40, len(offsets))
         sizes = np.where(offsets % 16, np.clip(np.ceil(abs(drawn)), 1, 127), 127)
+        if weights in FOUR_BIT_FLOATS:  # some cards round to 4 bits for these, and 6 is their peak
+            sizes = np.where(sizes > 10, 96, 0)
         units: Array = unit * 2 ** np.floor(offsets // block * 0.618 % 1 * 3 - 1)
         return np.copysign(sizes, drawn) * units
 
@@ -81,6 +84,14 @@ class MulMat(Op):
         return node.sources[0].shape[0]
 
     reads_per_result = reduced_length
+
+    def repeats_with(self, node: Tensor, axis: int) -> Sequence[int | None] | None:
+        return {0: [1, None], 1: [None, 1]}.get(axis)
+
+    def changes(self, node: Tensor) -> list[Change]:
+        matrices = node.sources[0]
+        is_a_cache = matrices.base or matrices.shape[2:] != (1, 1)  # attention's keys or values
+        return ["signs", "signs"] if is_a_cache else super().changes(node)
 
     def flops(self, node: Tensor) -> int:
         return 2 * self.reduced_length(node) * node.elements
@@ -141,6 +152,15 @@ class MulMat(Op):
         yield Trial("transposed activations", mul_mat(tensor(dtype, (short, 5)), turned))
         yield Trial("rounded activations", of(256, 512, 8, 8), values="uneven")
         yield Trial("rounded activations, one column", of(ragged, 2048), values="uneven")
+        for about, values in (
+            ("activations just short of a level", {"x": "short of a level"}),
+            ("blocks of zeros", {"weights": "zeros", "x": "zeros"}),
+            ("every activation at its peak", {"x": "peaks"}),
+            ("small weights and large activations", {"weights": "small", "x": "large"}),
+            ("small activations", {"x": "small"}),
+        ):
+            # One column and several are usually different kernels.
+            yield Trial(about, [of(1280, 24), of(1280, 24, 5)], values=values)
         yield Trial("rows past 16 bits", of(in_blocks(dtype, 3), 66_000))
         yield Trial("tiles shared by 3 threads", of(1024, 7 * 16 + 5), threads=3)
         if not dtype.is_quantised:

@@ -90,6 +90,7 @@ def _row_trials(op: RowOp, chance: random.Random, dtype: DType) -> Iterator[Tria
     yield Trial("view", op(shuffled_view(chance, dtype, (chance.randint(2, 90), 5, 3, 2))))
     yield Trial("a mean of 100", of(72, 9), values="near 100")
     yield Trial("special values", of(9, 99), values="special")
+    yield Trial("rows of any scale", of(256, 40), values="any scale")
     yield Trial("rows too long for registers", of(17_000 + 8 * odd, 2))
     yield Trial("a row of millions", of(2_100_000 + odd))
 
@@ -182,7 +183,7 @@ class SoftMax(RowOp):
     examples = ("--shape 512x512x32 --mask f16 --scale 0.125", "--shape 32000 --dtype f32,f16")
     operands = (
         _first_operand("512x512x32"),
-        Operand("mask", option=_MASK, draw=causal_mask, is_data=False),
+        Operand("mask", option=_MASK, draw=causal_mask, is_data=False, changes="mask"),
     )
     parameters = (Option("scale", REALS, "Multiplies x before the mask is added.", "1"),)
     tolerance = Tolerance(ulps=8, absolute=1e-37)  # an exponential may flush to zero
@@ -212,6 +213,11 @@ class SoftMax(RowOp):
 
     def flops(self, node: Tensor) -> int:
         return (4 + len(node.sources) + (self.scale != 1)) * node.elements
+
+    def repeats_with(self, node: Tensor, axis: int) -> Sequence[int | None] | None:
+        has_own_rows = any(mask.shape[axis] == node.shape[axis] for mask in node.sources[1:])
+        # A mask that repeated would no longer be causal.
+        return None if has_own_rows else super().repeats_with(node, axis)
 
     def values(self, operands: Sequence[Ball], tolerance: Tolerance) -> Ball:
         import numpy as np
@@ -264,7 +270,10 @@ class SoftMax(RowOp):
     def trials(cls, chance: random.Random, dtype: DType) -> Iterator[Trial]:
         yield from _row_trials(cls(), chance, dtype)
         odd = chance.randrange(21, 199, 2)
-        yield Trial("logits near 500", soft_max(tensor(dtype, (odd, 6))), values="near 500")
+        for level in ("near 500", "near -500"):
+            yield Trial(f"logits {level}", soft_max(tensor(dtype, (odd, 6))), values=level)
+        masked = soft_max(tensor(dtype, (256 + odd, 24, 2)), tensor("f16", (256 + odd, 24)))
+        yield Trial("any mask", masked, values={"mask": "any mask"})
         for mask, shape, scale in (
             (tensor("f16", (128, 12)), (128, 12, 3), 0.125),
             (tensor("f32", (odd, odd)), (odd, odd, 2), -1.7),

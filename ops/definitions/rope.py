@@ -29,7 +29,12 @@ class Rope(Op):
     examples = ("--shape 128x32x512 --mode neox --n-dims 128 --freq-base 10000",)
     operands = (
         Operand("x", default_shape="128x32x512"),
-        Operand("positions", (DType.I32,), draw=lambda n: ValueRange(0, max(_CONTEXT, n.shape[2]))),
+        Operand(
+            "positions",
+            (DType.I32,),
+            draw=lambda node: ValueRange(0, max(_CONTEXT, node.shape[2])),
+            changes="ids",
+        ),
     )
     parameters = (
         Option("n_dims", COUNTS, "How many of a head's elements turn. [default: all]"),
@@ -86,6 +91,9 @@ class Rope(Op):
     def flops(self, node: Tensor) -> int:
         return 3 * self.n_dims * node.elements // node.shape[0]
 
+    def repeats_with(self, node: Tensor, axis: int) -> Sequence[int | None] | None:
+        return [axis, 0 if axis == 2 else None] if axis else None
+
     def reference(self, node: Tensor, indexes: Array, reference: Reference) -> Expected:
         import numpy as np
 
@@ -141,6 +149,8 @@ class Rope(Op):
                 yield Trial(f"{about}, {mode}", _at_any_positions(x, turned, mode, base))
             special = _at_any_positions(tensor(dtype, (12, 4, 9)), 8, mode)
             yield Trial(f"special values, {mode}", special, values="special")
+            far = _at_any_positions(tensor(dtype, (64, 2, 50)), 64, mode, 500_000)
+            yield Trial(f"far and negative positions, {mode}", far, values={"positions": "far"})
 
 
 def _at_any_positions(x: Tensor, n_dims: int, mode: str, freq_base: float = 10000) -> Tensor:

@@ -26,7 +26,11 @@ class GetRows(Op):
     operands = (
         Operand("x", FLOATS + QUANTISED, "4096x32000"),
         Operand(
-            "ids", (DType.I32,), option=_ROWS, draw=lambda n: ValueRange(0, n.sources[0].shape[1])
+            "ids",
+            (DType.I32,),
+            option=_ROWS,
+            draw=lambda node: ValueRange(0, node.sources[0].shape[1]),
+            changes="ids",
         ),
     )
     verified_by = "row"
@@ -87,7 +91,9 @@ class GetRows(Op):
         yield Trial("one shortest row", fetched(table(1, 3), 1))
         yield Trial("rows fetched twice", fetched(table(64, 5), 12))
         yield Trial("ids past 16 bits", fetched(table(3, 70001), odd))
-        if not dtype.is_quantised:
+        if dtype.is_quantised:
+            yield Trial("any scale", fetched(table(768, 30), 30), values="any scale")
+        else:
             yield Trial("view", fetched(transpose(table(9, odd)), 4))
             yield Trial("special values", fetched(table(odd, 9), 9), values="special")
 

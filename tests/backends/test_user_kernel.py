@@ -1,9 +1,10 @@
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from ggbench.backends.protocol import POISONS
-from tests.helpers import QUICK, ROOT, strict_json
+from tests.helpers import QUICK, ROOT, needs, strict_json
 
 
 def race(cli, source, line="add --size 1K"):
@@ -174,3 +175,89 @@ def test_a_failure_of_check_shows_the_shapes_and_the_place(cli):
     assert "It lies at (22, 0, 0, 0) of neg(23 f32)" in result.message
     (fault,) = (c for c in strict_json(Path("out.json").read_text())["cases"] if c["command"])
     assert (result.code, cli(fault["command"].removeprefix("ggbench")).code) == (1, 1)
+
+
+ROPE_WITH_ITS_FIRST_TABLE = """
+import numpy as np
+table = []
+def kernel(out, x, positions):
+    if not table:
+        table.append(np.exp(1j * positions.reshape(-1, 1, 1) * 1e4 ** (-np.arange(64) / 64)))
+    out.view("c8")[...] = x.view("c8") * table[0]
+"""
+ATTENTION = """
+import gguf, numpy as np
+held = []
+def kernel(out, q, k, v, mask, scale):
+    if not held or {decodes_again}:
+        held[:] = [gguf.dequantize(each[0], gguf.GGMLQuantizationType.Q8_0) for each in (k, v)]
+    logits = q.reshape(2, -1, 128) @ held[0].mT * scale + mask[0, 0]
+    shares = np.exp(logits - logits.max(-1, keepdims=True))
+    out[0, 0] = (shares / shares.sum(-1, keepdims=True) @ held[1]).reshape(-1, 128)
+"""
+ATTENTION_IN_BF16 = """
+import torch
+def kernel(out, q, k, v, mask, scale):
+    operands = q.bfloat16(), k[:, :, {keys}], v[:, :, {keys}], mask[..., {keys}].bfloat16()
+    attend = torch.nn.functional.scaled_dot_product_attention
+    out.copy_(attend(*operands, scale=scale, enable_gqa=True).transpose(1, 2))
+"""
+HEADS = "flash-attn --heads 8 --kv-heads 2"
+
+
+@pytest.mark.parametrize(
+    ("line", "source", "status"),
+    [
+        ("rope --shape 128x1x4096", ROPE_WITH_ITS_FIRST_TABLE, "wrong"),
+        ("rope --shape 128x32x1", ROPE_WITH_ITS_FIRST_TABLE, "wrong"),
+        (f"{HEADS} --dtype q8_0", ATTENTION.format(decodes_again=True), "ok"),
+        (f"{HEADS} --dtype q8_0", ATTENTION.format(decodes_again=False), "wrong"),
+        *(
+            pytest.param(
+                f"{HEADS} --dtype bf16 --backend torch",
+                ATTENTION_IN_BF16.format(keys=keys),
+                status,
+                marks=needs("torch"),
+            )
+            for keys, status in ((":", "ok"), (":-1", "wrong"))
+        ),
+    ],
+    ids=["rope", "one token", "decoding", "decoding once", "every key", "no last key"],
+)
+def test_what_changes_in_a_model_changes_between_calls(cli, line, source, status):
+    Path("mine.py").write_text(source)
+    run = cli(f"{line} --kernel-file mine=mine.py --rounds 1 --samples 5 --json").json
+    assert run["cases"][-1]["status"] == status
+
+
+def test_one_wrong_element_of_a_large_result_is_found(cli):
+    source = "import numpy\ndef kernel(out, a, b):\n    numpy.add(a, b, out=out)\n"
+    source += "    out.reshape(-1)[10_000_019] += 1\n"
+    ours, mine = race(cli, source, "add --size 20M --dtype f32").json["cases"]
+    assert (ours["verified"], mine["status"]) == ("full", "wrong")
+    assert mine["reason"].endswith("Wrong: 1 of the 20,971,520 elements")
+
+
+def test_the_libraries_that_a_kernel_loads_are_part_of_its_record(cli):
+    wrapper = (
+        "import ctypes, pathlib, numpy\n"
+        "def kernel(out, x):\n"
+        "    ctypes.CDLL(str(pathlib.Path(__file__).with_name('libmine.so')))\n"
+        "    numpy.negative(x, out=out)\n"
+    )
+
+    def build(folder, number):
+        Path(folder).mkdir(exist_ok=True)
+        Path(folder, "wrapper.py").write_text(wrapper)
+        command = ["gcc", "-shared", "-xc", "-", "-o", f"{folder}/libmine.so"]
+        subprocess.run(command, input=f"int number = {number};".encode(), check=True)
+
+    line = f"neg --size 1K --kernel-file a=a/wrapper.py --kernel-file b=b/wrapper.py {QUICK}"
+    build("a", 1)
+    build("b", 2)
+    result = cli(f"{line} --json")
+    assert "byte for byte" not in result.message
+    assert list(result.json["cases"][-1]["file_hashes"]) == ["wrapper.py", "libmine.so"]
+    build("b", 1)
+    assert "cpu:a and cpu:b are byte for byte the same" in cli(line).message
+    assert "b libmine.so sha256" in cli("compare --json").json["environment_differences"]

@@ -49,6 +49,7 @@ class Machine:
         ]
         self.current, self.blocks, self.handles = 0, {}, [None]
         self.contexts = set()
+        self.recording = {}  # the launches so far, by the stream that is being captured
 
     def fact(self, name, ordinal=None):
         path = self.folder(ordinal) / name
@@ -120,9 +121,16 @@ class Machine:
             "malloc": self.malloc,
             "free": self.free,
             "memcpy": self.memcpy,
-            "memcpyAsync": lambda to, source, size, kind, stream: self.memcpy(
-                to, source, size, kind
+            "memcpyAsync": lambda to, source, size, kind, stream: self.enqueue(
+                stream, partial(self.memcpy, to, source, size, kind)
             ),
+            "streamCreate": lambda: self.handle(None),
+            "streamCreateWithFlags": lambda flags: self.handle(None),
+            "streamBeginCapture": lambda stream: self.recording.__setitem__(stream, []),
+            "streamEndCapture": lambda stream: self.handle(self.recording.pop(stream)),
+            "graphInstantiate": lambda graph: graph,
+            "graphLaunch": self.replay,
+            **dict.fromkeys(["streamDestroy", "graphDestroy", "graphExecDestroy"], nothing),
             "memsetAsync": self.memset,
             "eventCreateWithFlags": lambda flags: self.handle(None),
             "eventRecord": lambda event, stream: self.handles.__setitem__(
@@ -131,7 +139,7 @@ class Machine:
             "eventElapsedTime": lambda start, stop: (
                 1e3 * (self.handles[stop] - self.handles[start])
             ),
-            "streamIsCapturing": lambda stream: False,
+            "streamIsCapturing": lambda stream: stream in self.recording,
             "deviceSynchronize": lambda: self.log("synchronize"),
             **dict.fromkeys(["_ensure_context", "eventSynchronize", "eventDestroy"], nothing),
         }
@@ -202,17 +210,30 @@ class Machine:
 
     def launch(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
         name, text, module = self.handles[function]
-        self.log("launch")
         declared = re.search(rf"\b{name}\((.*?)\) *{{", text, re.S)[1]
         slots = ctypes.cast(parameters, ctypes.POINTER(ctypes.POINTER(ctypes.c_int64)))
         if module is None:
-            run_stock_ufunc(name, declared, slots)
+            work = stock_ufunc(name, declared, slots)
         else:
             assert (gy, gz, by, bz) == (1, 1, 1, 1)
-            module.launch(name, gx, bx, [slots[i][0] for i in range(declared.count(",") + 1)])
+            arguments = [slots[i][0] for i in range(declared.count(",") + 1)]
+            work = partial(module.launch, name, gx, bx, arguments)
+        self.log("recorded" if stream in self.recording else "launch")
+        self.enqueue(stream, work)
+
+    def enqueue(self, stream, work):
+        if stream in self.recording:
+            self.recording[stream].append(work)
+        else:
+            work()
+
+    def replay(self, graph, stream):
+        self.log(f"replay {len(self.handles[graph])}")
+        for work in self.handles[graph]:
+            work()
 
 
-def run_stock_ufunc(name, declared, slots):
+def stock_ufunc(name, declared, slots):
     """CuPy's own kernels do not build on the host, so NumPy acts on the arguments they got."""
     operation, dtypes = name.removeprefix("cupy_").split("__")
     arrays = []
@@ -222,7 +243,7 @@ def run_stock_ufunc(name, declared, slots):
             (ctypes.c_char * 4).from_address(address), dtypes.split("_")[position]
         )
         arrays.append(np.lib.stride_tricks.as_strided(first, layout[:axes], layout[axes:]))
-    getattr(np, operation)(*arrays, casting="unsafe")
+    return partial(getattr(np, operation), *arrays, casting="unsafe")
 
 
 def exported(module, name):

@@ -47,6 +47,8 @@ def test_a_warm_case_is_not_flushed_before_its_samples(cards, cli):
     result = cli(f"add --size 4K --backend cuda,numpy {QUICK}")
     assert "kernel" in result.out
     assert "VRAM is from NVML, without the 364 MiB" in result.text
+    (on_card, _) = cli("show --json").json["cases"]
+    assert (len(on_card["latency_samples_s"][0]), on_card["latency_s"] > 0) == (2, True)
     assert " ".join(cards.events).count("flush synchronize launch synchronize") == 0
 
 
@@ -153,6 +155,51 @@ def test_compute_runs_on_a_card(cards):
     done = run_python(script)
     assert done.stdout == b"[1.5, 6.0, 4.5, 12.0]\n", done.stderr
     assert cards.events.count("launch") == 1
+
+
+@pytest.mark.parametrize(
+    ("entry", "cache", "replayed"),
+    [
+        ("BACKENDS['cuda']", "warm", True),
+        ("BACKENDS['cupy']", "cold", True),
+        ("user_kernel('mine', 'own_stream.py', 'cuda')", "cold", False),
+    ],
+)
+def test_short_calls_are_replayed_unless_the_recording_misses_them(cards, entry, cache, replayed):
+    Path("own_stream.py").write_text(
+        "import cupy\n"
+        "own = cupy.cuda.Stream(non_blocking=True)\n"
+        "def kernel(out, a, b):\n"
+        "    with own:\n"
+        "        cupy.add(a, b, out=out)\n"
+    )
+    # A stand-in's calls are too slow to count as short, so the limits grow.
+    script = f"""
+from ggbench import ops
+from ggbench.backends.registry import BACKENDS, user_kernel
+from ggbench.records.run import Method
+from ggbench.worker import card_timing
+from ggbench.worker.session import Session
+from tests.helpers import job_of
+
+card_timing._RECORDED_BELOW_S, card_timing.MIN_SAMPLE_S = 10, {0.05 if replayed else 1e-9}
+session, (a, b) = Session(), (ops.tensor("f32", [1 << 14]) for _ in "ab")
+session.load({entry})
+job = job_of(ops.add(a, b), session.describe()[0][0], cache={cache!r})
+session.set_up(job, Method(samples=2))
+session.warm_up()
+session.get_ready()
+for is_last in (False, True):
+    session.sample(is_last, others_waiting=False)
+result = session.finish()
+print(result.verified, result.replayed, len(result.latency_samples_s), result.calls_per_sample)
+"""
+    done = run_python(script)
+    assert done.returncode == 0, done.stderr.decode()
+    verified, was_replayed, latencies, calls = done.stdout.decode().split()
+    assert (verified, was_replayed, latencies) == ("full", str(replayed), "2")
+    assert int(calls) > 1
+    assert (f"replay {calls}" in cards.events) == replayed
 
 
 def test_the_cuda_example_races_our_kernel_and_the_ceiling(cards, cli):

@@ -21,7 +21,7 @@ from tests.standin.cards import cards  # noqa: F401
 
 
 class OwnMemory(CupyBasedProgram):
-    follows_plan = False
+    guards = {}  # noqa: RUF012
 
     def allocate(self):
         self.memory = {}

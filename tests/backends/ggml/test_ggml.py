@@ -6,17 +6,21 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from ggbench import compute, measure, ops
 from ggbench.backends.cpu.backend import CpuBackend
-from ggbench.backends.ggml.library import SIGNATURES, InitParams
+from ggbench.backends.ggml.backend import GgmlBackend, GgmlProgram
+from ggbench.backends.ggml.library import SIGNATURES, InitParams, Library
 from ggbench.backends.ggml.locate import default_library, find_library
 from ggbench.backends.ggml.lowerings import LOWERINGS
 from ggbench.measuring.round import Round
 from ggbench.ops.definitions.rows import GetRows
 from ggbench.ops.dtypes import FLOATS, QUANTISED
-from tests.helpers import QUICK, needs
+from ggbench.worker.trial import run_trial
+from ggbench.worker.verify import WrongResultError
+from tests.helpers import QUICK, job_of, needs
 
 pytestmark = needs("ggml")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's library files")
@@ -66,10 +70,70 @@ def test_its_allocator_keeps_the_inputs_unless_asked_not_to(cli, option, mib):
 
 
 def test_what_ggml_cannot_do_is_unsupported_and_one_axis_is_warned_of(cli):
-    result = cli(f"add --size 1M --dtype f32,f32:f16 --backend ggml --threads 2 {QUICK} --json")
+    result = cli(f"add --shape 1M --dtype f32,f32:f16 --backend ggml --threads 2 {QUICK} --json")
     assert (result.code, [c["status"] for c in result.json["cases"]]) == (0, ["ok", "unsupported"])
     assert "does not combine f32 with f16" in result.json["cases"][1]["reason"]
-    assert "one-dimensional tensor to a single core" in result.message
+    assert "tensor of one row to a single core" in result.message
+
+
+@pytest.mark.parametrize("offset", [-1, 4 * 33])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_byte_written_beside_a_result_is_found(offset, inplace, monkeypatch):
+    out, allocate = ops.neg(ops.tensor("f32", [33])), GgmlProgram.allocate
+
+    def allocate_and_overrun(program):
+        allocate(program)
+        right, address = program.run, program.read(out, 0, 1).ctypes.data
+        program.run = lambda: (right(), ctypes.memset(address + offset, 0, 1))
+
+    monkeypatch.setattr(GgmlProgram, "allocate", allocate_and_overrun)
+    with pytest.raises(WrongResultError, match="wrote beside its output, in neg"):
+        run_trial(GgmlBackend(), job_of(out, fuses=False, inplace=inplace), "ordinary", 0)
+
+
+def test_tensors_too_large_for_one_buffer_get_several(monkeypatch):
+    monkeypatch.setattr(Library, "backend_buft_get_max_size", lambda *_: 30_000, raising=False)
+    a, b = (ops.tensor("f32", [4000]) for _ in "ab")
+    result = compute(ops.add(a, b), {a: np.arange(4000), b: np.ones(4000)}, "ggml")
+    assert (result.ravel() == np.arange(4000) + 1).all()
+
+
+@pytest.mark.parametrize("dtype", ["f16", "q4_0"])
+def test_it_runs_as_in_llama_cpp_with_a_weights_buffer_and_a_thread_pool(dtype, monkeypatch):
+    pools, optional = [], Library.optional
+
+    def watching(library, device, name, *signature):
+        function = optional(library, device, name, *signature)
+        if name != "backend_cpu_set_threadpool":
+            return function
+        return lambda backend, pool: (pools.append(pool), function(backend, pool))
+
+    monkeypatch.setattr(Library, "optional", watching)
+    out = ops.mul_mat(ops.tensor(dtype, (256, 64)), ops.tensor("f32", [256]))
+    job, backend = job_of(out, fuses=False), GgmlBackend()
+    program = backend.prepare(job.plan, job.on, 2)
+    program.allocate()
+    get_usage = backend._library._function(
+        "backend_buffer_get_usage", ctypes.c_int, ctypes.c_void_p
+    )
+    # A tensor's buffer is its second field.
+    buffers = (ctypes.c_void_p.from_address(program._made(t) + 8) for t in out.sources)
+    assert [get_usage(buffer) for buffer in buffers] == [1, 0]
+    assert [bool(pool) for pool in pools] == [True]
+    program.close()
+
+
+def test_a_recorded_batch_runs_every_call():
+    out = ops.add(*(ops.tensor("f32", [8]) for _ in "ab"))
+    job = job_of(out, fuses=False, inplace=True)
+    program = GgmlBackend().prepare(job.plan, job.on, 2)
+    program.allocate()
+    both = program, program.twin(job.plan)
+    for each in both:
+        for source in out.sources:
+            each.fill(source, np.ones(8, "f4"))
+    program.record([*both, *both, program])()
+    assert [each.read(out, 0, 1)[0] for each in both] == [4, 3]
 
 
 def test_an_abort_is_a_failed_row_with_ggmls_own_message(cli):

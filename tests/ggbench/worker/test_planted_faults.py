@@ -5,7 +5,12 @@ import pytest
 from ggbench.ops.catalog import trials
 from ggbench.ops.declaration import OPS
 from tests.faults import applicable
-from tests.verifier_study import caught_by_check, is_timed, missed_by_check, missed_while_measuring
+from tests.verifier_study import (
+    caught_by_check,
+    how_verified,
+    missed_by_check,
+    missed_while_measuring,
+)
 
 every_op = pytest.mark.parametrize("op", OPS)
 
@@ -19,7 +24,11 @@ def in_one_dtype_each(op):
 def test_without_a_fault_the_planted_backend_passes(op):
     cases = [trial for trial in trials(0, [op], ["f32"]) if trial.is_small and trial.threads != 8]
     assert not caught_by_check(None, cases, 0)
-    assert is_timed(None, op, "f32", 0)
+    assert how_verified(None, op, "f32", 0) == "sampled"
+    cannot_repeat = op in ("flash-attn", "get-rows", "pool2d")  # this pool has only one plane
+    assert how_verified(None, op, "f32", 0, repeats=True) == (
+        "sampled" if cannot_repeat else "full"
+    )
 
 
 @every_op
@@ -34,4 +43,4 @@ def test_measuring_catches_every_fault_that_spoils_a_row(op):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_sampling_meets_every_row_that_reduces_to_one_element(seed):
-    assert not is_timed("repeats_a_middle_row", "sum-rows", "f32", seed)
+    assert not how_verified("repeats_a_middle_row", "sum-rows", "f32", seed)

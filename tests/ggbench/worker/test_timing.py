@@ -6,6 +6,7 @@ import pytest
 
 from ggbench.backends import system
 from ggbench.worker import timing
+from ggbench.worker.card_timing import CardTimer
 from ggbench.worker.timing import MIN_SAMPLE_S, Timer
 
 
@@ -35,7 +36,13 @@ class Simulated:
         self.events.append("note")
         self.now += 3.0
 
-    def restore(self):
+    def withdraw(self, program):
+        pass
+
+    def read_answer(self, program):
+        return []
+
+    def restore(self, program):
         self.events.append("restore")
         self.queued_s += 5.0
 
@@ -45,6 +52,53 @@ class Simulated:
         timer.choose_batch()
         self.events.clear()
         return timer
+
+
+class SimulatedCard(Simulated):
+    """The host takes 8 µs to launch a call and 10 µs to wait, while the card works by itself."""
+
+    busy_until = 0.0
+
+    def __init__(self, call_s, records=True):
+        super().__init__(call_s)
+        self.records = records
+
+    def run(self, calls=1):
+        self.events.append("run")
+        self.now += 8e-6
+        self.busy_until = max(self.busy_until, self.now) + calls * self.call_s
+
+    def synchronize(self):
+        self.now = max(self.now, self.busy_until) + 10e-6
+
+    def record(self, calls):
+        return (lambda: self.run(len(calls))) if self.records else None
+
+    def timer(self, restore=None, copies=0):
+        timer = CardTimer(self, self, restore, clock=lambda: self.now)
+        timer.warm_up()
+        timer.rotate_through([self] * copies)
+        timer.choose_batch()
+        return timer
+
+
+@pytest.mark.parametrize("call_s", [2e-6, 3e-6, 50e-6, 900e-6])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_on_a_card_a_short_call_pays_no_launch_and_no_wait(call_s, in_place):
+    program = SimulatedCard(call_s)
+    timer = program.timer(program.restore if in_place else None)
+    assert timer.sample() == pytest.approx(call_s, rel=0.01)
+    assert timer.latency_s == pytest.approx(call_s + 18e-6)
+    assert timer.is_replayed == (call_s < 500e-6)
+
+
+def test_calls_that_cannot_be_recorded_are_still_queued_behind_one_wait():
+    timer = SimulatedCard(20e-6, records=False).timer()
+    assert (timer.sample(), timer.is_replayed) == (pytest.approx(20e-6, rel=0.01), False)
+
+
+def test_a_cold_batch_takes_every_copy_equally_often():
+    assert SimulatedCard(20e-6).timer(copies=37).calls_per_sample == 4 * 37
 
 
 def test_work_that_finishes_later_is_waited_for():

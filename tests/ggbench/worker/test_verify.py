@@ -7,25 +7,28 @@ from ggbench.ops.graph import Graph
 from ggbench.ops.planner import guarded, plan_memory
 from ggbench.ops.reference import Reference
 from ggbench.worker.inputs import input_blocks
-from ggbench.worker.verify import FULL_UP_TO_ELEMENTS, Verifier, WrongResultError
+from ggbench.worker.verify import Coverage, Verifier, WrongResultError
 from tests.helpers import BINARY, DTYPES, random_values
 
-LARGE = FULL_UP_TO_ELEMENTS + 1
+T = ops.tensor
+LIMIT, LARGE = 1 << 20, 10_000_019
 
 
-def check(length, damage, full=False, inplace=False):
+def check(out, damage, coverage=None, inplace=False):
     """Verify a run after `damage(result, what its memory held before)`."""
-    out = ops.add(ops.tensor("f32", (length,)), ops.tensor("f32", (length,)))
-    plan, guards = guarded(plan_memory(Graph.of(out), inplace))
-    program = NumpyProgram(plan, 1)
-    verifier = Verifier(plan, guards, input_blocks(plan.graph, 0, None), {}, [0], 1)
+    if isinstance(out, int):
+        out = ops.add(ops.tensor("f32", (out,)), ops.tensor("f32", (out,)))
+    plan = guarded(plan_memory(graph := Graph.of(out), inplace))
+    program, coverage = NumpyProgram(plan, 1), coverage or Coverage.within(graph, LIMIT)
+    blocks = input_blocks(graph, 0, None, coverage.input_periods)
+    verifier = Verifier(graph, plan, blocks, {}, coverage, [0], 1)
     program.allocate()
     verifier.poison(program)
     verifier.load(program)
-    before = program.read(out, 0, length).copy()
+    before = program.read(out, 0, out.blocks).copy()
     program.run()
-    damage(program.read(out, 0, length), before)
-    return verifier.check(program, program.run, None if full else FULL_UP_TO_ELEMENTS)
+    damage(program.read(out, 0, out.blocks), before)
+    return verifier.check(program, program.run)
 
 
 def flip(index):
@@ -40,32 +43,65 @@ def skip(start, count):
 
 
 def test_right_results_pass_and_say_how_much_was_seen():
-    assert check(1000, skip(0, 0)) == "full"
-    assert check(LARGE, skip(0, 0)) == "sampled"
+    assert check(1000, skip(0, 0)) == check(LARGE, skip(0, 0)) == "full"
+    assert check(LARGE, skip(0, 0), Coverage(LIMIT)) == "sampled"
+
+
+@pytest.mark.parametrize("index", [1, 300_000, 5_432_109, LARGE - 1])
+def test_one_wrong_bit_is_found_anywhere_with_its_bound_and_count(index):
+    with pytest.raises(
+        WrongResultError, match=f"element {index:,} is .* must be exact.*Wrong: 1 of"
+    ):
+        check(LARGE, flip(index))
+
+
+def test_an_inexact_op_says_what_it_allows_and_counts_every_wrong_element():
+    def spoil(result, before):
+        result[1_000_000:] *= 1.001
+
+    message = r"may be from \S+ to \S+\. .* Wrong: 500,000 of the 1,500,000 elements$"
+    with pytest.raises(WrongResultError, match=message):
+        check(ops.exp(ops.tensor("f32", (1000, 1500))), spoil)
+
+
+def test_a_result_that_differs_within_its_bound_passes_and_is_sampled_only_if_most_does():
+    out = ops.sum_rows(ops.tensor("f32", (8, 2_000_000)))
+    assert check(out, flip(slice(1_000_000, 1_001_000))) == "full"
+    assert check(out, flip(slice(500_000, None))) == "sampled"
 
 
 @pytest.mark.parametrize(
-    ("length", "index", "full"),
+    "out",
     [
-        (100_000, 54_321, False),
-        (LARGE, 1, False),
-        (LARGE, LARGE - 1, False),
-        (LARGE, 9_999_999, True),
+        ops.mul(T("f32", (1024, 2000)), T("f16", (1024,))),
+        ops.mul(T("f32", (1024, 2000)), T("f32", (1, 2000))),
+        ops.add(T("f32", (1024, 2400)), T("f32", (512, 3))),
+        ops.cont(ops.transpose(T("f32", (1500, 1400)))),
+        ops.rms_norm(ops.add(T("f32", (1024, 1000, 2)), T("f32", (1024, 1000, 2)))),
+        ops.soft_max(T("f32", (256, 64, 128)), T("f16", (256, 64))),
+        ops.mul_mat(T("f32", (8, 4096)), T("f32", (8, 512))),
     ],
+    ids=repr,
 )
-def test_one_wrong_bit_is_found(length, index, full):
-    with pytest.raises(WrongResultError, match=f"element {index:,} is"):
-        check(length, flip(index), full)
+def test_tiles_views_and_chains_repeat_too(out):
+    assert Coverage.within(Graph.of(out), LIMIT).repetition
+    assert check(out, skip(0, 0)) == "full"
+
+    def spoil(result, before):
+        result[-70_001] += 1
+
+    with pytest.raises(WrongResultError, match=f"element {out.elements - 70_001:,} is"):
+        check(out, spoil)
 
 
-def test_one_unwritten_element_is_found_anywhere():
+def test_sampling_finds_one_unwritten_element_anywhere():
     with pytest.raises(WrongResultError, match="9,999,999 was never written"):
-        check(LARGE, skip(9_999_999, 1))
+        check(LARGE, skip(9_999_999, 1), Coverage(LIMIT))
 
 
-def test_an_unwritten_page_is_found_in_place():
+def test_sampling_finds_an_unwritten_page_in_place():
     with pytest.raises(WrongResultError):
-        check(LARGE, skip(9_999_999, 1024), inplace=True)
+        check(LARGE, skip(8_999_999, 1024), Coverage(LIMIT), inplace=True)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

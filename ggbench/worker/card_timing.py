@@ -1,0 +1,101 @@
+"""Times a card as an engine uses it: many calls are queued, and the host waits once."""
+
+from collections.abc import Sequence
+
+from ggbench.backends.protocol import Program, Step, in_sequence
+from ggbench.worker.timing import CLOCK_RESOLUTION_S, MIN_SAMPLE_S, Timer
+
+_RECORDED_BELOW_S = 500e-6  # the host queues a longer call well before the last one ends
+_OPENINGS = 2  # ggml records its own CUDA graph when it meets a graph for the second time
+_STALLING_FLUSHES = 8
+
+
+class CardTimer(Timer):
+    """A sample is one batch of calls, which is challenged as a whole.
+
+    Launching a short call takes Python longer than the card needs for it. So a batch of those is
+    recorded once and then replayed, as llama.cpp replays a token.
+    """
+
+    _batch: Step
+
+    def choose_batch(self) -> None:
+        self._set_batch(self._copies or [self._program])  # each copy in turn, so that all stay cold
+        while any(self._time_batch() < MIN_SAMPLE_S for _ in range(_OPENINGS + 1)):
+            self._set_batch([*self._calls_of_batch] * 2)
+        if self.is_replayed and not self._replay_is_faithful():
+            self._set_batch(self._calls_of_batch, may_record=False)
+
+    def sample(self, own: bool = True, challenged: bool = True) -> float:
+        """Seconds per call. The program's own tensors get a last call, which is the lone one."""
+        if self.calls_per_sample == 1 and not self._copies:
+            self.latency_s = super().sample(challenged=challenged)
+            return self.latency_s
+        for _ in range(_OPENINGS):
+            self._time_batch()
+        self._challenges.withdraw(self._program)
+        target = self._chance.choice(self._calls_of_batch)
+        # In place, a batch works on its own results. Only the lone call can then be verified.
+        if self._restore is None:
+            self._challenges.draw()
+            self._challenges.pose(target)
+        elapsed_s = self._time_batch()
+        if self._restore is None:
+            self._challenges.note_answer(target)
+            self._challenges.withdraw(target)
+        self.latency_s = self._lone_call(challenged)
+        return elapsed_s / self.calls_per_sample
+
+    def kernel_sample(self) -> float | None:
+        """Seconds by the card's own events, in a call of its own: events would slow a sample."""
+        card = self._program.card
+        if card is None or not card.has_events:
+            return None
+        if self._restore:
+            self._restore(self._program)
+        self._challenges.draw()
+        self._challenges.pose(self._program)
+        # The card is still busy with these when the work is queued, which hides launch delay.
+        for _ in range(_STALLING_FLUSHES):
+            card.flush_cache()
+        if not self._copies and not self._restore:
+            self._program.run()  # to warm the cache again
+        kernel_s = card.time_on_card(self._program.run)
+        self._challenges.note_answer(self._program)
+        return max(kernel_s, CLOCK_RESOLUTION_S)
+
+    def _set_batch(self, calls: Sequence[Program], may_record: bool = True) -> None:
+        records = may_record and len(calls) > 1 and self.call_s < _RECORDED_BELOW_S
+        replay = self._program.record(calls) if records else None
+        self._batch = replay or in_sequence([call.run for call in calls])
+        self._calls_of_batch, self.calls_per_sample = calls, len(calls)
+        self.is_replayed = replay is not None
+
+    def _time_batch(self) -> float:
+        return self._timed(self._batch, 1)
+
+    def _lone_call(self, challenged: bool) -> float:
+        if self._restore:
+            self._restore(self._program)
+        if challenged:
+            self._challenges.draw()
+            self._challenges.pose(self._program)
+        elapsed_s = self._calls(1, own=True)
+        if challenged:
+            self._challenges.note_answer(self._program)
+        return elapsed_s
+
+    def _replay_is_faithful(self) -> bool:
+        """A user's kernel may put its work on a stream of its own, which a recording leaves out."""
+        target = self._calls_of_batch[-1]
+        answers = []
+        self._challenges.withdraw(self._program)
+        for step in (in_sequence([call.run for call in self._calls_of_batch]), self._batch):
+            if self._restore:
+                self._restore(target)
+            self._challenges.draw()
+            self._challenges.pose(target)
+            self._timed(step, 1)
+            answers.append(self._challenges.read_answer(target))
+            self._challenges.withdraw(target)
+        return answers[0] == answers[1]
