@@ -173,9 +173,8 @@ class CupyBasedProgram(Program):
 
     def record(self, calls: Sequence[Program]) -> Step | None:
         """As a CUDA graph. The stream blocks, so work on the default one ends the recording."""
-        stream = self.card.cuda.Stream()
         try:
-            with stream:
+            with self.card.cuda.Stream() as stream:
                 stream.begin_capture()
                 try:
                     for call in calls:

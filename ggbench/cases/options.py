@@ -125,7 +125,7 @@ METHOD = {
     "verify": _single(
         "verify",
         one("auto|full", _parse_verify),
-        "auto samples results above 16M elements.",
+        "auto samples the few large results that cannot repeat. full never does.",
         "auto",
     ),
     "head": count("head", 0, 1000, "Show the first N results."),

@@ -16,6 +16,7 @@ UNEVEN_NOTE = (
     "the speed."
 )
 _MAX_SECTIONS = 2
+_LAUNCH_SHOWS_BELOW_S = 200e-6
 Field = tuple[Column, Callable[[Row], str]]
 _OTHER_SETTINGS = [name for name in AXES if name not in ("dtype", "backend", "build")]
 
@@ -131,9 +132,11 @@ def _figures(rows: Sequence[Row]) -> list[Field]:
         mark = "*" if _is_cached(row.case) else " " * any_cached
         return (significant(row.case.bandwidth_gbs) if row.case.bandwidth_gbs else MISSING) + mark
 
-    def kernel(row: Row) -> str:
-        kernel_s = row.case.kernel_median_s
-        return significant(kernel_s * scale) if kernel_s else MISSING
+    def on_card(name: str, seconds: Callable[[CaseRecord], float | None]) -> tuple[bool, Field]:
+        def cell(row: Row) -> str:
+            return significant(value * scale) if (value := seconds(row.case)) else MISSING
+
+        return any(seconds(row.case) for row in rows), (Column(name, unit, numeric=True), cell)
 
     def share(row: Row) -> str:
         return f"{row.case.ceiling_share:.0%}" if row.case.ceiling_share else MISSING
@@ -159,7 +162,8 @@ def _figures(rows: Sequence[Row]) -> list[Field]:
         ),
         (True, (Column("time", unit, numeric=True), time)),
         (True, (Column("spread", numeric=True), spread)),
-        (any(c.kernel_median_s for c in cases), (Column("kernel", unit, numeric=True), kernel)),
+        on_card("kernel", lambda case: case.kernel_median_s),
+        on_card("latency", lambda case: case.latency_s if _is_batched(case) else None),
         (True, (Column("bandwidth", "GB/s", numeric=True), bandwidth)),
         (
             one_op and multiplies(cases[0].op),
@@ -176,6 +180,10 @@ def _figures(rows: Sequence[Row]) -> list[Field]:
         (True, memory("VRAM", lambda case: case.vram_peak_bytes)),
     ]
     return [field for shown, field in candidates if shown]
+
+
+def _is_batched(case: CaseRecord) -> bool:
+    return max(case.calls_per_sample, default=1) > 1
 
 
 def _is_cached(case: CaseRecord) -> bool:
@@ -202,6 +210,7 @@ def notes(rows: Sequence[Row], shown: Sequence[Row]) -> list[str]:
         lines.append("A model reads each matrix from memory, once a token. Use --cache cold.")
     lines += _repacking_notes([row.case for row in shown])
     lines += _card_notes([row.case for row in shown if row.case.vram_source])
+    lines += _queue_notes([row.case for row in shown if row.case.latency_s])
     lines += trouble_notes([row for row in rows if row.case.reason], rows)
     for name, case in zip(names.case_names(rows), (row.case for row in rows), strict=True):
         if case.head:
@@ -222,6 +231,19 @@ def _repacking_notes(cases: Sequence[CaseRecord]) -> list[str]:
         f"{backend} repacks {', '.join(repacked)} into {buffer}, as in llama.cpp.{advice}"
         for (backend, buffer), repacked in dtypes.items()
     ]
+
+
+def _queue_notes(cases: Sequence[CaseRecord]) -> list[str]:
+    if not any(map(_is_batched, cases)):
+        return []
+    lines = ["On a card, time is that of calls in a queue, and latency that of a lone call."]
+    short = (case for case in cases if (case.latency_s or 0) < _LAUNCH_SHOWS_BELOW_S)
+    if unrecorded := dict.fromkeys(names.backend_name(c) for c in short if not c.replayed):
+        lines.append(
+            f"The calls of {' and '.join(unrecorded)} could not be recorded as a graph, so their "
+            "time may be that of launching them."
+        )
+    return lines
 
 
 def _card_notes(cases: Sequence[CaseRecord]) -> list[str]:

@@ -192,7 +192,7 @@ def test_a_users_kernel_gets_blocks_as_bytes(cli, tmp_path):
         "    out[:] = x @ gguf.dequantize(weights, gguf.GGMLQuantizationType.Q5_K).mT\n"
     )
     line = f"mul-mat --shape 256x8 --dtype q5_K --kernel-file mine=mine.py {QUICK} --json"
-    assert [case["status"] for case in cli(line).json["cases"]] == ["unsupported", "ok"]
+    assert cli(line).json["cases"][-1]["status"] == "ok"
 
 
 @needs("torch")

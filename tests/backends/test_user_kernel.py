@@ -110,7 +110,7 @@ def kernel(out, x):
         (f"{WHOLE} --mode max", pooled("x[:, :, :-1].max((2, 3), keepdims=True)"), "reference"),
         ("pool2d --shape 224x224x64 --kernel 224x224 --mode max --dtype f16", pooled("4"), "is 4"),
         (
-            "pool1d --size 1M --kernel 32 --mode max",
+            "pool1d --shape 1M --kernel 32 --mode max",
             pooled("x.reshape(-1, 32).max(1, initial=0)"),
             "is 0",
         ),

@@ -10,7 +10,7 @@ import pytest
 import typer.main
 
 import ggbench
-from ggbench.cli.main import application
+from ggbench.cli.application import application
 from tests.runs import FIXTURES
 
 RELEASED = json.loads((FIXTURES / "interface-1.json").read_text())
@@ -55,9 +55,18 @@ def test_every_json_field_and_csv_column_stays(cli, line):
     assert cli(f"{line} --format csv").out.startswith(released["csv"])
 
 
+def upgraded(line):
+    """A size and the default shape were one row, which is now asked for with --shape."""
+    if line in ("add --backend cpu", "pool1d --backend cpu"):
+        return f"{line} --shape 64M"
+    line = line.replace("--size 4K..64K:4", "--shape 4K --shape 16K --shape 64K")
+    return line.replace("--size", "--shape")
+
+
 @pytest.mark.parametrize("line", RELEASED["cases"])
 def test_every_command_means_the_same_cases(cli, line):
-    fields, cases = RELEASED["case_fields"].split(), cli(f"{line} --dry-run --json").json["cases"]
+    fields = RELEASED["case_fields"].split()
+    cases = cli(f"{upgraded(line)} --dry-run --json").json["cases"]
     found = [json.dumps([case[field] for field in fields]).replace('"', "'") for case in cases]
     released = RELEASED["cases"][line]  # a built-in suite may gain cases at its end
     assert (found[: len(released)] if line.startswith("suite") else found) == released

@@ -124,8 +124,7 @@ class Machine:
             "memcpyAsync": lambda to, source, size, kind, stream: self.enqueue(
                 stream, partial(self.memcpy, to, source, size, kind)
             ),
-            "streamCreate": lambda: self.handle(None),
-            "streamCreateWithFlags": lambda flags: self.handle(None),
+            "streamCreateWithPriority": lambda flags, priority: self.handle(None),
             "streamBeginCapture": lambda stream: self.recording.__setitem__(stream, []),
             "streamEndCapture": lambda stream: self.handle(self.recording.pop(stream)),
             "graphInstantiate": lambda graph: graph,

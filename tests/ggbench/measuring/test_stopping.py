@@ -86,7 +86,7 @@ def test_a_second_look_clears_a_disturbed_pair(cli, timed):
     assert rounds(cli("show --json")) == [10, 10, 5, 5, 5, 5]
     timed(seconds)
     cut = cli(f"{line} --max-time 15s")
-    assert (cut.code, "unconfirmed" in cut.text, "Gate undecided" in cut.text) == (0, True, True)
+    assert (cut.code, "unconfirmed" in cut.text, "Gate undecided" in cut.text) == (3, True, True)
 
 
 def test_our_own_limit_leaves_no_difference_unconfirmed(cli, timed, monkeypatch):
@@ -109,10 +109,10 @@ def test_a_gate_judges_the_kernel_and_not_the_dtype(cli, timed):
     assert "2K" in Path("out.md").read_text().partition("verdict")[2].splitlines()[2]
 
 
-def test_a_gate_that_could_see_little_says_undecided(cli, timed):
+def test_a_gate_that_could_see_little_says_so(cli, timed):
     timed(noisy_f16)
     result = cli(f"{ADD} --size 1K --dtype f32,f16 --max-time 6s --fail-if-slower 3%")
-    assert (result.code, "Gate undecided" in result.out, "passed" in result.out) == (0, True, False)
+    assert (result.code, "is not ruled out" in result.text) == (0, True)
 
 
 def test_an_interval_without_meaning_is_put_in_words(cli, timed):
