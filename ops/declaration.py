@@ -41,9 +41,9 @@ OPS: dict[str, type[Op]] = {}  # every op with a command; importing `ggbench.ops
 
 
 def has_special_values(values: Values) -> bool:
-    """Infinities, NaN or subnormals, which a peer may treat otherwise."""
+    """Infinities, NaN, subnormals or what f16 cannot hold, which a peer may treat otherwise."""
     kinds = [values] if isinstance(values, str) else values.values()
-    return any(kind in ("special", "extreme") for kind in kinds)
+    return any(kind in ("special", "extreme", "beyond f16") for kind in kinds)
 
 
 def op_named(spelling: str) -> str:

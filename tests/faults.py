@@ -603,6 +603,24 @@ def clamps_outliers_among_the_activations(call):
     with_operand(call, 1, call.inputs[1].clip(-256, 256))
 
 
+def clamping(number):
+    def plant(call):
+        values = call.inputs[number]
+        with_operand(call, number, values.astype("f4").clip(-16, 16))
+
+    plant.__name__ = f"clamps_operand_{number}_of_attention"
+    fault("legal values", lambda op, d: op is FlashAttn and d in FLOATS, whole_row=False)(plant)
+
+
+clamping(1)
+clamping(2)
+
+
+@fault("legal values", lambda op, d: op is FlashAttn and d is DType.BF16, whole_row=False)
+def stages_the_values_in_f16(call):
+    with_operand(call, 2, call.inputs[2].astype("f4").astype("f2"))
+
+
 @fault("legal values", of(Rope), whole_row=False)
 def keeps_positions_in_16_bits(call):
     with_operand(call, 1, call.inputs[1] % 65536)

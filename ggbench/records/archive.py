@@ -73,7 +73,7 @@ class Archive:
         found = (run for name in names or [LATEST] for run in self.find_all(name))
         return list({run.id: run for run in found}.values())
 
-    def match(self, runs: Sequence[str | Run], given: Given) -> Matching:
+    def match(self, runs: Sequence[str | Run], given: Given, for_a_gate: bool = False) -> Matching:
         """By default the two latest. `given` has the baseline, the drift and the filters."""
         baseline = read_baseline(given, also=_RUN_KEYS)
         named = (self.find_all(run) if isinstance(run, str) else [run] for run in runs)
@@ -84,7 +84,9 @@ class Archive:
             found = [first, *(run for run in found if run.id != first.id)]
         if len(found) == 1 and len(found[0].cases) < 2:
             raise InputError("that run has one case, so it needs another. Name a second run.")
-        return match_runs(narrowed(found, given), baseline, DRIFT.value(given) or 0)
+        # With nothing in common, a gate still has the missing cases to name.
+        may_be_empty = for_a_gate and len(found) > 1
+        return match_runs(narrowed(found, given), baseline, DRIFT.value(given) or 0, may_be_empty)
 
     def require_no_damage_since(self, run: Run) -> None:
         """A file that was skipped may be the very run that was meant by `latest`."""

@@ -17,7 +17,7 @@ from ggbench.records.pairing import (
     pair_up,
 )
 from ggbench.records.run import CaseRecord, Comparison, Run
-from ggbench.records.settings import Spelled, no_such_baseline
+from ggbench.records.settings import AXES, Spelled, no_such_baseline
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,9 @@ class Matching:
         return [(a, b) for a, b in self.pairs if self.cases[a].status != self.cases[b].status]
 
 
-def match_runs(runs: Sequence[Run], baseline: Spelled, drift: float) -> Matching:
+def match_runs(
+    runs: Sequence[Run], baseline: Spelled, drift: float, may_be_empty: bool = False
+) -> Matching:
     """The baselines are the cases with the `baseline` values, or else those of the first run."""
     cases = [case for run in runs for case in run.cases]
     origins = [number for number, run in enumerate(runs) for _ in run.cases]
@@ -75,7 +77,7 @@ def match_runs(runs: Sequence[Run], baseline: Spelled, drift: float) -> Matching
             own = [i for i, origin in enumerate(origins) if origin == number and i not in chosen]
             near_first = sorted(chosen, key=lambda i: origins[i] != number)
             pairs += _match(cases, near_first, own)
-    if not pairs:
+    if not (pairs or may_be_empty):
         raise InputError(
             "there are no cases in common: a pair needs the same op, shape and parameters. "
             "`ggbench list` shows what each run measured."
@@ -101,10 +103,10 @@ def _missing(
 ) -> list[int]:
     """The first run's cases that `run` lacks.
 
-    Another dtype or backend does not stand in for one, unless `baseline` asks for that contrast.
+    Only the build may differ. Other settings make another case, unless `baseline` names them.
     """
     first, later = ([i for i, origin in enumerate(origins) if origin == n] for n in (0, run))
-    must_agree = {"dtype", "backend"} - baseline.keys()
+    must_agree = AXES.keys() - {"build", *baseline}
     present = {
         a
         for a, b in (*pairs, *_match(cases, first, later))

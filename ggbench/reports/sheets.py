@@ -31,8 +31,8 @@ _LATER_COLUMNS = [
     *dict.fromkeys(
         (
             *("flops", "busy_cores", "name", "warnings", "cache", "repack"),
-            *("weights_buffer", "bits_per_weight", "gflops", "count", *_LATER_SETTINGS),
-            *("latency_s", "replayed"),
+            *("weights_buffer", "bits_per_weight", "gflops", "count", "latency_s", "replayed"),
+            *_LATER_SETTINGS,
         )
     )
 ]

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from ggbench.backends.protocol import Program, Step, in_sequence
-from ggbench.worker.timing import CLOCK_RESOLUTION_S, MIN_SAMPLE_S, Timer
+from ggbench.worker.timing import CLOCK_RESOLUTION_S, MIN_SAMPLE_S, SHORT_CALL_S, Timer
 
 _RECORDED_BELOW_S = 500e-6  # the host queues a longer call well before the last one ends
 _OPENINGS = 2  # ggml records its own CUDA graph when it meets a graph for the second time
+_LONE_CALLS, _MOST_CALLS = 5, 1 << 14
 _STALLING_FLUSHES = 8
 
 
@@ -20,18 +21,21 @@ class CardTimer(Timer):
     _batch: Step
 
     def choose_batch(self) -> None:
-        self._set_batch(self._copies or [self._program])  # each copy in turn, so that all stay cold
-        while any(self._time_batch() < MIN_SAMPLE_S for _ in range(_OPENINGS + 1)):
+        # One call could be slow by chance, and then a round would time launches and not the kernel.
+        lone_calls = _LONE_CALLS if self.call_s < SHORT_CALL_S else 0
+        fastest_s = min((self._calls(1, own=True) for _ in range(lone_calls)), default=self.call_s)
+        calls = self._copies or [self._program]  # each copy in turn, so that all stay cold
+        self.is_replayed = fastest_s < _RECORDED_BELOW_S and self._records_faithfully(calls[0])
+        self._set_batch(calls)
+        while self.calls_per_sample < _MOST_CALLS and self._batch_is_short():
             self._set_batch([*self._calls_of_batch] * 2)
-        if self.is_replayed and not self._replay_is_faithful():
-            self._set_batch(self._calls_of_batch, may_record=False)
 
     def sample(self, own: bool = True, challenged: bool = True) -> float:
         """Seconds per call. The program's own tensors get a last call, which is the lone one."""
         if self.calls_per_sample == 1 and not self._copies:
             self.latency_s = super().sample(challenged=challenged)
             return self.latency_s
-        for _ in range(_OPENINGS):
+        for _ in range(_OPENINGS if self.is_replayed else 1):
             self._time_batch()
         self._challenges.withdraw(self._program)
         target = self._chance.choice(self._calls_of_batch)
@@ -64,12 +68,15 @@ class CardTimer(Timer):
         self._challenges.note_answer(self._program)
         return max(kernel_s, CLOCK_RESOLUTION_S)
 
-    def _set_batch(self, calls: Sequence[Program], may_record: bool = True) -> None:
-        records = may_record and len(calls) > 1 and self.call_s < _RECORDED_BELOW_S
-        replay = self._program.record(calls) if records else None
+    def _set_batch(self, calls: Sequence[Program]) -> None:
+        replay = self._program.record(calls) if self.is_replayed else None
         self._batch = replay or in_sequence([call.run for call in calls])
         self._calls_of_batch, self.calls_per_sample = calls, len(calls)
         self.is_replayed = replay is not None
+
+    def _batch_is_short(self) -> bool:
+        tries = _OPENINGS + 1 if self.is_replayed else 2
+        return any(self._time_batch() < MIN_SAMPLE_S for _ in range(tries))
 
     def _time_batch(self) -> float:
         return self._timed(self._batch, 1)
@@ -85,17 +92,17 @@ class CardTimer(Timer):
             self._challenges.note_answer(self._program)
         return elapsed_s
 
-    def _replay_is_faithful(self) -> bool:
+    def _records_faithfully(self, program: Program) -> bool:
         """A user's kernel may put its work on a stream of its own, which a recording leaves out."""
-        target = self._calls_of_batch[-1]
+        if (replay := self._program.record([program])) is None:
+            return False
         answers = []
-        self._challenges.withdraw(self._program)
-        for step in (in_sequence([call.run for call in self._calls_of_batch]), self._batch):
+        for step in (program.run, replay):
             if self._restore:
-                self._restore(target)
+                self._restore(program)
             self._challenges.draw()
-            self._challenges.pose(target)
+            self._challenges.pose(program)
             self._timed(step, 1)
-            answers.append(self._challenges.read_answer(target))
-            self._challenges.withdraw(target)
+            answers.append(self._challenges.read_answer(program))
+            self._challenges.withdraw(program)
         return answers[0] == answers[1]

@@ -95,8 +95,13 @@ def _block_length(position: int, drawn: ValueRange | Pattern | None) -> int:
 def ordinary_blocks(dtype: DType, seed: int) -> Array:
     """Random bytes that decode to values of ordinary size. They use every code of the format."""
     count = prime_from(max(_FEWEST_BLOCKS, _BLOCK_LENGTHS[0] // dtype.block_elements))
-    chance = np.random.default_rng(seed)
-    (low, high), found = _ORDINARY_PEAKS, np.empty(0, dtype.numpy)
+    return blocks_of_size(dtype, count, _ORDINARY_PEAKS, np.random.default_rng(seed))
+
+
+def blocks_of_size(
+    dtype: DType, count: int, peaks_between: tuple[float, float], chance: np.random.Generator
+) -> Array:
+    (low, high), found = peaks_between, np.empty(0, dtype.numpy)
     while len(found) < count:
         drawn = random_blocks(dtype, count, chance)
         peaks = abs(wide(drawn)).max(axis=1)

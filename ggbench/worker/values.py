@@ -11,7 +11,7 @@ from ggbench.ops.declaration import Values
 from ggbench.ops.dtypes import Array, DType, bits
 from ggbench.ops.graph import Graph, op_of
 from ggbench.ops.tensors import Tensor
-from ggbench.worker.inputs import random_blocks
+from ggbench.worker.inputs import blocks_of_size, random_blocks
 
 _SPECIAL = (
     *(0.0, -0.0, np.inf, -np.inf, np.nan, 1.0),
@@ -96,6 +96,17 @@ def _large(of: Tensor, ordinary: Array, chance: Generator) -> Array:
     return of.dtype.encoded(wide(ordinary) * 2**10)
 
 
+def _outliers(of: Tensor, ordinary: Array, chance: Generator) -> Array:
+    """In the hundreds, as some of a real model's keys and values are."""
+    if of.dtype.is_quantised:
+        return blocks_of_size(of.dtype, 101, (32, 256), chance)
+    return of.dtype.encoded(wide(ordinary) * 2**6)
+
+
+def _beyond_f16(of: Tensor, ordinary: Array, chance: Generator) -> Array:
+    return of.dtype.encoded(wide(ordinary) * 2**20)
+
+
 def _any_scale(of: Tensor, ordinary: Array, chance: Generator) -> Array:
     """Each stretch has its own magnitude, and some are zero."""
     if of.dtype.is_quantised:
@@ -157,6 +168,8 @@ _KINDS: dict[str, Callable[[Tensor, Array, Generator], Array]] = {
     "zeros": _zeros,
     "small": _small,
     "large": _large,
+    "outliers": _outliers,
+    "beyond f16": _beyond_f16,
     "any scale": _any_scale,
     "short of a level": _short_of_a_level,
     "peaks": _peaks,

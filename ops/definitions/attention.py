@@ -219,6 +219,10 @@ class FlashAttn(Op):
         shapes = (DType.F32, (64, 6, 3)), (dtype, (64, 2, 256)), (dtype, (64, 2, 256))
         q, k, v = (permute(tensor(*each), (0, 2, 1, 3)) for each in shapes)
         yield Trial("stored by token", flash_attn(q, k, v, tensor(DType.F16, (256, 3))))
+        outliers = {"q": "small", "k": "outliers", "v": "outliers"}
+        yield Trial("keys and values in the hundreds", of(64, 4, 2, 256, 3), values=outliers)
+        if dtype in (DType.F32, DType.BF16):
+            yield Trial("values beyond f16", of(64, 4, 2, 256, 3), values={"v": "beyond f16"})
 
 
 def flash_attn(

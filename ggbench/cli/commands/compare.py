@@ -43,7 +43,7 @@ def command(
     destination = Destination.choose(output, plot=plot, results_dir=results_dir, runs=runs or [])
     gate = Gate.parse(*astuple(gate_options))
     saved = Archive(results_dir, terminal.warn)
-    matching, result = saved.match(runs or [], given), None
+    matching, result = saved.match(runs or [], given, bool(gate)), None
     if gate:
         if not runs or LATEST in runs:
             saved.require_no_damage_since(saved.find(LATEST) if runs else matching.runs[0])

@@ -54,14 +54,14 @@ def test_a_warm_case_is_not_flushed_before_its_samples(cards, cli):
 
 def test_a_cold_case_launches_on_copies_that_its_vram_leaves_out(cards, cli):
     def run(cache):
-        (case,) = cli(f"add --size 512K --cache {cache} --backend cuda {QUICK} --json").json[
-            "cases"
-        ]
-        return case, cards.events.count("launch")
+        line = f"add --size 512K --cache {cache} --backend cuda {QUICK} --json"
+        return cli(line).json["cases"][0]
 
-    (warm, few), (cold, many) = run("warm"), run("cold")
+    warm, cold = run("warm"), run("cold")
     assert cold["vram_peak_bytes"] == warm["vram_peak_bytes"] == 6 * MIB
-    assert (many - 2 * few) * 6 * MIB >= 4 * cold["cache_bytes"]
+    line = f"add --size 64K --cache cold --backend cuda {QUICK} --json"
+    (small,) = cli(line).json["cases"]
+    assert small["calls_per_sample"][0] * small["planned_bytes"] >= 4 * small["cache_bytes"]
 
 
 @pytest.mark.parametrize("lack", ["library", "mig"])
@@ -162,7 +162,7 @@ def test_compute_runs_on_a_card(cards):
     [
         ("BACKENDS['cuda']", "warm", True),
         ("BACKENDS['cupy']", "cold", True),
-        ("user_kernel('mine', 'own_stream.py', 'cuda')", "cold", False),
+        ("user_kernel('mine', 'own_stream.py', 'cuda')", "warm", False),
     ],
 )
 def test_short_calls_are_replayed_unless_the_recording_misses_them(cards, entry, cache, replayed):
@@ -182,7 +182,7 @@ from ggbench.worker import card_timing
 from ggbench.worker.session import Session
 from tests.helpers import job_of
 
-card_timing._RECORDED_BELOW_S, card_timing.MIN_SAMPLE_S = 10, {0.05 if replayed else 1e-9}
+card_timing._RECORDED_BELOW_S, card_timing.MIN_SAMPLE_S = 10, 0.05
 session, (a, b) = Session(), (ops.tensor("f32", [1 << 14]) for _ in "ab")
 session.load({entry})
 job = job_of(ops.add(a, b), session.describe()[0][0], cache={cache!r})

@@ -4,8 +4,8 @@ import pytest
 def test_the_matrix_counts_each_op_and_dtype(cli):
     result = cli("check --op neg,pool1d --dtype f16 --backend numpy")
     assert result.code == 0
-    assert "op f16 largest error neg 9/0/0 0 pool1d 0/28/0 -" in result.text
-    assert "28 unsupported: NumPy has no pool1d" in result.text
+    assert "op f16 bound used neg 9/0/0 0% pool1d 0/30/0 -" in result.text
+    assert "30 unsupported: NumPy has no pool1d" in result.text
 
 
 @pytest.mark.parametrize(

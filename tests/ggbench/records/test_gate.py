@@ -127,3 +127,11 @@ def test_a_reason_is_printed_once_where_the_two_streams_meet():
     with Path("log").open("w") as log:
         done = subprocess.run(command, stdout=log, stderr=subprocess.STDOUT)
     assert (done.returncode, Path("log").read_text().count("100.0% slower")) == (1, 1)
+
+
+@pytest.mark.parametrize("other", ["--size 8K --threads 1", "--size 4K --threads 2"])
+def test_other_work_or_other_settings_do_not_stand_in_for_a_case(cli, other):
+    for label, options in (("old", "--size 4K --threads 1"), ("new", other)):
+        cli(f"neg {options} --backend cpu --rounds 2 --samples 2 --label {label}")
+    result = cli("compare old new --fail-if-slower 9999%")
+    assert (result.code, "is missing" in result.text) == (1, True)

@@ -92,6 +92,14 @@ def test_on_a_card_a_short_call_pays_no_launch_and_no_wait(call_s, in_place):
     assert timer.is_replayed == (call_s < 500e-6)
 
 
+def test_one_stall_while_warming_up_does_not_decide_how_a_round_is_timed():
+    program = SimulatedCard(2e-6)
+    timer = CardTimer(program, program, clock=lambda: program.now)
+    timer.call_s = 600e-6
+    timer.choose_batch()
+    assert timer.sample() == pytest.approx(2e-6, rel=0.01)
+
+
 def test_calls_that_cannot_be_recorded_are_still_queued_behind_one_wait():
     timer = SimulatedCard(20e-6, records=False).timer()
     assert (timer.sample(), timer.is_replayed) == (pytest.approx(20e-6, rel=0.01), False)
