@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+from ggbench.backends import kept
 from ggbench.backends.registry import Entry
 from ggbench.cases.works import read_works
 from ggbench.ops import repetition
@@ -28,15 +29,17 @@ from tests.faults import DTYPES, FAULTS, Planted, applicable
 from tests.helpers import job_of
 
 SEEDS = 10
+# Masks and tables have many rows. A challenge of the first makes a lazy kernel do all its work.
 _MEASURED = {
     "timestep-embedding": {"size": 300, "dim": 40},
     "get-rows": {"shape": "40x400", "rows": 300},
     "rope": {"shape": "40x6x50"},
     "mul-mat": {"shape": "512x40", "batch": 5},
     "flash-attn": {"head_size": 32, "heads": 4, "kv_heads": 2, "context": 20, "batch": 6},
-    "soft-max": {"shape": "120x4x25", "mask": "f16"},
+    "soft-max": {"shape": "120x100", "mask": "f16"},
     "sum-rows": {"shape": "60x200"},
 }
+_BLOCK_ROWS = {"shape": "512x400", "rows": 100}
 _last_caught_by = {}  # only to try a fault's likeliest case first
 
 
@@ -69,7 +72,7 @@ def how_verified(fault, op, dtype, seed, repeats=False):
     """
     given = {"dtype": dtype} | _MEASURED.get(op, {"shape": "120x100"})
     if DType(dtype).is_quantised and op in ("cast", "get-rows"):
-        given |= {"shape": "512x24", "rows": 24, "dtype": f"{dtype}:f32" if op == "cast" else dtype}
+        given |= {"shape": "512x24", "dtype": f"{dtype}:f32"} if op == "cast" else _BLOCK_ROWS
     (work,) = read_works(OPS[op], given)
     worker, graph = Session(), work.graph
     half = graph.results[0].elements // 2 * max(1, graph.reference_reads // 9)
@@ -80,6 +83,7 @@ def how_verified(fault, op, dtype, seed, repeats=False):
         mock.patch.object(selection, "_SEEDED_WINDOWS", 1),
         mock.patch.object(timing, "MIN_SAMPLE_S", 0),
         mock.patch("gc.disable"),
+        mock.patch.object(kept, "kept", None),  # else `check` would skip what this round has seen
     ):
         try:
             worker.load(Entry("planted", "tests.faults:Planted", arguments=(fault,)))

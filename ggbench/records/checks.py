@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 
 class Outcome(Struct, kw_only=True):
@@ -16,4 +16,5 @@ class Outcome(Struct, kw_only=True):
     status: Literal["passed", "unsupported", "wrong", "failed"]
     reason: str | None = None
     bound_used: float | None = None  # the largest share of its bound that a result took
+    largest_error: float | UnsetType | None = UNSET  # saved reviews have it in the place of that
     command: str | None = None  # repeats a case that is wrong or failed

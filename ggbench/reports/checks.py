@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
-from msgspec import structs
-
 from ggbench.ops.dtypes import QUANTISED
 from ggbench.records.checks import Outcome
 from ggbench.records.run import SCHEMA
@@ -49,7 +47,8 @@ class CheckReport:
         return {"schema": SCHEMA, "seed": self.seed, "totals": totals, "cases": self.outcomes}
 
     def sheet(self) -> Sheet:
-        return Sheet(list(Outcome.__struct_fields__), [structs.asdict(o) for o in self.outcomes])
+        columns = [name for name in Outcome.__struct_fields__ if name != "largest_error"]
+        return Sheet(columns, [{name: getattr(o, name) for name in columns} for o in self.outcomes])
 
 
 def fault_sentence(o: Outcome) -> str:

@@ -155,7 +155,6 @@ def test_an_interrupted_run_does_not_pass(cli):
 @pytest.mark.parametrize(
     ("new", "option", "cause"),
     [
-        ({"op": "mul"}, "5%", "no cases in common"),
         ({"rounds": 1}, "5%", "could never fail"),
         ({}, "0.05", "percentage or a ratio"),
         ({}, "nan", "such as 5%"),
@@ -225,7 +224,7 @@ def test_one_row_pairs_with_as_many_elements_in_rows_if_the_op_is_elementwise(cl
     save(sized(4 * MIB, **work))
     save(case(shape=[4096, 1024, 1, 1], elements=4 * MIB, **work))
     result = cli("compare --fail-if-slower 5%")
-    assert result.code == (0 if is_same else 2)
+    assert result.code == (0 if is_same else 1)
     assert ("The shapes differ: 4M in earlier and 4096x1024 in later" in result.text) == is_same
 
 

@@ -134,4 +134,4 @@ def test_other_work_or_other_settings_do_not_stand_in_for_a_case(cli, other):
     for label, options in (("old", "--size 4K --threads 1"), ("new", other)):
         cli(f"neg {options} --backend cpu --rounds 2 --samples 2 --label {label}")
     result = cli("compare old new --fail-if-slower 9999%")
-    assert (result.code, "is missing" in result.text) == (1, True)
+    assert (result.code, "missing from a later run" in result.text) == (1, True)
