@@ -116,8 +116,8 @@ def measure(
     listener = LoggingListener()
     measurement = Measurement(Schedule.of(request, listener), listener, store)
     run = measurement.run()
-    if measurement.save_error:
-        run.warnings.append(f"the run is not saved in full: {measurement.save_error}")
+    if measurement.saving.error:
+        run.warnings.append(f"the run is not saved in full: {measurement.saving.error}")
         listener.warning(run.warnings[-1])
     return ShownRun.of(run)
 

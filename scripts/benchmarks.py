@@ -2,7 +2,7 @@
 
     python scripts/benchmarks.py --ggml DIR --old-ggml DIR [NAME_PREFIX ...]
 
-The two are ggml 1.0, built for the machine, and conda-forge's llama.cpp 9222.
+The two are llama.cpp with ggml 1.0, built for the machine, and conda-forge's llama.cpp 9222.
 All the runs take about half an hour and 20 GiB of memory. Run nothing else meanwhile.
 """
 
@@ -34,7 +34,7 @@ RUNS = {
     "main": "add --dtype f16 --size 500M",
     "demo": "add --dtype f32,f16 --size 500M",
     "quants": "mul-mat --shape 4096x14336 --dtype f16,q8_0,q4_K --backend cpu,ggml --cache cold",
-    "model": f"model llama-3-8b --dtype q8_0,q4_K --ggml-lib 1.0={GGML}",
+    "model": f"model llama-3-8b --dtype Q8_0,Q4_K_M --ggml-lib 1.0={GGML}",
     "products-1-token": f"mul-mat --shape 4096x14336 {_COLD} --rounds 8 --samples 20 --ceiling",
     "products-2-columns": f"mul-mat --shape 4096x14336 --batch 2,3,8 {_COLD} --rounds 3",
     "products-3-shapes": "mul-mat --shape 14336x4096 --shape 4096x1024 --shape 2048x32000 "
@@ -93,7 +93,7 @@ def compact(text: str, folders: dict[str, str]) -> str:
         # A run whose summaries do not follow from its samples opens with a warning.
         if samples := list(chain(*case["samples_s"])):
             case["median_s"] = statistics.median(samples)
-            case["bandwidth_gbs"] = case["bytes_moved"] / case["median_s"] / 1e9
+            case["bandwidth_gbs"] = case["bytes_moved"] / case["median_s"] / 1e9 or None
     return json.dumps(run, separators=(",", ":")) + "\n"
 
 

@@ -1,20 +1,21 @@
-"""Holds the estimates of `ggbench model` against the real llama-bench.
+"""Holds `ggbench model`, given only a header, against llama.cpp on the real file.
 
-    python scripts/model_study.py BUILD
+    python scripts/model_study.py BUILD SMOLLM2_F16.gguf GPT2_F16.gguf
 
-BUILD is a llama.cpp build folder with shared libraries and llama-bench. This writes models of
-random weights, some gigabytes each, and then results/reference/studies/models.json.
-Run nothing else meanwhile.
+BUILD is a llama.cpp build folder. The two files come from its convert_hf_to_gguf.py. The other
+models get Gaussian weights, which llama-quantize then quantises, so they share no code with
+stand-ins. This writes results/reference/studies/models.json. Run nothing else meanwhile.
 """
 
 import argparse
 import json
 import math
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,110 +24,146 @@ import numpy as np
 
 from ggbench.backends.cpu.target import Target
 from ggbench.backends.limits import default_threads
-from ggbench.cases.known_models import KNOWN_MODELS, KnownModel
-from ggbench.ops.dtypes import DType
-from ggbench.worker.inputs import ordinary_blocks
+from ggbench.model.known import KNOWN_MODELS, KnownModel
+from ggbench.model.sources import find_model
 
 RESULT = Path(__file__).parents[1] / "results/reference/studies/models.json"
-PROMPT, GENERATED, TURNS = 256, 16, 5
+PROMPT, DEEP, TURNS = 64, 768, 5
+EXPERTS = KnownModel("qwen3moe", 6, 1024, 8, 2, 512, 8192, experts=64, experts_used=4)
+SLIDING = KnownModel("gemma3", 12, 768, 4, 2, 3072, 16384, is_tied=True, window=256)
 
 
-def _shortened(name: str, layers: int) -> KnownModel:
-    """With fewer layers and words than the original, so that the study takes minutes."""
-    return replace(KNOWN_MODELS[name], layers=layers, vocabulary=32000)
+def mamba(layers: int = 12, width: int = 768) -> tuple[dict[str, Any], dict[str, tuple[int, ...]]]:
+    inner, state, rank = 2 * width, 16, width // 16
+    keys = {
+        "context_length": 4096, "embedding_length": width, "block_count": layers,
+        "vocab_size": 16384, "feed_forward_length": 0, "attention.head_count": 0,
+        "ssm.conv_kernel": 4, "ssm.inner_size": inner, "ssm.state_size": state,
+        "ssm.time_step_rank": rank, "attention.layer_norm_rms_epsilon": 1e-5,
+    }
+    layer = {
+        "attn_norm.weight": (width,),
+        "ssm_in.weight": (width, 2 * inner),
+        "ssm_conv1d.weight": (4, inner),
+        "ssm_conv1d.bias": (inner,),
+        "ssm_x.weight": (inner, rank + 2 * state),
+        "ssm_dt.weight": (rank, inner),
+        "ssm_dt.bias": (inner,),
+        "ssm_a": (state, inner),
+        "ssm_d": (inner,),
+        "ssm_out.weight": (inner, width),
+    }
+    shapes = {f"blk.{n}.{name}": shape for n in range(layers) for name, shape in layer.items()}
+    return keys, {"token_embd.weight": (width, 16384), "output_norm.weight": (width,), **shapes}
 
 
-MODELS = {  # with the dtype, and the context at which generating ends
-    "2048 wide, tied, q4_K and q6_K": (_shortened("llama-3.2-1b", 10), "q4_K", PROMPT),
-    "the same in q8_0, estimated from that file": (_shortened("llama-3.2-1b", 10), "q8_0", PROMPT),
-    "4096 wide, q4_0": (_shortened("llama-3-8b", 4), "q4_0", PROMPT),
-    "1536 wide, f16": (KnownModel("llama", 8, 1536, 12, 2, 8960, 32000), "f16", PROMPT),
-    "128 experts, q4_0": (_shortened("qwen3-30b-a3b", 6), "q4_0", PROMPT),
-    "sliding windows, q4_0, context 4,096": (_shortened("gemma-3-4b", 6), "q4_0", 4096),
-}
-
-
-def write_model(path: Path, model: KnownModel, main_dtype: str, **splitting: int) -> None:
-    """With q4_K, some matrices are q6_K, as in a Q4_K_M file."""
-    writer, chance = (
-        gguf.GGUFWriter(path, model.architecture, **splitting),
-        np.random.default_rng(0),
-    )
-    for key, value in model.keys.items():
-        writer.add_uint32(f"{model.architecture}.{key}", value)
-    writer.add_value_length(model.head_size)
-    writer.add_expert_count(model.experts)
-    writer.add_expert_feed_forward_length(model.feed_forward)
-    writer.add_context_length(4096)
-    writer.add_embedding_length(model.width)
-    writer.add_block_count(model.layers)
-    writer.add_feed_forward_length(model.feed_forward)
-    writer.add_head_count(model.heads)
-    writer.add_head_count_kv(model.kv_heads)
-    writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_vocab_size(model.vocabulary)
+def write_model(
+    path: Path, architecture: str, keys: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]
+) -> Path:
+    writer, chance = gguf.GGUFWriter(path, architecture), np.random.default_rng(0)
     writer.add_tokenizer_model("none")
-    for name, shape in model.shapes.items():
-        is_finer = main_dtype == "q4_K" and any(part in name for part in ("_v.", "down", "embd"))
-        dtype = DType(
-            "f32" if len(shape) == 1 or "_inp" in name else "q6_K" if is_finer else main_dtype
-        )
-        if dtype.is_quantised:
-            some = ordinary_blocks(dtype, 0)
-        else:  # small norms keep the activations ordinary beside weights of about 1
-            some = dtype.encoded(chance.normal(0, 1, 65521) if len(shape) > 1 else np.full(1, 0.02))
-        data = np.resize(some, math.prod(shape) // dtype.block_elements)
-        data = data.view("u1") if dtype.is_quantised else data
-        writer.add_tensor(name, data.reshape(*shape[:0:-1], -1), raw_dtype=dtype.in_gguf)
+    for key, value in keys.items():
+        add = writer.add_uint32 if isinstance(value, int) else writer.add_float32
+        add(f"{architecture}.{key}", value)
+    for name, shape in shapes.items():
+        values = 0.02 * chance.standard_normal(shape[::-1], np.float32)
+        values += 1 if "norm" in name else -1 if name.endswith("ssm_a") else 0
+        is_f32 = len(shape) == 1 or re.search("_inp|conv1d|ssm_a", name)
+        writer.add_tensor(name, values if is_f32 else values.astype(np.float16))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    return path
 
 
-def _json_of(*words: object) -> Any:
-    return json.loads(subprocess.run([*map(str, words)], check=True, stdout=subprocess.PIPE).stdout)
+def run(*words: object) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([*map(str, words)], check=True, capture_output=True, text=True)
 
 
-def compare(build: Path, real: Path, source: Path, dtype: str, context: int) -> dict[str, Any]:
-    """The two take turns, since the machine drifts. Each turn gives a real rate and an estimate."""
-    bench = build / "bin/llama-bench", "-m", real, "-t", default_threads(), "-o", "json"
-    ours = sys.executable, "-m", "ggbench", "model", source, "--ggml-lib", f"same={build}"
-    ours += "--dtype", dtype, "--context", context, "--rounds", 2, "--no-save", "--json"
-    tests = {
-        "token": (1, ("-p", 0, "-n", GENERATED, "-d", context - GENERATED, "-r", 8)),
-        "prompt": (PROMPT, ("-p", PROMPT, "-n", 0, "-d", context - PROMPT, "-r", 3)),
+def ask(build: Path, model: object, *options: object) -> list[dict[str, Any]]:
+    command = sys.executable, "-m", "ggbench", "model", model, "--ggml-lib", f"same={build}"
+    return json.loads(run(*command, *options, "--no-save", "--json").stdout)["estimates"]
+
+
+def real_rate(build: Path, path: Path, batch: int, tokens: int, context: int) -> float:
+    test = ("-p", 0, "-n", tokens) if batch == 1 else ("-p", batch, "-n", 0)
+    bench = build / "bin/llama-bench", "-m", path, "-t", default_threads(), "-o", "json"
+    (result,) = json.loads(run(*bench, *test, "-d", context - tokens, "-r", 3).stdout)
+    return statistics.median(result["samples_ts"])
+
+
+def real_memory_mib(build: Path, path: Path) -> list[int]:
+    """The weights, the cache and the working buffer that a real process allocates."""
+    test = "-m", path, "-p", 512, "-n", 0, "-r", 1, "--no-warmup", "--verbose"
+    log = run(build / "bin/llama-bench", *test).stderr
+    sizes = (
+        re.findall(rf"(?:{kind}) buffer size = +([\d.]+)", log)
+        for kind in ("model", "KV|RS", "compute")
+    )
+    return [math.floor(sum(map(float, each))) for each in sizes]
+
+
+def compare(build: Path, source: Path, mix: str, folder: Path) -> dict[str, Any]:
+    """The two take turns, since the machine drifts. Each turn gives a real rate and ours."""
+    real, start = folder / "real.gguf", folder / "start.gguf"
+    run(build / "bin/llama-quantize", source, real, mix)
+    start.write_bytes(find_model(str(source)).header.encoded())
+    rates: dict[str, list[list[float]]] = {}
+    for _ in range(TURNS):
+        options = "--batch", f"1,{PROMPT}", "--context", f"{PROMPT},{DEEP}", "--rounds", 1
+        for each in ask(build, start, "--dtype", mix, *options, "--samples", 3):
+            batch, context = each["batch"], each["context"]
+            tokens = context - each["timings"][-1]["depth"]
+            pair = real_rate(build, real, batch, tokens, context), each["tokens_per_s"]
+            rates.setdefault(f"{batch} {context}", []).append([round(rate, 2) for rate in pair])
+    sized = ask(build, start, "--dtype", mix, "--context", 512, "--dry-run")[0]
+    memory = [sized["memory"][0][f"{name}_bytes"] >> 20 for name in ("weight", "kv", "compute")]
+    return {
+        "file_bytes": [real.stat().st_size, sized["file_bytes"]],
+        "memory_mib": [real_memory_mib(build, real), memory],
+        "rates": rates,
     }
-    found: dict[str, Any] = {name: [] for name in tests}
-    for name, (batch, options) in tests.items():
-        for _ in range(TURNS):
-            (estimate,) = _json_of(*ours, "--batch", batch)["estimates"]
-            if estimate["tokens_per_s"] is None:  # as for a prompt with experts
-                break
-            (test,) = _json_of(*bench, *options)
-            rates = statistics.median(test["samples_ts"]), estimate["tokens_per_s"]
-            found[name].append([round(rate, 2) for rate in rates])
-    return found | {"bytes": [test["model_size"], estimate["weight_bytes"]]}
+
+
+def compare_scaled(build: Path, folder: Path) -> dict[str, Any]:
+    """An 8B shape with a time limit that forces few layers, against all its layers."""
+    rates: dict[str, list[list[float]]] = {}
+    shape = "llama-3-8b", "--batch", "1,16", "--context", 64, "--scratch", folder
+    for _ in range(3):
+        scaled = ask(build, *shape, "--max-time", "40s")
+        whole = ask(build, *shape, "--rounds", 1, "--samples", 3, "--max-time", "3600s")
+        for short, long in zip(scaled, whole, strict=True):
+            assert (short["scaled"], long["scaled"]) == (True, False)
+            pair = [round(each["tokens_per_s"], 3) for each in (long, short)]
+            rates.setdefault(str(short["batch"]), []).append(pair)
+    return {"layers": KNOWN_MODELS["llama-3-8b"].layers, "rates": rates}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("build", type=Path)
-    build, results = parser.parse_args().build.resolve(), {}
-    with tempfile.TemporaryDirectory() as folder:
-        first_files: dict[KnownModel, Path] = {}
-        for name, (model, dtype, context) in MODELS.items():
-            write_model(path := Path(folder, f"{len(results)}.gguf"), model, dtype)
-            source = first_files.setdefault(model, path)
-            asked = "file" if source == path else dtype
-            results[name] = compare(build, path, source, asked, context)
-            print(name, results[name], flush=True)
-    RESULT.write_text(
-        json.dumps(
-            {"threads": default_threads(), "target": Target.host().cpu, "models": results}, indent=1
+    for name in ("build", "smollm2", "gpt2"):
+        parser.add_argument(name, type=Path)
+    given, results = parser.parse_args(), {}
+    build = given.build.resolve()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        experts, sliding = (
+            write_model(folder / each.architecture, each.architecture, each.keys, each.shapes)
+            for each in (EXPERTS, SLIDING)
         )
-        + "\n"
-    )
+        for title, source, mix in (
+            *(("SmolLM2-135M", given.smollm2, mix) for mix in ("Q8_0", "Q4_K_M", "IQ4_XS")),
+            ("GPT-2", given.gpt2, "Q8_0"),
+            ("made up, 64 experts", experts, "Q4_0"),
+            ("made up, sliding windows", sliding, "Q4_K_M"),
+            ("made up, recurrent", write_model(folder / "mamba", "mamba", *mamba()), "Q8_0"),
+        ):
+            results[f"{title}, {mix}"] = found = compare(build, source, mix, folder)
+            print(title, mix, found, flush=True)
+        scaled = compare_scaled(build, folder)
+    summary = {"threads": default_threads(), "target": Target.host().cpu}
+    RESULT.write_text(json.dumps(summary | {"models": results, "scaled": scaled}) + "\n")
 
 
 if __name__ == "__main__":

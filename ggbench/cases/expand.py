@@ -39,7 +39,7 @@ def expand(works: Sequence[Work], given: Given) -> list[Case]:
 
 def ggml_builds(given: Given) -> list[Entry]:
     with blaming(GGML_LIB.name):
-        named = _named_paths(GGML_LIB, given)
+        named = named_paths(GGML_LIB, given)
         return [registry.ggml_build(name, str(find_library(path))) for name, path in named]
 
 
@@ -47,7 +47,7 @@ def _entries(given: Given) -> list[Entry | None]:
     """The backends, with `ggml` standing for each named build, and then the users' kernels."""
     builds, kernels, ggml = (
         ggml_builds(given),
-        _named_paths(KERNEL_FILE, given),
+        named_paths(KERNEL_FILE, given),
         registry.BACKENDS["ggml"],
     )
     default = "ggml" if builds else "cpu" if kernels else registry.AUTO
@@ -73,7 +73,7 @@ def _user_kernel(name: str, path: Path, base: Entry | None) -> Entry:
     return registry.user_kernel(name, str(path.absolute()), base.name)
 
 
-def _named_paths(option: Option[tuple[str, str]], given: Given) -> list[tuple[str, Path]]:
+def named_paths(option: Option[tuple[str, str]], given: Given) -> list[tuple[str, Path]]:
     named = option.values(given)
     for number, (name, _) in enumerate(named):
         if parse_name("the name", name) in dict(named[:number]):

@@ -67,14 +67,18 @@ def read_request(cases: list[Case], given: Given, command: str | None = None) ->
         raise InputError(
             "--max-time limits --rounds auto, but a number is given. Leave one out.", "max_time"
         )
+    baseline = read_baseline(given)
+    if not any(baseline.items() <= case.settings.spelled.items() for case in cases):
+        raise no_such_baseline(baseline, [case.settings for case in cases])
+    return Request(cases, Method(**values), baseline, read_label(given), command, frozenset(values))
+
+
+def read_label(given: Given) -> str | None:
     if (label := LABEL.value(given)) == LATEST:
         raise InputError(
             "the label 'latest' already names the newest run. Choose another.", "label"
         )
-    baseline = read_baseline(given)
-    if not any(baseline.items() <= case.settings.spelled.items() for case in cases):
-        raise no_such_baseline(baseline, [case.settings for case in cases])
-    return Request(cases, Method(**values), baseline, label, command, frozenset(values))
+    return label
 
 
 def require_measurable(case: Case) -> None:

@@ -29,7 +29,7 @@ COMMANDS = {
     },
     "Other commands": {
         "suite": "A list of cases as one run.",
-        "model": "Estimate a model's tokens per second, and where its time and memory go.",
+        "model": "A model's tokens per second and memory in llama.cpp, for each type.",
         "review": "Judge a change to ggml: is it right, faster, and nothing else slower?",
         "check": "Check every op and dtype against the reference.",
         "devices": "List the backends, their devices, and what is missing.",
@@ -41,7 +41,7 @@ _EXAMPLES = (
     "mul --shape 4096x512 --b-shape 4096 --backend cpu,torch",
     'expr "silu(a*b+c)" --size 100M --fusion on,off',
     "compare old new --fail-if-slower 5%",
-    "model llama-3-8b --dtype q8_0,q4_K",
+    "model llama-3-8b --dtype Q8_0,Q4_K_M",
     "review master",
 )
 

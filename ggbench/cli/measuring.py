@@ -3,6 +3,7 @@
 import shlex
 import sys
 from dataclasses import astuple
+from typing import Protocol
 
 import typer
 
@@ -21,11 +22,19 @@ from ggbench.ops.options import Given
 from ggbench.planning.schedule import Schedule
 from ggbench.records.gate import Gate, troubled
 from ggbench.records.run import Run
-from ggbench.records.store import Store
+from ggbench.records.store import Saving, Store
 from ggbench.reports.kinds import report_of
 from ggbench.reports.plans import PlanReport
 from ggbench.reports.report import RunReport
 from ggbench.reports.tables import trouble_notes
+
+
+class Measuring(Protocol):
+    saving: Saving
+
+    def run(self) -> Run: ...
+
+    def so_far(self) -> Run: ...
 
 
 def command_line() -> str:
@@ -90,37 +99,38 @@ def _measure(
         try:
             destination.send(report)
         finally:
-            tell_where_saved(measurement)
+            tell_where_saved(measurement.saving)
     rows = [report.rows[finding.case] for finding in troubled(run.cases)]
     reasons = trouble_notes(rows, report.rows)
     if report.gate:
         # A run that is not saved is a failure, which outranks an undecided gate.
-        verdict = "failed" if measurement.save_error else report.gate.verdict
+        verdict = "failed" if measurement.saving.error else report.gate.verdict
         destination.conclude(verdict, [*reasons, *report.gate_sentences()])
     elif reasons:
         destination.fail(reasons)
-    elif measurement.save_error:
+    elif measurement.saving.error:
         raise typer.Exit(1)
 
 
 def run_to_its_end(
-    measurement: Measurement, listener: ProgressListener, destination: Destination
+    measurement: Measuring, listener: ProgressListener, destination: Destination
 ) -> Run:
     """If it is cut short, what it has found is shown."""
     try:
         with listener.showing():
             return measurement.run()
     except (KeyboardInterrupt, OSError) as error:
-        kept = f"What was measured is in {measurement.saved_path}" if measurement.saved_path else ""
+        path = measurement.saving.path
+        kept = f"What was measured is in {path}" if path else ""
         terminal.tell(f"Interrupted. {kept}" if isinstance(error, KeyboardInterrupt) else kept)
-        partial = measurement.recording.so_far()
+        partial = measurement.so_far()
         if (partial.cases or partial.review) and not (destination.path or destination.plot):
             destination.send(report_of(partial))
         raise
 
 
-def tell_where_saved(measurement: Measurement) -> None:
-    path, error = measurement.saved_path, measurement.save_error
+def tell_where_saved(saving: Saving) -> None:
+    path, error = saving.path, saving.error
     if error:
         partial = f" Only its first rounds are in {path}" if path else ""
         terminal.tell(f"the run is not saved: {error}{partial}", "error: ")

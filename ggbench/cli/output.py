@@ -17,7 +17,6 @@ from ggbench.records.archive import Archive
 from ggbench.reports import formats
 from ggbench.reports.comparison import ComparisonReport
 from ggbench.reports.formats import Format, Renderable
-from ggbench.reports.models import ModelReport
 from ggbench.reports.report import RunReport
 
 _MAX_REASONS = 10
@@ -116,12 +115,10 @@ def _streams_meet() -> bool:
 
 
 def _picture(report: RunReport | ComparisonReport, kind: str) -> bytes:
+    if isinstance(report, RunReport):
+        return report.picture(kind)
     from ggbench.reports import plots  # matplotlib is slow to import
 
-    if isinstance(report, ModelReport):
-        stacks = report.stacks(report.run.estimates, with_batch=len(report.sections) > 1)
-        if stacks.bars:
-            return plots.stacks_picture(stacks, report.title, kind)
     return plots.results_picture(report.rows, kind, report.changes)
 
 

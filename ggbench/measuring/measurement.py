@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from ggbench.listener import Listener
 from ggbench.measuring import warnings
@@ -19,7 +18,7 @@ from ggbench.planning.schedule import Group, Schedule
 from ggbench.process import Worker
 from ggbench.records.deciding import FEWEST_ROUNDS, MOST_ROUNDS, Decision
 from ggbench.records.run import Run
-from ggbench.records.store import Store
+from ggbench.records.store import Saving, Store
 from ggbench.worker.job import CaseError, Result
 from ggbench.worker.session import MOST_SAMPLES
 from ggbench.worker.timing import MIN_SAMPLE_S
@@ -39,15 +38,16 @@ class Measurement:
         slower: float | None = None,
     ) -> None:
         """`slower` is the fraction at which a gate will trip."""
-        self._schedule, self._listener, self._store = schedule, listener, store
+        self._schedule, self._listener, self.saving = schedule, listener, Saving(store)
         self._jobs, self._request = schedule.jobs, schedule.request
         self.recording = Recording(schedule, slower)
         self._numbers, self._counts = itertools.count(), dict.fromkeys(schedule.groups, 0)
         self._samples: dict[Group, int] = {}
         self._kept: dict[int, dict[str, bytes]] = {}
         self._started, self._saved = time.monotonic(), -math.inf
-        self.saved_path: Path | None = None  # it lacks the last rounds if there is a `save_error`
-        self.save_error: InputError | None = None
+
+    def so_far(self) -> Run:
+        return self.recording.so_far()
 
     def run(self) -> Run:
         if not (self._schedule.groups or self.recording.review):
@@ -173,12 +173,8 @@ class Measurement:
 
     def _save(self, complete: bool) -> Run:
         run = self.recording.so_far(complete)
-        try:
-            if self._store and (run.cases or run.review):
-                self._store.save(run)
-                self.saved_path, self.save_error = self._store.path(run), None
-        except InputError as error:  # a full disk must not cost the measurements too
-            self.save_error = error
+        if run.cases or run.review:
+            self.saving.save(run)
         self._saved = time.monotonic()
         return run
 

@@ -15,12 +15,10 @@ from ggbench.ops.graph import op_of
 from ggbench.planning.schedule import Group, Schedule
 from ggbench.records import stats
 from ggbench.records.deciding import Decision
-from ggbench.records.estimates import Estimate, ModelFacts
 from ggbench.records.pairing import Pair, compare_in_run, unconfirmed
 from ggbench.records.review import Review
 from ggbench.records.run import SCHEMA, CaseRecord, Comparison, Method, Run
 from ggbench.records.store import new_id
-from ggbench.records.totals import totalled
 from ggbench.worker.job import CaseError, Job, Result
 
 
@@ -32,8 +30,6 @@ class Recording:
         self.errors = {index: job.refusal for index, job in enumerate(schedule.jobs) if job.refusal}
         self.warnings: list[str] = []
         self.review: Review | None = None
-        self.model: ModelFacts | None = None
-        self.estimates: list[Estimate] = []  # whose parts name the schedule's jobs
         self._seconds: dict[int, float] = {}  # that each round took
         gated = {} if slower is None else dict.fromkeys(request.gated_pairs, 1 + slower)
         in_review = request.builds_only and slower is not None
@@ -137,16 +133,7 @@ class Recording:
             ceilings=list(copies.values()),
             warnings=list(self.warnings),
             review=self.review,
-            model=self.model,
-            estimates=[totalled(_renumbered(each, position), cases) for each in self.estimates],
         )
-
-
-def _renumbered(estimate: Estimate, position: Mapping[int, int]) -> Estimate:
-    cases = (None if part.case is None else position.get(part.case) for part in estimate.parts)
-    return replace(
-        estimate, parts=[replace(p, case=c) for p, c in zip(estimate.parts, cases, strict=True)]
-    )
 
 
 def _with_files(job: Job, loaded: dict[str, str]) -> Job:

@@ -15,7 +15,6 @@ from ggbench.ops.errors import InputError
 from ggbench.records import stats
 from ggbench.records.pairing import compare_in_run, unconfirmed
 from ggbench.records.run import SCHEMA, CaseRecord, Run
-from ggbench.records.totals import totalled
 
 MAX_FILE_BYTES = 512 << 20
 
@@ -98,8 +97,9 @@ def _check(run: Run) -> None:
             if getattr(comparison, field) >= len(run.cases):
                 raise msgspec.DecodeError(f"`$.comparisons[{number}].{field}` names no case")
     for number, estimate in enumerate(run.estimates):
-        if any(part.case is not None and part.case >= len(run.cases) for part in estimate.parts):
-            raise msgspec.DecodeError(f"`$.estimates[{number}].parts` names no case")
+        named = [estimate.case, *(part.case for part in estimate.parts)]
+        if any(index is not None and index >= len(run.cases) for index in named):
+            raise msgspec.DecodeError(f"`$.estimates[{number}]` names no case")
 
 
 def _rederive(run: Run) -> list[str]:
@@ -121,7 +121,6 @@ def _rederive(run: Run) -> list[str]:
         if len(case.heats) != len(case.samples_s):
             stale.append(f"{place}.heats")
             case.heats = list(range(len(case.samples_s)))
-    run.estimates = [totalled(estimate, run.cases) for estimate in run.estimates]
     if stale:
         run.comparisons = [
             unconfirmed(again) if c.unconfirmed else again

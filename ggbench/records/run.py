@@ -7,9 +7,9 @@ from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
+from ggbench.model.record import Estimate, ModelFacts
 from ggbench.ops.tensors import Params
 from ggbench.ops.work import work_key
-from ggbench.records.estimates import Estimate, ModelFacts
 from ggbench.records.review import Review
 from ggbench.records.settings import Settings
 
@@ -82,7 +82,7 @@ class CardRound(Struct, kw_only=True):
 
 class CaseRecord(Settings, Struct, kw_only=True):
     name: str | None = None  # from a suite or a model
-    count: Length | None = None  # of its calls for one batch, in the first estimate that has it
+    count: Length | None = None  # of its calls for one token of a model
     op: str
     shape: Annotated[list[Length], Meta(min_length=4, max_length=4)]
     elements: Length

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from ggbench.files import create_folder, expand_home, write_atomically
+from ggbench.ops.errors import InputError
 from ggbench.records.run import Run
 
 
@@ -43,3 +44,20 @@ class Store:
 
     def save(self, run: Run) -> None:
         write_atomically(self.path(run), encode(run))
+
+
+@dataclass
+class Saving:
+    """Saves one run again and again. A full disk must not cost the measurements too."""
+
+    store: Store | None
+    path: Path | None = None  # it lacks the last rounds if there is an error
+    error: InputError | None = None
+
+    def save(self, run: Run) -> None:
+        try:
+            if self.store:
+                self.store.save(run)
+                self.path, self.error = self.store.path(run), None
+        except InputError as error:
+            self.error = error

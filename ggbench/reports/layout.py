@@ -6,14 +6,13 @@ import textwrap
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, cycle, islice, pairwise
+from itertools import accumulate
 from typing import TypeAlias
 
 from ggbench.reports.sharing import without_homes
 
 WIDTH = 80
 MISSING = "-"
-_MARKS = "▒▓█░·"
 _CONTINUED_COLUMNS = 3  # so that the memory figures stay together
 
 
@@ -39,24 +38,6 @@ class Table:
         """Less the columns that are empty."""
         filled = {column: cells for column, cells in columns.items() if any(cells)}
         return cls(list(filled), [list(row) for row in zip(*filled.values(), strict=True)], keys)
-
-
-@dataclass(frozen=True)
-class Stacks:
-    """Bars that are each divided among the same parts."""
-
-    parts: list[str]
-    bars: dict[str, list[float]]  # by name: each part's share
-
-    @property
-    def lines(self) -> list[str]:
-        marks, margin = [*islice(cycle(_MARKS), len(self.parts))], max(map(len, self.bars))
-        width, lines = max(20, WIDTH - margin - 4), []
-        for name, shares in self.bars.items():
-            ends = [0, *(round(width * end) for end in accumulate(shares))]
-            bar = (mark * (b - a) for mark, (a, b) in zip(marks, pairwise(ends), strict=True))
-            lines.append(f"{name:{margin}} {''.join(bar)}")
-        return [*lines, "  ".join(map(" ".join, zip(marks, self.parts, strict=True)))]
 
 
 @dataclass(frozen=True)
@@ -86,7 +67,7 @@ class Folded:
     blocks: list["Block"]
 
 
-Block: TypeAlias = Table | Heading | Statements | Verbatim | Folded | Stacks
+Block: TypeAlias = Table | Heading | Statements | Verbatim | Folded
 
 
 def printable(text: str) -> str:
@@ -119,8 +100,6 @@ def _text_block(block: Block) -> str:
             return "\n".join(map(_wrap, lines))
         case Verbatim(lines):
             return "\n".join(f"  {printable(line)}" for line in lines)
-        case Stacks():
-            return _text_block(Verbatim(block.lines))
         case Table():
             return _text_table(block)
 
@@ -174,8 +153,6 @@ def _markdown_block(block: Block) -> str:
         case Verbatim(lines):
             fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", " ".join(lines)))])
             return "\n".join([f"{fence}text", *(printable(without_homes(x)) for x in lines), fence])
-        case Stacks():
-            return _markdown_block(Verbatim(block.lines))
         case Folded(summary, blocks):
             title = html.escape(printable(without_homes(summary)), quote=False)
             return f"<details>\n<summary>{title}</summary>\n\n{as_markdown(blocks)}\n</details>"

@@ -15,7 +15,6 @@ from ggbench.reports.export import ExportReport
 from ggbench.reports.formats import Renderable
 from ggbench.reports.kinds import report_of
 from ggbench.reports.layout import Block, Column, Statements, Table, Verbatim, printable
-from ggbench.reports.models import ModelReport
 from ggbench.reports.plans import PlanReport
 from ggbench.reports.report import RunReport
 from ggbench.reports.reviews import ReviewReport
@@ -41,9 +40,9 @@ def html_page(
         page["title"] = plural(len(report.runs), "run")
         page["conclusion"] = ["These runs are not compared. Each has its own conclusion below."]
         page["sections"] = _run_sections([*map(report_of, report.runs)], on_progress)
-    elif isinstance(report, ModelReport):
-        page |= {"title": report.title, "blocks": report.blocks(for_sharing=True)[1:]}
-        page["sections"] = [{"title": "Each op's figures", "blocks": _figures(report)}]
+    elif isinstance(report, RunReport) and report.own_title:
+        page |= {"title": report.own_title, "blocks": report.blocks(for_sharing=True)[1:]}
+        page["sections"] = [{"title": "Pictures", "pictures": _pictures(report)}]
     elif isinstance(report, ReviewReport):
         moved = report.moved
         page |= {"title": report.title, "conclusion": [report.verdict]}
@@ -180,10 +179,13 @@ def _pictures(report: RunReport) -> dict[str, str]:
 
     if not any(case.status == "ok" for case in report.run.cases):
         return {}
-    pictures = {
-        "The cases' figures": plots.results_picture(report.rows, "svg"),
-        "The distribution of the samples": plots.samples_picture(report.rows, "svg"),
-    }
+    if report.own_title:
+        pictures = {report.own_title: report.picture("svg")}
+    else:
+        pictures = {
+            "The cases' figures": plots.results_picture(report.rows, "svg"),
+            "The distribution of the samples": plots.samples_picture(report.rows, "svg"),
+        }
     return {caption: base64.b64encode(svg).decode() for caption, svg in pictures.items()}
 
 

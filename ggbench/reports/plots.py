@@ -12,20 +12,21 @@ from typing import Any, TypeAlias
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
+from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from ggbench.records import stats
 from ggbench.records.pairing import peak_bytes
 from ggbench.records.run import CaseRecord
 from ggbench.reports import names
 from ggbench.reports.changes import Change, speed_scale
-from ggbench.reports.layout import Stacks, printable
+from ggbench.reports.layout import printable
 from ggbench.reports.names import Row
 from ggbench.reports.sharing import without_homes
 from ggbench.reports.tables import status_word
 from ggbench.units import MIB, format_bytes, format_mib, significant, time_unit
 
 Span: TypeAlias = tuple[float, float]
+Rates: TypeAlias = Mapping[str, tuple[float | None, Span | None]]  # by label, with their intervals
 _MIN_SWEEP_SIZES = 3
 _ROW_INCHES = 0.34
 _STYLE: dict[Any, object] = {
@@ -46,18 +47,25 @@ def results_picture(rows: Sequence[Row], kind: str, changes: Sequence[Change] = 
     return _render(_sweep if is_sweep else _bars, timed if is_sweep else rows, kind)
 
 
-def stacks_picture(stacks: Stacks, title: str, kind: str) -> bytes:
-    def draw(figure: Figure) -> None:
-        axes, starts = figure.subplots(), [0.0] * len(stacks.bars)
-        for part, shares in zip(stacks.parts, zip(*stacks.bars.values(), strict=True), strict=True):
-            axes.barh(range(len(shares)), shares, left=starts, label=_text(part, 30))
-            starts = [start + share for start, share in zip(starts, shares, strict=True)]
-        _label_rows(axes, [_text(name, 40) for name in stacks.bars])
-        axes.set(xlim=(0, 1), xlabel="share of the time")
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
-        figure.legend(loc="outside lower center", ncols=len(stacks.parts), frameon=False)
+def rates_picture(rates: Mapping[str, Rates], unit: str, title: str, kind: str) -> bytes:
+    """A panel of bars for each heading."""
 
-    return _picture(draw, len(stacks.bars), _text(title, 100), kind)
+    def draw(figure: Figure) -> None:
+        panels = figure.subplots(len(rates), squeeze=False)[:, 0]
+        for axes, (heading, bars) in zip(panels, rates.items(), strict=True):
+            edge = 1.3 * max(rate or 0 for rate, _ in bars.values()) or 1
+            for y, (rate, interval) in enumerate(bars.values()):
+                axes.barh(y, rate or 0, color=f"C{y % 10}")
+                if interval:
+                    _interval_bar(axes, y, interval, (0, edge))
+                text = f" {significant(rate)}" if rate else " not timed"
+                axes.text(1, y, text, va="center", transform=axes.get_yaxis_transform())
+            _label_rows(axes, list(bars))
+            axes.set_xlim(0, edge)
+            axes.set_title(heading, loc="left", fontsize="medium")
+        panels[-1].set_xlabel(f"{unit}, with the 95% interval")
+
+    return _picture(draw, sum(len(bars) + 2 for bars in rates.values()), _text(title, 100), kind)
 
 
 def samples_picture(rows: Sequence[Row], kind: str) -> bytes:

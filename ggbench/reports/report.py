@@ -51,6 +51,16 @@ class RunReport:
         ]
         return blocks + footer(self.run) if for_sharing or self.with_footer else blocks
 
+    @property
+    def own_title(self) -> str | None:
+        """Of a report that lays itself out. Its blocks then start with this."""
+        return None
+
+    def picture(self, kind: str) -> bytes:
+        from ggbench.reports.plots import results_picture  # matplotlib is slow to import
+
+        return results_picture(self.rows, kind, self.changes)
+
     def document(self) -> object:
         return structs.asdict(self.run) | {"gate": self.gate} if self.gate else self.run
 

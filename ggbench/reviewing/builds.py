@@ -44,10 +44,6 @@ add_subdirectory(ggml)
 """
 
 
-def default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ggbench")
-
-
 class BuildCache:
     def __init__(self, folder: Path, arguments: Sequence[str], listener: Listener) -> None:
         if not shutil.which("cmake"):

@@ -71,10 +71,9 @@ def command(
     from ggbench.cli.measuring import command_line, run_to_its_end, tell_where_saved
     from ggbench.cli.output import Destination
     from ggbench.cli.progress import ProgressListener
-    from ggbench.files import expand_home
+    from ggbench.files import default_cache, expand_home
     from ggbench.records.store import Store
     from ggbench.reports.reviews import ReviewReport
-    from ggbench.reviewing.builds import default_cache
     from ggbench.reviewing.checkout import Checkout
     from ggbench.reviewing.preparing import Builds, Question
 
@@ -99,9 +98,9 @@ def command(
     try:
         destination.send(report)
     finally:
-        tell_where_saved(measurement)
+        tell_where_saved(measurement.saving)
     # A run that is not saved is a failure, which outranks an undecided review.
-    verdict = "failed" if measurement.save_error else report.judgement.verdict
+    verdict = "failed" if measurement.saving.error else report.judgement.verdict
     destination.conclude(verdict, report.reasons())
     statuses = {case.status for case in report.run.cases}
     if not report.run.comparisons and statuses - {"ok", "unsupported"}:

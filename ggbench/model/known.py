@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ggbench.cases.gguf_header import ModelHeader
+    from ggbench.model.header import Header
 
 
 @dataclass(frozen=True)
@@ -21,15 +21,30 @@ class KnownModel:
     experts: int = 0
     experts_used: int = 0
     window: int = 0
+    context: int = 1 << 17  # that it was trained for
 
     @property
-    def keys(self) -> dict[str, int]:
+    def keys(self) -> dict[str, int | float]:
         """The architecture's."""
-        return {
+        keys: dict[str, int | float] = {
+            "context_length": self.context,
+            "embedding_length": self.width,
+            "block_count": self.layers,
+            "feed_forward_length": self.feed_forward,
+            "vocab_size": self.vocabulary,
+            "attention.head_count": self.heads,
+            "attention.head_count_kv": self.kv_heads,
             "attention.key_length": self.head_size,
-            "attention.sliding_window": self.window,
-            "expert_used_count": self.experts_used,
+            "attention.value_length": self.head_size,
+            "attention.layer_norm_rms_epsilon": 1e-5,
         }
+        if self.window:
+            keys["attention.sliding_window"] = self.window
+        if self.experts:
+            keys["expert_count"] = self.experts
+            keys["expert_used_count"] = self.experts_used
+            keys["expert_feed_forward_length"] = self.feed_forward
+        return keys
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -64,29 +79,30 @@ class KnownModel:
             **{f"blk.{n}.{name}": layer[name] for n in range(self.layers) for name in layer},
         }
 
-    def header(self, name: str) -> "ModelHeader":
-        """With its matrices in f16."""
-        from ggbench.cases.gguf_header import ModelHeader, StoredTensor
-        from ggbench.ops.dtypes import DType
+    def header(self) -> "Header":
+        """With its matrices in f16, and with no words in its vocabulary."""
+        from ggbench.model.header import F16, F32, Header, KeyValue, StoredTensor
 
-        tensors = {}
-        for key, shape in self.shapes.items():
-            dtype = DType.F32 if len(shape) == 1 or "_inp" in key else DType.F16
-            tensors[key] = StoredTensor(dtype.in_gguf, (*shape, 1, 1, 1)[:4])
+        values = {"general.architecture": self.architecture, "tokenizer.ggml.model": "none"}
         own = {f"{self.architecture}.{key}": value for key, value in self.keys.items()}
-        return ModelHeader(name, {"general.architecture": self.architecture, **own}, tensors)
+        entries = {key: KeyValue.of(value) for each in (values, own) for key, value in each.items()}
+        tensors = {
+            name: StoredTensor(F32 if len(shape) == 1 or "_inp" in name else F16, shape)
+            for name, shape in self.shapes.items()
+        }
+        return Header(entries, tensors)
 
 
 KNOWN_MODELS = {
     "gemma-3-4b": KnownModel(
         "gemma3", 34, 2560, 8, 4, 10240, 262208, head_size=256, is_tied=True, window=1024
     ),
-    "llama-2-7b": KnownModel("llama", 32, 4096, 32, 32, 11008, 32000),
-    "llama-3-8b": KnownModel("llama", 32, 4096, 32, 8, 14336, 128256),
-    "llama-3-70b": KnownModel("llama", 80, 8192, 64, 8, 28672, 128256),
+    "llama-2-7b": KnownModel("llama", 32, 4096, 32, 32, 11008, 32000, context=4096),
+    "llama-3-8b": KnownModel("llama", 32, 4096, 32, 8, 14336, 128256, context=8192),
+    "llama-3-70b": KnownModel("llama", 80, 8192, 64, 8, 28672, 128256, context=8192),
     "llama-3.2-1b": KnownModel("llama", 16, 2048, 32, 8, 8192, 128256, head_size=64, is_tied=True),
     "qwen2.5-7b": KnownModel("qwen2", 28, 3584, 28, 4, 18944, 152064),
     "qwen3-30b-a3b": KnownModel(
-        "qwen3moe", 48, 2048, 32, 4, 768, 151936, experts=128, experts_used=8
+        "qwen3moe", 48, 2048, 32, 4, 768, 151936, experts=128, experts_used=8, context=40960
     ),
 }

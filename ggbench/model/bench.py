@@ -1,0 +1,100 @@
+"""One run of llama-bench, and the stand-ins that it runs on."""
+
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from ggbench.listener import Listener
+from ggbench.model.header import Header
+from ggbench.model.llama_cpp import LlamaCpp, LlamaError, Placement
+from ggbench.model.shortening import Layers
+from ggbench.model.sources import Model
+from ggbench.model.stand_in import ModelFile, Scratch
+from ggbench.units import format_bytes
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A model under one mix, perhaps with fewer layers."""
+
+    whole: Header
+    layers: int
+    first: int = 0  # the layers of the shortest stand-in
+
+    @cached_property
+    def header(self) -> Header:
+        return Layers(self.whole).shortened(self.layers, self.first)
+
+
+@dataclass(frozen=True)
+class BenchTest:
+    cut: Cut
+    llama: LlamaCpp
+    placement: Placement
+    batch: int
+    tokens: int  # in one repetition: a prompt's, or so many generated ones
+    depths: tuple[int, ...]
+    repetitions: int
+
+
+class BenchResult(NamedTuple):
+    samples_s: dict[int, list[float]]  # by depth, for one batch
+    versions: dict[str, str]
+
+
+class Bench:
+    def __init__(self, model: Model, scratch: Scratch, listener: Listener) -> None:
+        self._model, self.scratch, self._listener = model, scratch, listener
+        self._files: dict[Cut, ModelFile] = {}
+        self._written_bytes, self._writing_s = 0, 0.0
+
+    @property
+    def writing_s_per_byte(self) -> float:
+        return self._writing_s / self._written_bytes if self._written_bytes else 1e-9
+
+    def bytes_to_write(self, cut: Cut) -> int:
+        return 0 if cut in self._files or self._is_users(cut) else cut.header.weight_bytes
+
+    def file(self, cut: Cut) -> ModelFile:
+        if cut in self._files:
+            return self._files[cut]
+        if self._model.whole_file and self._is_users(cut):
+            self._files[cut] = ModelFile.of_user(self._model.whole_file)
+            return self._files[cut]
+        activity, start = (
+            f"writing a stand-in of {format_bytes(cut.header.weight_bytes)}",
+            time.monotonic(),
+        )
+        self._files[cut] = self.scratch.filled(
+            cut.header, lambda share: self._listener.progress(share, activity)
+        )
+        self._written_bytes += cut.header.weight_bytes
+        self._writing_s += time.monotonic() - start
+        return self._files[cut]
+
+    def run(self, test: BenchTest) -> BenchResult:
+        prompt, generated = (0, test.tokens) if test.batch == 1 else (test.tokens, 0)
+        records = test.llama.bench(
+            self.file(test.cut),
+            test.placement,
+            ["-p", str(prompt), "-n", str(generated)],
+            test.depths,
+            test.repetitions,
+        )
+        batches = test.tokens // test.batch
+        samples_s = {
+            record["n_depth"]: [elapsed_ns / 1e9 / batches for elapsed_ns in record["samples_ns"]]
+            for record in records
+        }
+        if samples_s.keys() != set(test.depths):
+            raise LlamaError("llama-bench printed no times. Use a newer llama.cpp.")
+        build = f"{records[0]['build_number']} ({records[0]['build_commit']})"
+        return BenchResult(samples_s, {"llama.cpp": build, "backends": records[0]["backends"]})
+
+    def close(self) -> None:
+        while self._files:
+            self._files.popitem()[1].close()
+
+    def _is_users(self, cut: Cut) -> bool:
+        return bool(self._model.whole_file) and cut.header is self._model.header

@@ -1,0 +1,144 @@
+"""Runs llama-bench round by round, with the types and the builds taking turns."""
+
+import math
+import random
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+
+from ggbench.listener import Listener
+from ggbench.model import own_ops
+from ggbench.model.bench import Bench, BenchTest
+from ggbench.model.llama_cpp import LlamaError
+from ggbench.model.recipes import RecipePlanner
+from ggbench.model.recording import ModelRecording, race_key
+from ggbench.model.scenarios import Scenario
+from ggbench.records.deciding import FEWEST_ROUNDS, MOST_ROUNDS, Decision
+from ggbench.records.run import Method, Run
+from ggbench.records.store import Saving
+from ggbench.worker.job import CaseError
+
+_FEWEST_FOR_INTERVAL = 3
+_PLANNED_SHARE = 0.9  # of the time that is left, since the pilots only give a guess
+
+
+class ModelMeasurement:
+    def __init__(
+        self,
+        recording: ModelRecording,
+        bench: Bench,
+        method: Method,
+        given_rounds: int | None,
+        given_samples: int | None,
+        peers: list[str] | None,
+        listener: Listener,
+        saving: Saving,
+    ) -> None:
+        """`peers` is None unless the matrices are to be raced."""
+        self._recording, self._bench, self._peers = recording, bench, peers
+        self._rounds, self._samples = given_rounds, given_samples
+        self._listener, self.saving = listener, saving
+        self._deadline = time.monotonic() + (method.max_time_s or math.inf)
+        self._done_s = self._planned_s = 0.0  # both as the pilots guess them
+
+    def so_far(self) -> Run:
+        return self._recording.so_far()
+
+    def run(self) -> Run:
+        complete = False
+        try:
+            self._measure_ceilings()
+            with closing(self._bench):
+                self._plan()
+                self._run_rounds()
+            self._race_matrices()
+            complete = True
+        finally:
+            run = self._save(complete)
+        return run
+
+    def _measure_ceilings(self) -> None:
+        generating = (each for each in self._recording.scenarios if each.batch == 1)
+        for device, threads in dict.fromkeys(
+            (own_ops.device_of(each), each.placement.threads) for each in generating
+        ):
+            if device and (run := own_ops.read_ceiling(device, threads, self._listener)):
+                self._recording.ceilings[device, threads] = run.cases[0]
+                self._warn(run.warnings)
+
+    def _plan(self) -> None:
+        recording, rounds = self._recording, self._rounds or FEWEST_ROUNDS
+        self._planner = RecipePlanner(recording.scenarios, self._bench, rounds, self._samples)
+        self._planner.run_pilots(lambda share: self._listener.progress(share, "trying the model"))
+        recording.errors |= self._planner.refusals
+        recording.recipes = self._planner.plan(_PLANNED_SHARE * (self._deadline - time.monotonic()))
+        tests = self._tests_of(recording.recipes)
+        self._planned_s = rounds * sum(map(self._planner.test_s, tests))
+        for test in tests:
+            self._bench.file(test.cut)
+        if self._rounds is None:
+            recording.decisions = {pair: Decision(len(recording.pairs)) for pair in recording.pairs}
+
+    def _run_rounds(self) -> None:
+        recording, round_s = self._recording, 0.0
+        for number in range(self._rounds or MOST_ROUNDS):
+            started, wanted = time.monotonic(), recording.scenarios
+            if self._rounds is None and number >= _FEWEST_FOR_INTERVAL:
+                is_extra = number >= FEWEST_ROUNDS
+                if started + round_s * is_extra > self._deadline:
+                    return
+                wanted = self._undecided() if is_extra else wanted
+            if not (tests := self._tests_of(wanted)):
+                return
+            for test in tests:
+                self._run_test(test, number)
+            for pair, decision in recording.decisions.items():
+                theirs, ours = (recording.times_s(recording.scenarios[index]) for index in pair)
+                if number in theirs and number in ours:
+                    decision.add(number, math.log(ours[number] / theirs[number]))
+            round_s = time.monotonic() - started
+            self._save(complete=False)
+
+    def _undecided(self) -> list[Scenario]:
+        recording = self._recording
+        pairs = (pair for pair, decision in recording.decisions.items() if not decision.is_done)
+        sides = ([recording.scenarios[index] for index in pair] for pair in pairs)
+        return [each for both in sides if not recording.errors.keys() & both for each in both]
+
+    def _tests_of(self, scenarios: Iterable[Scenario]) -> list[BenchTest]:
+        """Those that are compared follow one another, in a new order each time."""
+        recording = self._recording
+        alive = (recording.recipes[each] for each in scenarios if each not in recording.errors)
+        tests = [*{test for recipe in alive for test in recipe.tests}]
+        random.Random().shuffle(tests)
+        return sorted(tests, key=lambda test: (test.batch, len(test.depths), test.cut.layers))
+
+    def _run_test(self, test: BenchTest, number: int) -> None:
+        recording = self._recording
+        share = self._done_s / self._planned_s
+        self._listener.progress(min(share, 0.99), f"llama-bench, round {number + 1}")
+        self._done_s += self._planner.test_s(test)
+        try:
+            recording.results[test][number] = self._bench.run(test)
+        except LlamaError as error:
+            users = (each for each, recipe in recording.recipes.items() if test in recipe.tests)
+            recording.errors |= dict.fromkeys(users, CaseError("failed", str(error)))
+
+    def _race_matrices(self) -> None:
+        if self._peers is None:
+            return
+        distinct = {race_key(each): each for each in self._recording.scenarios if each.batch == 1}
+        for scenario in distinct.values():
+            run = own_ops.race_matrices(scenario, self._peers, self._listener)
+            self._recording.races[scenario] = run
+            self._warn(run.warnings)
+
+    def _warn(self, texts: Sequence[str]) -> None:
+        """The listener has heard them already."""
+        self._recording.warnings += [each for each in texts if each not in self._recording.warnings]
+
+    def _save(self, complete: bool) -> Run:
+        run = self._recording.so_far(complete)
+        if any(case.status != "planned" for case in run.cases):
+            self.saving.save(run)
+        return run
