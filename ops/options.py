@@ -68,6 +68,13 @@ def dtypes_offering(offered: Sequence[DType]) -> Syntax[str]:
     return listed(lambda _, text: dtype_label(DType.parse(n, offered) for n in text.split(":")))
 
 
+def _saved_dtype(flag: str, text: str) -> str:
+    try:
+        return dtype_label(map(DType.parse, text.split(":")))
+    except InputError:
+        return text.strip().lower()
+
+
 def _joined(joiner: str) -> Callable[[Sequence[int]], str]:
     return lambda numbers: joiner.join(map(str, numbers))
 
@@ -77,6 +84,7 @@ REALS = Syntax("LIST", spelling.parse_reals)
 SIZES = Syntax("LIST", spelling.parse_sizes, spelling.format_count)
 WORDS = listed(lambda _, word: word.lower())
 DTYPES = dtypes_offering(tuple(DType))
+SAVED_DTYPES = listed(_saved_dtype)  # a saved case may also have a mix of types, such as q4_k_m
 SWITCHES = listed(spelling.parse_switch, lambda on: "on" if on else "off")
 FLAG = Syntax("", SWITCHES.parse, SWITCHES.spell)
 SHAPE = one("SHAPE", spelling.parse_shape, format_shape, "x")

@@ -36,10 +36,17 @@ SLIDING = KnownModel("gemma3", 12, 768, 4, 2, 3072, 16384, is_tied=True, window=
 def mamba(layers: int = 12, width: int = 768) -> tuple[dict[str, Any], dict[str, tuple[int, ...]]]:
     inner, state, rank = 2 * width, 16, width // 16
     keys = {
-        "context_length": 4096, "embedding_length": width, "block_count": layers,
-        "vocab_size": 16384, "feed_forward_length": 0, "attention.head_count": 0,
-        "ssm.conv_kernel": 4, "ssm.inner_size": inner, "ssm.state_size": state,
-        "ssm.time_step_rank": rank, "attention.layer_norm_rms_epsilon": 1e-5,
+        "context_length": 4096,
+        "embedding_length": width,
+        "block_count": layers,
+        "vocab_size": 16384,
+        "feed_forward_length": 0,
+        "attention.head_count": 0,
+        "ssm.conv_kernel": 4,
+        "ssm.inner_size": inner,
+        "ssm.state_size": state,
+        "ssm.time_step_rank": rank,
+        "attention.layer_norm_rms_epsilon": 1e-5,
     }
     layer = {
         "attn_norm.weight": (width,),

@@ -75,13 +75,13 @@ class Bench:
 
     def run(self, test: BenchTest) -> BenchResult:
         prompt, generated = (0, test.tokens) if test.batch == 1 else (test.tokens, 0)
-        records = test.llama.bench(
-            self.file(test.cut),
-            test.placement,
-            ["-p", str(prompt), "-n", str(generated)],
-            test.depths,
-            test.repetitions,
-        )
+        arguments = ["-p", str(prompt), "-n", str(generated)]
+        try:
+            records = test.llama.bench(
+                self.file(test.cut), test.placement, arguments, test.depths, test.repetitions
+            )
+        except LlamaError as error:
+            raise LlamaError(f"{error} {self._advice(test)}") from None
         batches = test.tokens // test.batch
         samples_s = {
             record["n_depth"]: [elapsed_ns / 1e9 / batches for elapsed_ns in record["samples_ns"]]
@@ -95,6 +95,14 @@ class Bench:
     def close(self) -> None:
         while self._files:
             self._files.popitem()[1].close()
+
+    def _advice(self, test: BenchTest) -> str:
+        trained = self._model.header.number(".context_length")
+        if 0 < trained < max(test.depths) + test.tokens:
+            return f"Lower --context to the model's own, {trained}."
+        if test.cut.header is not test.cut.whole:
+            return f"That was with only {test.cut.layers} layers. Raise --max-time."
+        return "Try another llama.cpp, or other options."
 
     def _is_users(self, cut: Cut) -> bool:
         return bool(self._model.whole_file) and cut.header is self._model.header

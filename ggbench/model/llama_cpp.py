@@ -145,7 +145,9 @@ class LlamaCpp:
             # It aborts before its log is written. Without that flag, most runs name the cause.
             for _ in range(_TRIES_FOR_A_CAUSE):
                 if _LOADING_FAULT.search((failed := fit([], may_fail=True)).stderr):
-                    raise LlamaError(f"llama.cpp refuses it: {_cause(failed)}. {_ADVICE}") from None
+                    raise LlamaError(
+                        f"{self._title('llama.cpp')} refuses it: {_cause(failed)}. {_ADVICE}"
+                    ) from None
             raise
         if not (rows := _MEMORY.findall(done.stdout)):
             raise LlamaError(f"{FIT} printed no memory. Use a newer llama.cpp.")
@@ -213,6 +215,9 @@ class LlamaCpp:
         arguments = ["-m", file.path, "-c", str(context), "-fa", attention, *placement.arguments]
         return self._run(FIT, [*arguments, *more], file, may_fail=may_fail)
 
+    def _title(self, what: str) -> str:
+        return f"{what} ({self.name})" if self.name else what
+
     def _run(
         self, program: str, arguments: Sequence[str], *files: ModelFile, may_fail: bool = False
     ) -> subprocess.CompletedProcess[str]:
@@ -246,7 +251,7 @@ class LlamaCpp:
         except OSError as error:
             raise LlamaError(f"{path} does not start: {error.strerror}. Build it again.") from error
         if done.returncode and not may_fail:
-            raise LlamaError(f"{program} failed: {_cause(done)}.")
+            raise LlamaError(f"{self._title(program)} stopped: {_cause(done)}.")
         return done
 
 

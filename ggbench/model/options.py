@@ -34,6 +34,7 @@ CONTEXT = Option(
     f"Tokens in the cache, with the batch. [default: {USUAL_CONTEXT}, or the model's if less]",
 )
 BUILDS = replace(GGML_LIB, help="A llama.cpp build. Repeat to race several. [default: the PATH's]")
+DEVICE = replace(AXES["device"].option, help="cpu, or a name from llama-bench --list-devices.")
 PEERS = replace(AXES["backend"].option, help="What --ops races beside ggml. [default: our kernels]")
 MAX_TIME = replace(
     METHOD["max_time_s"],

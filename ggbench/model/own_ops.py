@@ -22,7 +22,20 @@ from ggbench.planning.schedule import Schedule
 from ggbench.records.run import Run
 
 _READ_SHAPE = 1 << 16, 1 << 11  # 512 MiB, which no cache holds
-_FEWEST_COLD_BYTES = 256 << 10  # less would need thousands of copies, and counts for little
+_FEWEST_COLD_BYTES = 64 << 10  # less would need many thousands of copies, and counts for little
+
+
+class _Renaming(Listener):
+    """Says in the progress what is being timed."""
+
+    def __init__(self, listener: Listener, subject: str) -> None:
+        self._listener, self._subject = listener, subject
+
+    def warning(self, text: str) -> None:
+        self._listener.warning(text)
+
+    def progress(self, share_done: float, activity: str) -> None:
+        self._listener.progress(share_done, f"timing {self._subject}")
 
 
 def device_of(scenario: Scenario) -> str | None:
@@ -43,7 +56,7 @@ def read_ceiling(device: str, threads: int, listener: Listener) -> Run | None:
     work = Work.of(Graph.of(sum_rows(tensor("f32", _READ_SHAPE))))
     case = Case.of(work, entry, device=device, threads=threads if device == "cpu" else None)
     with suppress(InputError):  # it cannot run, as without CuPy
-        return _measure([case], listener, rounds=2, samples=8)
+        return _measure([case], _Renaming(listener, "a plain read"), rounds=2, samples=8)
     return None
 
 
@@ -60,15 +73,13 @@ def race_matrices(scenario: Scenario, peers: list[str], listener: Listener) -> R
     }
     cases = [
         replace(case, name=name, count=count)
-        for work, name, count in _matrices(scenario.header)
+        for work, name, count in matrices(scenario.header)
         for case in expand([work], given)
     ]
-    if not cases:
-        raise InputError("this model has no matrix that is large enough to race. Leave out --ops.")
-    return _measure(cases, listener, rounds=3, samples=8)
+    return _measure(cases, _Renaming(listener, "the matrices"), rounds=3, samples=8)
 
 
-def _matrices(header: Header) -> Iterator[tuple[Work, str, int]]:
+def matrices(header: Header) -> Iterator[tuple[Work, str, int]]:
     """Each distinct product of one token, with its tensors' names and its number of calls."""
     dtypes = {dtype.lower(): dtype for dtype in DType if dtype is not DType.I32}
     calls: dict[tuple[DType, tuple[int, ...]], dict[str, int]] = defaultdict(dict)

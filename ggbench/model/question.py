@@ -10,6 +10,7 @@ from ggbench.model import options
 from ggbench.model.bench import Bench
 from ggbench.model.llama_cpp import NoLlamaError
 from ggbench.model.measuring import ModelMeasurement
+from ggbench.model.own_ops import matrices
 from ggbench.model.recording import ModelRecording, own_sizes
 from ggbench.model.scenarios import find_builds, read_mixes, read_scenarios
 from ggbench.model.sources import find_model
@@ -63,6 +64,8 @@ class ModelQuestion:
             raise InputError("--ops races the products of one token. Add 1 to --batch.")
         if races_matrices and not all(each.llama.ggml for each in recording.scenarios):
             raise InputError("--ops needs ggml as a library. Build with -DBUILD_SHARED_LIBS=ON.")
+        if races_matrices and not all(any(matrices(each.header)) for each in recording.scenarios):
+            raise InputError("this model has no matrix that is large enough to race. Omit --ops.")
         return ModelMeasurement(
             recording,
             Bench(self._model, self._scratch, listener),

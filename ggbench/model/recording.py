@@ -58,9 +58,7 @@ class ModelRecording:
         if scenario in self.errors or (recipe := self.recipes.get(scenario)) is None:
             return {}
         rounds = set.intersection(*(set(self.results[test]) for test in recipe.tests))
-        times_s = {number: self._sum_s(recipe.total, number) for number in sorted(rounds)}
-        # A disturbance in a test that is subtracted can leave less than no time.
-        return {number: time_s for number, time_s in times_s.items() if time_s > 0}
+        return {number: self._sum_s(recipe.total, number) for number in sorted(rounds)}
 
     def so_far(self, complete: bool = False) -> Run:
         cases = [self._case(each) for each in self.scenarios]
@@ -89,16 +87,19 @@ class ModelRecording:
         )
 
     def _sum_s(self, ingredients: Sequence[Ingredient], number: int) -> float:
-        return math.fsum(
-            factor * statistics.median(self.results[test][number].samples_s[depth])
+        """A disturbance in a test that is subtracted must not make the whole faster than a part."""
+        terms = [
+            (factor, statistics.median(self.results[test][number].samples_s[depth]))
             for test, depth, factor in ingredients
-        )
+        ]
+        parts_s = (time_s for factor, time_s in terms if factor > 0)
+        return max(math.fsum(factor * time_s for factor, time_s in terms), *parts_s)
 
     def _attention_share(self, recipe: Recipe, times_s: dict[int, float]) -> float | None:
         """None if the noise hides it."""
         shares = (self._sum_s(recipe.with_empty_cache, n) / time_s for n, time_s in times_s.items())
-        logs = [math.log(share) for share in shares if share > 0]
-        if not (logs and any(each.depth for each in recipe.total)):
+        logs = [math.log(share) for share in shares]
+        if not any(each.depth for each in recipe.total):
             return None
         empty = stats.mean_ratio(logs)
         low, high = empty.interval or (0, math.inf)
@@ -118,7 +119,7 @@ class ModelRecording:
         weights = read_bytes(scenario.header) if scenario.batch == 1 else 0
         parameters = self._run.model.parameters if self._run.model else 1
         case = CaseRecord(
-            dtype=scenario.dtype,
+            dtype=scenario.mix,
             backend=BACKEND,
             build=scenario.llama.name,
             device=device_of(scenario) or "+".join([*used, "cpu"]),
@@ -137,7 +138,7 @@ class ModelRecording:
             or self._run.environment.processor,
             library_path=str(scenario.llama.programs[BENCH]),
             status="planned",
-            bytes_moved=weights and weights + sum(each.kv_bytes for each in scenario.memory),
+            bytes_moved=weights and weights + scenario.cache_bytes_read,
             input_bytes=scenario.header.weight_bytes,
             planned_bytes=sum(each.total_bytes for each in scenario.memory),
         )
@@ -255,7 +256,7 @@ def own_sizes(model: Model, command: str) -> Run:
 def _settings(scenario: Scenario) -> dict[str, str]:
     placement = scenario.placement
     return {
-        "dtype": scenario.dtype,
+        "dtype": scenario.mix,
         "kv_dtype": placement.kv_dtype,
         "llama.cpp": str(scenario.llama.name),
         "device": str(placement.device),

@@ -14,7 +14,7 @@ from ggbench.reports.formats import Cell, Sheet
 from ggbench.reports.layout import MISSING, Block, Column, Heading, Statements, Table
 from ggbench.reports.report import RunReport, footer
 from ggbench.reports.tables import status_word
-from ggbench.units import format_bytes, format_mib, plural, significant
+from ggbench.units import MIB, format_bytes, format_mib, plural, significant
 
 _SETTINGS: dict[str, Callable[[Estimate], str]] = {
     "dtype": lambda e: e.dtype,
@@ -28,6 +28,7 @@ _SHEET_COLUMNS = [
     *("tokens_per_s", "weight_bytes", "kv_bytes", "fits"),
 ]
 _MORE_SHEET_COLUMNS = ["scaled", "attention_share", "file_bytes", "compute_bytes", "split"]
+_MOST_OF_THE_WEIGHTS = 0.98
 _RATES_AGREE_WITHIN = math.log(1.05)
 
 
@@ -187,7 +188,7 @@ class ModelReport(RunReport):
             estimates += [each] * max(1, len(each.memory))
 
         def mib(name: str) -> list[str]:
-            return [format_mib(getattr(each, name)) if each else "" for each in memories]
+            return [f"{getattr(each, name) // MIB:,}" if each else "" for each in memories]
 
         keys = self.key_columns(estimates)
         if len({each.context for each in estimates}) > 1:
@@ -255,6 +256,8 @@ class ModelReport(RunReport):
                 "Of read is how fast the weights and the cache are read, against a plain read's "
                 f"{significant(case.ceiling_gbs or 0)} GB/s."
             )
+        if any((case.ceiling_share or 0) > 1 for case in self.run.cases):
+            yield "Above 100%, a part of the model stays in the processor's cache."
         tables = (self._speeds(estimates) for estimates in self.sections.values())
         if any(cell.endswith("x?") for table in tables for row in table.rows for cell in row):
             yield "? The speed is from paired rounds. The rates are too uneven to agree with it."
@@ -267,14 +270,10 @@ class ModelReport(RunReport):
         empty = [t.layers for t in estimate.timings[: len(estimate.timings) - 2 * len(deep)]]
         parts = []
         if len(empty) > 1:
-            parts.append(f"the weights' time from {empty[0]} and {empty[1]}")
+            parts.append(f"the weights were timed with {empty[0]} and with {empty[1]}")
         if deep and deep[0].layers != self.model.layers:
-            parts.append(
-                f"attention's from {deep[0].layers}"
-                if parts
-                else f"attention's time from {deep[0].layers}"
-            )
-        return f"{', and '.join(parts)} of the {self.model.layers} layers"
+            parts.append(f"a full cache was timed with {deep[0].layers}")
+        return f"of the model's {self.model.layers} layers, {', and '.join(parts)}"
 
     def _how_timed(self) -> str:
         rounds = sorted(
@@ -331,11 +330,20 @@ class ModelReport(RunReport):
             (part.seconds or 0) * min(1, c.time_ratio if c else 1)
             for (part, _), c in zip(parts, peers, strict=True)
         )
-        room = f"The fastest kernel for each would save {1 - with_peers_s / total_s:.0%} of that"
+        raced_bytes = sum(part.count * cases[index].bytes_moved for part, index in parts)
+        lines = [f"For one token these take {significant(1e3 * total_s)} ms."]
+        if raced_bytes < _MOST_OF_THE_WEIGHTS * estimate.read_bytes:
+            share = raced_bytes / estimate.read_bytes
+            lines.append(f"They hold {share:.0%} of the weights. The others cannot be raced.")
+        if any(peers):
+            saved = 1 - with_peers_s / total_s
+            lines.append(f"The fastest kernel for each would save {saved:.0%} of that time.")
+        if not all(peers):
+            lines.append("Where no peer is named, none of them has that type.")
         if own.ceiling_gbs:
-            read_s = sum(part.count * cases[i].bytes_moved for part, i in parts) / ceiling_gbs / 1e9
-            room += f", and a plain read {max(0, 1 - read_s / total_s):.0%}"
-        yield Statements([f"For one token they take {significant(1e3 * total_s)} ms. {room}."])
+            saved = max(0, 1 - raced_bytes / ceiling_gbs / 1e9 / total_s)
+            lines.append(f"A plain read of them would save {saved:.0%}.")
+        yield Statements(lines)
 
 
 def span(interval: tuple[float, float] | None) -> str:

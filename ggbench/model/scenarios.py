@@ -17,11 +17,11 @@ from ggbench.model.sources import Model
 from ggbench.model.stand_in import Scratch
 from ggbench.ops.dtypes import FLOATS, any_of
 from ggbench.ops.errors import InputError, unknown
-from ggbench.ops.options import Given
+from ggbench.ops.options import SAVED_DTYPES, Given
 from ggbench.records.settings import AXES
 
 MAX_CONTEXT = 1 << 24
-_QUANTISATION_VERSION = 2
+_QUANTISATION_VERSION, _CACHE_PAGE = 2, 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,12 +29,19 @@ class Scenario:
     """One row of the answer."""
 
     dtype: str  # as it was typed
+    mix: str  # the same for all its spellings
     header: Header  # with that mix's types
     llama: LlamaCpp
     placement: Placement
     batch: int
     context: int
     memory: list[DeviceMemory]  # the host comes last
+
+    @property
+    def cache_bytes_read(self) -> int:
+        """llama.cpp allocates a cache for whole pages of tokens."""
+        allocated = -(-self.context // _CACHE_PAGE) * _CACHE_PAGE
+        return sum(each.kv_bytes for each in self.memory) * self.context // allocated
 
     @property
     def fits(self) -> bool:
@@ -63,16 +70,17 @@ def read_lengths(model: Model, given: Given) -> list[tuple[int, int]]:
     trained = model.header.number(".context_length") or options.USUAL_CONTEXT
     batches = options.BATCH.values(given)
     usual_context = max([min(options.USUAL_CONTEXT, trained), *batches])
-    lengths = []
+    lengths: list[tuple[int, int]] = []
     for context in options.CONTEXT.values(given) or [usual_context]:
         if not 1 <= context <= MAX_CONTEXT:
             raise InputError(f"--context must be from 1 to {MAX_CONTEXT:,}, not {context:,}.")
         for batch in batches or (1, min(options.USUAL_PROMPT, context)):
             if batch < 1:
                 raise InputError(f"--batch must be 1 or more, not {batch}.")
-            if batch > context:
-                raise InputError(f"the context holds the batch too. Raise --context to {batch}.")
-            lengths.append((batch, context))
+            if batch <= context:
+                lengths.append((batch, context))
+    for batch in set(batches) - {batch for batch, _ in lengths}:
+        raise InputError(f"the context holds the batch too. Raise --context to {batch}.")
     return sorted(set(lengths))
 
 
@@ -85,13 +93,15 @@ def read_scenarios(
             f"--kv-dtype takes {any_of(options.CACHE_DTYPES)}, not {dtype}. Change it."
         )
     devices, threads = (AXES[name].option.values(given) for name in ("device", "threads"))
-    rows = product(
-        read_lengths(model, given), builds, devices, threads, kv_dtypes, read_mixes(model, given)
-    )
     # One build's types serve all, so that builds are raced on the same file.
+    spellings: dict[str, str] = {}
+    for typed in read_mixes(model, given):
+        own = typed if typed == options.OWN_TYPES else mix_named(typed, builds[0])[0]
+        spellings.setdefault(SAVED_DTYPES.parse("", own)[0], typed)
     headers = {
-        mix: _under_mix(model.header, mix, builds[0], scratch) for mix in read_mixes(model, given)
+        mix: _under_mix(model.header, typed, builds[0], scratch) for mix, typed in spellings.items()
     }
+    rows = product(read_lengths(model, given), builds, devices, threads, kv_dtypes, [*spellings])
     host_free_bytes = limits.host_memory().available_bytes
 
     @cache
@@ -111,7 +121,9 @@ def read_scenarios(
     for (batch, context), llama, device, count, kv_dtype, mix in rows:
         asked = Placement(_device(llama, device), count or limits.default_threads(), kv_dtype.value)
         placement, memory = place(mix, llama, asked, context)
-        scenarios.append(Scenario(mix, headers[mix], llama, placement, batch, context, memory))
+        scenarios.append(
+            Scenario(spellings[mix], mix, headers[mix], llama, placement, batch, context, memory)
+        )
     return scenarios
 
 
@@ -122,7 +134,8 @@ def mix_named(text: str, llama: LlamaCpp) -> tuple[str, int]:
     if name not in llama.mixes or name == "COPY":
         choices = [options.OWN_TYPES, *(each for each in llama.mixes if each != "COPY")]
         error = unknown("type", text.lower(), [each.lower() for each in choices])
-        raise InputError(str(error), options.MIXES.name)
+        whose = f" The types are those of the first build, {llama.name}." if llama.name else ""
+        raise InputError(f"{error}{whose}", options.MIXES.name)
     return llama.mixes[name]
 
 
@@ -159,9 +172,10 @@ def _device(llama: LlamaCpp, asked: str | None) -> str | None:
     if asked.lower() == "cpu":
         return "none"
     names = {card.name.lower(): card.name for card in llama.cards}
-    wanted = "cuda0" if asked.lower() == "cuda" else asked.lower().replace(":", "")
+    names |= {f"cuda:{number}": card.name for number, card in enumerate(llama.cards)}
+    wanted = "cuda0" if asked.lower() == "cuda" else asked.lower()
     if wanted not in names:
-        raise unknown("device", asked, ["cpu", *names.values()])
+        raise unknown("device", asked, ["cpu", *(card.name for card in llama.cards)])
     return names[wanted]
 
 

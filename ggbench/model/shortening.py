@@ -81,8 +81,11 @@ class Layers:
         return None
 
     def _candidates(self) -> Iterator[tuple[int, int]]:
+        # llama.cpp aborts on a hybrid model that lacks one of its sorts of layer.
+        sorts = [frozenset(name for name, _ in kind) for kind in self._kinds[: self.count]]
+        fewest = max((sorts.index(s) + 1 for s, n in Counter(sorts).items() if n > 1), default=1)
         for total in range(3, min(self.count, 2 * _LONGEST_PERIOD)):
-            for first in range(1, total - 1):
+            for first in range(fewest, total - 1):
                 added, rest = (
                     Counter(self._kinds[first:total]),
                     Counter(self._kinds[first : self.count]),

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ggbench.ops.declaration import op_named
 from ggbench.ops.errors import InputError
-from ggbench.ops.options import DTYPES, SHAPE, SIZES, WORDS, Given, Option, listed
+from ggbench.ops.options import SAVED_DTYPES, SHAPE, SIZES, WORDS, Given, Option, listed
 from ggbench.records.run import CaseRecord, Run
 
 # Each option, with a case's value for it.
@@ -15,7 +15,7 @@ FILTERS: dict[Option[Any], Callable[[CaseRecord], object]] = {
     Option("op", listed(lambda _, word: op_named(word)), "Only these ops."): lambda c: c.op,
     Option("size", SIZES, "Only these counts of elements."): lambda c: c.elements,
     Option("shape", SHAPE, "Only this shape. Repeat for several."): lambda c: tuple(c.shape),
-    Option("dtype", DTYPES, "Only these dtypes."): lambda c: c.dtype,
+    Option("dtype", SAVED_DTYPES, "Only these dtypes."): lambda c: c.dtype,
     Option("backend", WORDS, "Only these backends."): lambda c: c.backend,
 }
 

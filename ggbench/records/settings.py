@@ -6,7 +6,7 @@ A new row needs a default, which older runs then have.
 """
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct
@@ -17,6 +17,7 @@ from ggbench.ops.errors import InputError, blaming, unknown
 from ggbench.ops.options import (
     DTYPES,
     FLAG,
+    SAVED_DTYPES,
     SWITCHES,
     WORDS,
     Given,
@@ -160,6 +161,8 @@ def read_baseline(given: Given, also: Collection[str] = ()) -> dict[str, str]:
         for spelling, text in BASELINE.values(given):
             if (key := spelling.lower()) in AXES:
                 option = AXES[key].option
+                if key == "dtype":
+                    option = replace(option, syntax=SAVED_DTYPES)
                 baseline[key] = option.syntax.spell(option.value({key: text}))
             elif key in also:
                 baseline[key] = text

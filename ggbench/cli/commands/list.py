@@ -13,7 +13,7 @@ from ggbench.cli.options import (
 )
 from ggbench.cli.output import Destination
 from ggbench.ops.errors import InputError, quoted
-from ggbench.ops.options import DTYPES, WORDS, Option
+from ggbench.ops.options import SAVED_DTYPES, WORDS, Option
 from ggbench.records.archive import Archive
 from ggbench.records.run import Run
 from ggbench.reports.listing import ListingReport, machine_name
@@ -21,7 +21,7 @@ from ggbench.reports.listing import ListingReport, machine_name
 EXAMPLES = ("--op add --dtype f16",)
 _FIELDS = [
     Option(name, syntax, f"Only runs with one of these {name}s.")
-    for name, syntax in (("op", WORDS), ("dtype", DTYPES), ("backend", WORDS))
+    for name, syntax in (("op", WORDS), ("dtype", SAVED_DTYPES), ("backend", WORDS))
 ]
 _LIMIT = count("limit", 1, 10**18, "Only the latest N.")
 

@@ -30,7 +30,7 @@ _MODEL_HELP = f"A GGUF file or its start, hf://ORG/REPO/FILE, or {', '.join(KNOW
 @taking(
     {
         "What if": [options.MIXES, options.KV_DTYPE, options.BATCH, options.CONTEXT],
-        "Where it runs": [options.BUILDS, AXES["device"].option, AXES["threads"].option],
+        "Where it runs": [options.BUILDS, options.DEVICE, AXES["threads"].option],
         _METHOD: [
             *(options.MAX_TIME, options.ROUNDS, options.SAMPLES, options.TIMEOUT),
             *(options.PEERS, SEED, LABEL),

@@ -70,4 +70,4 @@ def test_layers_of_two_kinds_are_added_in_their_own_proportion():
     }
     entries = {**header.entries, "llama.block_count": KeyValue.of(16)}
     layers = Layers(replace(header, tensors=tensors, entries=entries))
-    assert layers.find_ladder(lambda count: 0).period == 4
+    assert layers.find_ladder(lambda count: 0) == Ladder(first=4, period=4)

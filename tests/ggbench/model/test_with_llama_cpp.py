@@ -134,6 +134,16 @@ def test_builds_take_turns_and_get_a_verdict(cli, llama, simulated):
     assert "llama.cpp:new is the fastest that fits." in text
 
 
+def test_the_spellings_of_a_mix_are_one_case_that_compare_can_name(cli, simulated):
+    line = f"model {write('tiny.gguf')} --batch 1,512 --context 8,512 --rounds 2"
+    assert len(cli(f"{line} --dtype q4_K,Q4_K_M,Q8_0 --label a --json").json["estimates"]) == 6
+    cli(f"{line} --dtype q4_k_m,q8_0 --label b")
+    assert cli("compare a b --fail-if-slower 50%").code == 0
+    assert len(cli("compare a b --dtype Q4_K_M --json").json["comparisons"]) == 3
+    assert "q4_k_m against q8_0" in cli("compare a --baseline dtype=Q8_0").text
+    assert "q8_0 against q4_k_m" in cli("compare a --baseline dtype=Q4_K_M").text
+
+
 def test_a_slow_model_is_scaled_from_fewer_layers_and_says_so(cli, simulated):
     path = start_of(write("deep.gguf", replace(TINY, layers=24)))
     result = cli(f"model {path} --dtype Q4_K_M --batch 1 --context 256 --max-time 8s")
@@ -176,7 +186,7 @@ def test_with_a_card_llama_cpp_chooses_where_the_model_lies(cli, monkeypatch):
 
 
 def test_ops_races_each_distinct_matrix_on_the_build_and_on_our_kernels(cli, simulated):
-    path = start_of(write("m.gguf", KnownModel("llama", 2, 2048, 16, 16, 2048, 32)))
+    path = start_of(write("m.gguf", KnownModel("llama", 2, 2048, 16, 16, 2048, 16)))
     result = cli(f"model {path} --dtype Q8_0 --batch 1 {BRIEF} --ops")
     run = load()
     (part,) = run.estimates[0].parts
@@ -218,11 +228,13 @@ def command_of(process):
         ("llama-3-8b --kv-dtype q4_K", "--kv-dtype takes"),
         ("llama-3-8b --backend cpu", "Add --ops"),
         ("llama-3-8b --ggml-lib mine=.", "has no llama-bench"),
+        ("tiny.gguf --dtype q4_0 --ops", "no matrix that is large enough"),
         ("new.gguf", "unknown model architecture: 'unheard'"),
     ],
 )
 def test_bad_input_is_named_in_one_message(cli, line, message):
     write("new.gguf", replace(TINY, architecture="unheard"))
+    write("tiny.gguf", replace(TINY, feed_forward=256, vocabulary=64))
     result = cli(f"model {line}")
     assert (result.code, message in result.message) == (2, True), result.err
     assert len(result.message) < 600
