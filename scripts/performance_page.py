@@ -213,35 +213,21 @@ def command_table() -> str:
     return table(["command", "first release (s)", "now (s)", "times as fast"], rows, 1)
 
 
-def model_table() -> str:
-    def rates(turns: list[list[float]]) -> list[str]:
-        if not (errors := [estimated / real - 1 for real, estimated in turns]):
-            return [MISSING, MISSING]
-        return [
-            significant(statistics.median(real for real, _ in turns)),
-            f"{statistics.median(errors):+.0%} ({min(errors):+.0%} to {max(errors):+.0%})",
-        ]
+def median_error(turns: list[list[float]]) -> str:
+    return f"{statistics.median(ours / real - 1 for real, ours in turns):+.1%}"
 
-    rows = [
-        [
-            name,
-            f"{m['bytes'][0]:,}",
-            f"{m['bytes'][1] - m['bytes'][0]:,}",
-            *rates(m["token"]),
-            *rates(m["prompt"]),
-        ]
-        for name, m in study("models")["models"].items()
-    ]
-    titles = (
-        "model",
-        "weights (bytes)",
-        "ours, off by",
-        "generated/s",
-        "ours, off by",
-        "prompt/s",
-        "ours, off by",
-    )
-    return table(titles, rows, 1)
+
+def model_table() -> str:
+    rows = []
+    for name, found in study("models")["models"].items():
+        (real_bytes, our_bytes), (real_mib, our_mib) = found["file_bytes"], found["memory_mib"]
+        real_rate = statistics.median(real for real, _ in next(iter(found["rates"].values())))
+        sizes = [f"{our_bytes - real_bytes:,}", f"{sum(our_mib) - sum(real_mib):,}"]
+        rows.append(
+            [name, significant(real_rate), *map(median_error, found["rates"].values()), *sizes]
+        )
+    speeds = "generating", "deep", "prompt", "deep"
+    return table(["model", "tokens/s", *speeds, "file (bytes)", "memory (MiB)"], rows, 1)
 
 
 def headline_table() -> str:
@@ -366,6 +352,8 @@ def page(cards: dict[str, Record] | None = None) -> str:
             commands=command_table(),
             **study("faults"),
             models=model_table(),
+            scaled_token=median_error(study("models")["scaled"]["rates"]["1"]),
+            scaled_prompt=median_error(study("models")["scaled"]["rates"]["16"]),
             model_threads=study("models")["threads"],
             model_target=study("models")["target"],
             builds=transcript("builds"),
