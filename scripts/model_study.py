@@ -121,7 +121,7 @@ def compare(build: Path, source: Path, mix: str, folder: Path) -> dict[str, Any]
         options = "--batch", f"1,{PROMPT}", "--context", f"{PROMPT},{DEEP}", "--rounds", 1
         for each in ask(build, start, "--dtype", mix, *options, "--samples", 3):
             batch, context = each["batch"], each["context"]
-            tokens = context - each["timings"][-1]["depth"]
+            tokens = context - max(timing["depth"] for timing in each["timings"])
             pair = real_rate(build, real, batch, tokens, context), each["tokens_per_s"]
             rates.setdefault(f"{batch} {context}", []).append([round(rate, 2) for rate in pair])
     sized = ask(build, start, "--dtype", mix, "--context", 512, "--dry-run")[0]

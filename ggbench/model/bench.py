@@ -36,10 +36,11 @@ class BenchTest:
     tokens: int  # in one repetition: a prompt's, or so many generated ones
     depths: tuple[int, ...]
     repetitions: int
+    also_generated: int = 0  # tokens after a prompt's test, which then share its filled cache
 
 
 class BenchResult(NamedTuple):
-    samples_s: dict[int, list[float]]  # by depth, for one batch
+    samples_s: dict[tuple[int, int], list[float]]  # of one batch, by its size and the depth
     versions: dict[str, str]
 
 
@@ -74,7 +75,9 @@ class Bench:
         return self._files[cut]
 
     def run(self, test: BenchTest) -> BenchResult:
-        prompt, generated = (0, test.tokens) if test.batch == 1 else (test.tokens, 0)
+        prompt, generated = (
+            (0, test.tokens) if test.batch == 1 else (test.tokens, test.also_generated)
+        )
         arguments = ["-p", str(prompt), "-n", str(generated)]
         try:
             records = test.llama.bench(
@@ -82,12 +85,13 @@ class Bench:
             )
         except LlamaError as error:
             raise LlamaError(f"{error} {self._advice(test)}") from None
-        batches = test.tokens // test.batch
         samples_s = {
-            record["n_depth"]: [elapsed_ns / 1e9 / batches for elapsed_ns in record["samples_ns"]]
+            (record["n_prompt"] or 1, record["n_depth"]): [
+                elapsed_ns / 1e9 / (record["n_gen"] or 1) for elapsed_ns in record["samples_ns"]
+            ]
             for record in records
         }
-        if samples_s.keys() != set(test.depths):
+        if len(samples_s) < len(test.depths) * (bool(prompt) + bool(generated)):
             raise LlamaError("llama-bench printed no times. Use a newer llama.cpp.")
         build = f"{records[0]['build_number']} ({records[0]['build_commit']})"
         return BenchResult(samples_s, {"llama.cpp": build, "backends": records[0]["backends"]})

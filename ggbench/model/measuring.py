@@ -19,7 +19,6 @@ from ggbench.records.store import Saving
 from ggbench.worker.job import CaseError
 
 _FEWEST_FOR_INTERVAL = 3
-_PLANNED_SHARE = 0.9  # of the time that is left, since the pilots only give a guess
 
 
 class ModelMeasurement:
@@ -71,7 +70,7 @@ class ModelMeasurement:
         self._planner = RecipePlanner(recording.scenarios, self._bench, rounds, self._samples)
         self._planner.run_pilots(lambda share: self._listener.progress(share, "trying the model"))
         recording.errors |= self._planner.refusals
-        recording.recipes = self._planner.plan(_PLANNED_SHARE * (self._deadline - time.monotonic()))
+        recording.recipes = self._planner.plan(self._deadline - time.monotonic())
         tests = self._tests_of(recording.recipes)
         self._planned_s = rounds * sum(map(self._planner.test_s, tests))
         for test in tests:
@@ -85,7 +84,7 @@ class ModelMeasurement:
             started, wanted = time.monotonic(), recording.scenarios
             if self._rounds is None and number >= _FEWEST_FOR_INTERVAL:
                 is_extra = number >= FEWEST_ROUNDS
-                if started + round_s * is_extra > self._deadline:
+                if started + round_s * (1 if is_extra else 0.5) > self._deadline:
                     return
                 wanted = self._undecided() if is_extra else wanted
             if not (tests := self._tests_of(wanted)):

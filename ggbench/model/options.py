@@ -9,7 +9,9 @@ from ggbench.ops.options import COUNTS, Option, listed
 from ggbench.records.settings import AXES
 
 OWN_TYPES, USUAL_MIX = "file", "Q4_K_M"
-USUAL_PROMPT, USUAL_CONTEXT, USUAL_TIME_S = 512, 4096, 180
+USUAL_CONTEXT, USUAL_TIME_S = 4096, 210
+# A card needs many tokens at once to reach its speed. A processor does not.
+PROMPT_ON_A_CARD, PROMPT_ON_A_PROCESSOR = 512, 128
 CACHE_DTYPES = FlashAttn.main_dtypes()
 
 MIXES = Option(
@@ -26,7 +28,8 @@ KV_DTYPE = Option(
 BATCH = Option(
     "batch",
     COUNTS,
-    f"Tokens at once: 1 generates, and more are a prompt. [default: 1,{USUAL_PROMPT}]",
+    "Tokens at once: 1 generates, and more are a prompt. "
+    f"[default: 1,{PROMPT_ON_A_PROCESSOR}, or with a card 1,{PROMPT_ON_A_CARD}]",
 )
 CONTEXT = Option(
     "context",

@@ -22,7 +22,7 @@ class Pace:
     def of(cls, scenario: Scenario, cut: Cut, bench: Bench) -> "Pace":
         def median_s(batch: int, tokens: int) -> float:
             test = BenchTest(cut, scenario.llama, scenario.placement, batch, tokens, (0,), 1)
-            return statistics.median(bench.run(test).samples_s[0])
+            return statistics.median(bench.run(test).samples_s[batch, 0])
 
         bench.file(cut)
         start = time.monotonic()
@@ -55,6 +55,7 @@ class Pace:
             total_s += self.batch_s(test.cut, test.batch, 0)  # warming up
             batches = test.repetitions * test.tokens // test.batch
             total_s += batches * self.batch_s(test.cut, test.batch, depth)
+            total_s += test.repetitions * test.also_generated * self.batch_s(test.cut, 1, depth)
         return total_s
 
 

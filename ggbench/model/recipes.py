@@ -6,7 +6,7 @@ then, two shorter stand-ins give its time.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
@@ -20,12 +20,14 @@ from ggbench.worker.job import CaseError
 
 _PERIODS = 48, 32, 24, 16, 12, 8, 6, 4, 3, 2, 1
 _LONG_CONTEXT = 1 << 17  # at which a layer with a sliding window has next to no cache
+_SHORT_PROMPT = 1 / 15  # of the cache
 _SAMPLE_S, _SAMPLING_S = 0.2, 0.8
 _MOST_TOKENS, _MOST_REPETITIONS = 32, 5
 
 
 class Ingredient(NamedTuple):
     test: BenchTest
+    batch: int
     depth: int
     factor: float
 
@@ -56,7 +58,6 @@ class RecipePlanner:
         self._cut = functools.cache(Cut)  # each works its header out once
         self._ladder = self._layers.find_ladder(self._cache_bytes)
         self._paces: dict[object, Pace] = {}
-        self._planned: set[Cut] = set()
         self.refusals: dict[Scenario, CaseError] = {}
 
     def run_pilots(self, on_progress: Callable[[float], None]) -> None:
@@ -74,17 +75,35 @@ class RecipePlanner:
                     self.refusals[scenario] = CaseError("failed", str(error))
 
     def plan(self, budget_s: float) -> Recipes:
-        """Scenarios of one batch get the same kind of recipe, so that its errors cancel."""
-        by_batch: dict[int, list[Scenario]] = {}
-        for scenario in (each for each in self._scenarios if each not in self.refusals):
-            by_batch.setdefault(scenario.batch, []).append(scenario)
-        recipes: Recipes = {}
-        for number, scenarios in enumerate(by_batch.values()):
-            chosen = self._plan_batch(scenarios, budget_s / (len(by_batch) - number))
-            budget_s -= self.cost_s(chosen)
-            self._planned |= {test.cut for recipe in chosen.values() for test in recipe.tests}
-            recipes |= chosen
-        return recipes
+        """It starts from the fewest layers, and adds as many as the time allows.
+
+        Scenarios of one batch get the same kind of recipe, so that its errors cancel.
+        """
+        wanted = [each for each in self._scenarios if each not in self.refusals]
+        direct = {each: self._direct(each) for each in wanted}
+        # How llama.cpp divides a model among devices does not carry over to a shorter one.
+        scalable = [each for each in wanted if self._ladder and not each.placement.split]
+        if not scalable or self._is_affordable(direct, budget_s):
+            return direct
+        deep_lengths = [*self._lengths, *([self._first] if self._first_is_typical() else [])]
+        # The layers with an empty cache, for each batch; and under None, those with a full one.
+        choices: dict[int | None, list[int]] = {each.batch: self._lengths for each in scalable}
+        choices[None] = deep_lengths
+        chosen = {part: lengths[-1] for part, lengths in choices.items()}
+
+        def recipes(layers: Mapping[int | None, int]) -> Recipes:
+            empty = {each: self._empty(each, layers[each.batch]) for each in scalable}
+            return direct | self._with_depth(empty, layers[None])
+
+        for number, (part, lengths) in enumerate(choices.items()):
+            # Generating gains the most from more layers, so it comes first and may take all.
+            spent_s = self.cost_s(recipes(chosen))
+            allowed_s = spent_s + (budget_s - spent_s) / (2 if number else 1)
+            fitting = (
+                n for n in lengths if self._is_affordable(recipes(chosen | {part: n}), allowed_s)
+            )
+            chosen[part] = next(fitting, chosen[part])
+        return recipes(chosen)
 
     def cost_s(self, recipes: Recipes) -> float:
         tests = {test: scenario for scenario, recipe in recipes.items() for test in recipe.tests}
@@ -94,44 +113,45 @@ class RecipePlanner:
     def test_s(self, test: BenchTest) -> float:
         return self._paces[test.cut.whole, test.llama, test.placement].test_s(test)
 
-    def _plan_batch(self, scenarios: Sequence[Scenario], budget_s: float) -> Recipes:
-        direct = {each: self._direct(each) for each in scenarios}
-        # How llama.cpp divides a model among devices does not carry over to a shorter one.
-        scalable = [each for each in scenarios if self._ladder and not each.placement.split]
-        if not scalable or self._is_affordable(direct, budget_s):
-            return direct
-        deep = [each for each in scalable if each.context > each.batch]
-        empty = self._first_affordable(
-            ({each: self._empty(each, layers) for each in scalable} for layers in self._lengths),
-            budget_s / 2 if deep else budget_s,
-        )
-        lengths = [*self._lengths, *([self._first] if self._first_is_typical() else [])]
-        candidates = (self._with_depth(empty, deep, layers) for layers in lengths)
-        return direct | (self._first_affordable(candidates, budget_s) if deep else empty)
-
     def _direct(self, scenario: Scenario) -> Recipe:
         test = self._test(scenario, self._layers.count, is_deep=True)
-        return Recipe([Ingredient(test, test.depths[-1], 1)], [Ingredient(test, 0, 1)])
+        full, empty = (Ingredient(test, scenario.batch, depth, 1) for depth in (test.depths[0], 0))
+        return Recipe([full], [empty])
 
     def _empty(self, scenario: Scenario, layers: int) -> Recipe:
         long = self._test(scenario, layers, is_deep=False)
-        ingredients = [Ingredient(long, 0, 1)]
+        ingredients = [Ingredient(long, long.batch, 0, 1)]
         if layers < self._layers.count:
             short = self._test(scenario, self._first, is_deep=False)
             factor = (self._layers.count - self._first) / (layers - self._first)
-            ingredients = [Ingredient(short, 0, 1 - factor), Ingredient(long, 0, factor)]
+            ingredients = [
+                Ingredient(short, short.batch, 0, 1 - factor),
+                Ingredient(long, long.batch, 0, factor),
+            ]
         return Recipe(ingredients, ingredients)
 
-    def _with_depth(self, empty: Recipes, deep: Sequence[Scenario], layers: int) -> Recipes:
+    def _with_depth(self, empty: Recipes, layers: int) -> Recipes:
         """Attention does not depend on the weights' types, so the first mix serves all."""
         whole, own = self._cache_bytes(self._layers.count), self._cache_bytes(layers)
         is_resolved = whole and own and own >= 16 << 20  # since llama.cpp rounds to MiB
         factor = whole / own if whole and own and is_resolved else self._layers.count / layers
-        recipes, tests = dict(empty), dict[object, BenchTest]()
+        recipes, deep = dict(empty), [each for each in empty if each.context > each.batch]
+        tests: dict[tuple[object, int], BenchTest] = {}
         for each in deep:
-            key = each.llama, each.placement, each.context
-            test = tests.setdefault(key, self._test(each, layers, is_deep=True))
-            added = Ingredient(test, test.depths[-1], factor), Ingredient(test, 0, -factor)
+            tests.setdefault((_cache_key(each), each.batch), self._test(each, layers, is_deep=True))
+        wanted_depths = {key: test.depths[0] for key, test in tests.items()}
+        # A short prompt's cache is nearly as full as generating needs, so one filling serves both.
+        for (place, batch), test in [*tests.items()]:
+            token = tests.get((place, 1))
+            if token and token.batch == 1 and 1 < batch <= test.depths[0] * _SHORT_PROMPT:
+                tests[place, batch] = tests[place, 1] = replace(test, also_generated=token.tokens)
+        for each in deep:
+            test = tests[key := (_cache_key(each), each.batch)]
+            scale = factor * wanted_depths[key] / test.depths[0]
+            added = [
+                Ingredient(test, each.batch, test.depths[0], scale),
+                Ingredient(test, each.batch, 0, -scale),
+            ]
             recipes[each] = replace(empty[each], total=[*empty[each].total, *added])
         return recipes
 
@@ -145,30 +165,22 @@ class RecipePlanner:
         affordable = round(_SAMPLING_S / (batch_s * tokens / batch))
         repetitions = self._samples or min(max(affordable, 1), _MOST_REPETITIONS)
         depth = scenario.context - tokens if is_deep else 0
-        depths = (0, depth) if depth else (0,)
+        depths = (depth, 0) if depth else (0,)  # in this order, no filling lies between the two
         return BenchTest(
             cut, scenario.llama, scenario.placement, batch, tokens, depths, repetitions
         )
 
-    def _first_affordable(self, candidates: Iterable[Recipes], budget_s: float) -> Recipes:
-        """Or else the last, which is the cheapest."""
-        for recipes in candidates:
-            if self._is_affordable(recipes, budget_s):
-                break
-        return recipes
-
     def _is_affordable(self, recipes: Recipes, budget_s: float) -> bool:
         cuts = ((scenario, test.cut) for scenario, each in recipes.items() for test in each.tests)
-        planned_bytes = sum(map(self._bench.bytes_to_write, self._planned))
         return (
             all(self._fits(scenario, cut) for scenario, cut in cuts)
-            and planned_bytes + self._new_bytes(recipes) <= self._bench.scratch.free_bytes
+            and self._new_bytes(recipes) <= self._bench.scratch.free_bytes
             and self.cost_s(recipes) <= budget_s
         )
 
     def _new_bytes(self, recipes: Mapping[Scenario, Recipe]) -> int:
         cuts = {test.cut for recipe in recipes.values() for test in recipe.tests}
-        return sum(map(self._bench.bytes_to_write, cuts - self._planned))
+        return sum(map(self._bench.bytes_to_write, cuts))
 
     def _fits(self, scenario: Scenario, cut: Cut) -> bool:
         weights = cut.header.weight_bytes / scenario.header.weight_bytes
@@ -207,6 +219,10 @@ class RecipePlanner:
                 return sum(m.kv_bytes for m in scenario.llama.memory(file, on_host, _LONG_CONTEXT))
             except LlamaError:
                 return None
+
+
+def _cache_key(scenario: Scenario) -> object:
+    return scenario.llama, scenario.placement, scenario.context
 
 
 def _pace_key(scenario: Scenario) -> object:

@@ -89,8 +89,8 @@ class ModelRecording:
     def _sum_s(self, ingredients: Sequence[Ingredient], number: int) -> float:
         """A disturbance in a test that is subtracted must not make the whole faster than a part."""
         terms = [
-            (factor, statistics.median(self.results[test][number].samples_s[depth]))
-            for test, depth, factor in ingredients
+            (factor, statistics.median(self.results[test][number].samples_s[batch, depth]))
+            for test, batch, depth, factor in ingredients
         ]
         parts_s = (time_s for factor, time_s in terms if factor > 0)
         return max(math.fsum(factor * time_s for factor, time_s in terms), *parts_s)
@@ -187,8 +187,10 @@ class ModelRecording:
             return estimate
         recipe = self.recipes[scenario]
         rate = stats.mean_ratio([math.log(scenario.batch / time_s) for time_s in times_s.values()])
-        factors = dict.fromkeys(((test, depth) for test, depth, _ in recipe.with_empty_cache), 0.0)
-        factors |= {(test, depth): factor for test, depth, factor in recipe.total}
+        factors = dict.fromkeys(
+            ((test, depth) for test, _, depth, _ in recipe.with_empty_cache), 0.0
+        )
+        factors |= {(test, depth): factor for test, _, depth, factor in recipe.total}
         return replace(
             estimate,
             tokens_per_s=rate.value,
@@ -200,7 +202,10 @@ class ModelRecording:
                     layers=test.cut.layers,
                     depth=depth,
                     factor=factor,
-                    samples_s=[self.results[test][number].samples_s[depth] for number in times_s],
+                    samples_s=[
+                        self.results[test][number].samples_s[scenario.batch, depth]
+                        for number in times_s
+                    ],
                 )
                 for (test, depth), factor in factors.items()
             ],

@@ -65,16 +65,17 @@ def read_mixes(model: Model, given: Given) -> list[str]:
     return [*dict.fromkeys(mixes)]
 
 
-def read_lengths(model: Model, given: Given) -> list[tuple[int, int]]:
+def read_lengths(model: Model, given: Given, has_card: bool) -> list[tuple[int, int]]:
     """Each batch with each context."""
     trained = model.header.number(".context_length") or options.USUAL_CONTEXT
     batches = options.BATCH.values(given)
     usual_context = max([min(options.USUAL_CONTEXT, trained), *batches])
+    prompt = options.PROMPT_ON_A_CARD if has_card else options.PROMPT_ON_A_PROCESSOR
     lengths: list[tuple[int, int]] = []
     for context in options.CONTEXT.values(given) or [usual_context]:
         if not 1 <= context <= MAX_CONTEXT:
             raise InputError(f"--context must be from 1 to {MAX_CONTEXT:,}, not {context:,}.")
-        for batch in batches or (1, min(options.USUAL_PROMPT, context)):
+        for batch in batches or (1, min(prompt, context)):
             if batch < 1:
                 raise InputError(f"--batch must be 1 or more, not {batch}.")
             if batch <= context:
@@ -101,7 +102,8 @@ def read_scenarios(
     headers = {
         mix: _under_mix(model.header, typed, builds[0], scratch) for mix, typed in spellings.items()
     }
-    rows = product(read_lengths(model, given), builds, devices, threads, kv_dtypes, [*spellings])
+    lengths = read_lengths(model, given, any(llama.cards for llama in builds))
+    rows = product(lengths, builds, devices, threads, kv_dtypes, [*spellings])
     host_free_bytes = limits.host_memory().available_bytes
 
     @cache

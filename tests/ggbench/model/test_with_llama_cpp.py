@@ -33,17 +33,21 @@ def simulated(monkeypatch):
         header, _ = read_header(file.file, "it")
         layers = {layer_of(name)[0] for name in header.tensors} - {None}
         files.append((os.fstat(file.file.fileno()).st_ino, len(layers)))
-        tokens, slowdown = int(test[1]) + int(test[3]), 2 if self.name == "old" else 1
+        prompt, generated, slowdown = int(test[1]), int(test[3]), 2 if self.name == "old" else 1
         return [
             {
+                "n_prompt": lengths[0],
+                "n_gen": lengths[1],
                 "n_depth": depth,
                 "samples_ns": [
-                    tokens * slowdown * token_ns(header.weight_bytes, len(layers), depth)
+                    sum(lengths) * slowdown * token_ns(header.weight_bytes, len(layers), depth)
                 ]
                 * repetitions,
                 **dict.fromkeys(("build_number", "build_commit", "backends"), "simulated"),
             }
             for depth in depths
+            for lengths in ((prompt, 0), (0, generated))
+            if any(lengths)
         ]
 
     monkeypatch.setattr(LlamaCpp, "bench", bench)
@@ -146,13 +150,12 @@ def test_the_spellings_of_a_mix_are_one_case_that_compare_can_name(cli, simulate
 
 def test_a_slow_model_is_scaled_from_fewer_layers_and_says_so(cli, simulated):
     path = start_of(write("deep.gguf", replace(TINY, layers=24)))
-    result = cli(f"model {path} --dtype Q4_K_M --batch 1 --context 256 --max-time 8s")
-    (estimate,) = load().estimates
-    depth = max(timing.depth for timing in estimate.timings)
-    whole_s = token_ns(estimate.weight_bytes, 24, depth) / 1e9
-    assert estimate.tokens_per_s == pytest.approx(1 / whole_s, rel=0.02)
-    assert estimate.attention_share == pytest.approx(24 * depth * 1e-4 / whole_s, abs=0.02)
-    assert (estimate.scaled, "is scaled" in result.text) == (True, True)
+    result = cli(f"model {path} --dtype Q4_K_M --batch 1,16 --context 256 --max-time 8s")
+    for estimate, depth in zip(load().estimates, (254, 240), strict=True):
+        whole_s = token_ns(estimate.weight_bytes, 24, depth) / 1e9
+        assert estimate.tokens_per_s == pytest.approx(1 / whole_s, rel=0.02)
+        assert estimate.attention_share == pytest.approx(24 * depth * 1e-4 / whole_s, abs=0.02)
+        assert (estimate.scaled, "is scaled" in result.text) == (True, True)
     assert max(layers for _, layers in simulated) < 24
 
 
