@@ -15,20 +15,26 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import gguf
 import numpy as np
 
 from ggbench.backends.cpu.target import Target
 from ggbench.backends.limits import default_threads
+from ggbench.listener import Listener
+from ggbench.model import own_ops
+from ggbench.model.bench import Bench, BenchResult, BenchTest
 from ggbench.model.known import KNOWN_MODELS, KnownModel
+from ggbench.model.question import ModelQuestion
 from ggbench.model.sources import find_model
 
 RESULT = Path(__file__).parents[1] / "results/reference/studies/models.json"
-PROMPT, DEEP, TURNS = 64, 768, 5
+PROMPT, DEEP, TURNS, ROUNDS = 64, 512, 5, 3
 EXPERTS = KnownModel("qwen3moe", 6, 1024, 8, 2, 512, 8192, experts=64, experts_used=4)
 SLIDING = KnownModel("gemma3", 12, 768, 4, 2, 3072, 16384, is_tied=True, window=256)
 
@@ -111,19 +117,42 @@ def real_memory_mib(build: Path, path: Path) -> list[int]:
     return [math.floor(sum(map(float, each))) for each in sizes]
 
 
+def take_turn(build: Path, start: Path, mix: str, real: Path) -> dict[str, list[float]]:
+    """The real rate and ours, by batch and context.
+
+    The machine drifts within seconds, so the real file is timed right after each of our tests.
+    """
+    real_rates: dict[str, list[float]] = defaultdict(list)
+    run_ours = Bench.run
+
+    def run_both(bench: Bench, test: BenchTest) -> BenchResult:
+        result = run_ours(bench, test)
+        if test.repetitions == 3:  # and so no pilot
+            context = test.depths[0] + test.tokens
+            rate = real_rate(build, real, test.batch, test.tokens, context)
+            real_rates[f"{test.batch} {context}"].append(rate)
+        return result
+
+    given = {"ggml_lib": {"same": build}, "dtype": mix, "rounds": ROUNDS, "samples": 3}
+    given |= {"batch": [1, PROMPT], "context": [PROMPT, DEEP]}
+    question = ModelQuestion(str(start), given, start.parent, "")
+    with (
+        mock.patch.object(Bench, "run", run_both),
+        mock.patch.object(own_ops, "read_ceiling", return_value=None),
+    ):
+        estimates = question.measurement(False, Listener(), None).run().estimates
+    ours = {f"{each.batch} {each.context}": each.tokens_per_s for each in estimates}
+    return {key: [statistics.geometric_mean(real_rates[key]), rate] for key, rate in ours.items()}
+
+
 def compare(build: Path, source: Path, mix: str, folder: Path) -> dict[str, Any]:
-    """The two take turns, since the machine drifts. Each turn gives a real rate and ours."""
     real, start = folder / "real.gguf", folder / "start.gguf"
     run(build / "bin/llama-quantize", source, real, mix)
     start.write_bytes(find_model(str(source)).header.encoded())
-    rates: dict[str, list[list[float]]] = {}
+    rates: dict[str, list[list[float]]] = defaultdict(list)
     for _ in range(TURNS):
-        options = "--batch", f"1,{PROMPT}", "--context", f"{PROMPT},{DEEP}", "--rounds", 1
-        for each in ask(build, start, "--dtype", mix, *options, "--samples", 3):
-            batch, context = each["batch"], each["context"]
-            tokens = context - max(timing["depth"] for timing in each["timings"])
-            pair = real_rate(build, real, batch, tokens, context), each["tokens_per_s"]
-            rates.setdefault(f"{batch} {context}", []).append([round(rate, 2) for rate in pair])
+        for key, pair in take_turn(build, start, mix, real).items():
+            rates[key].append([round(rate, 2) for rate in pair])
     sized = ask(build, start, "--dtype", mix, "--context", 512, "--dry-run")[0]
     memory = [sized["memory"][0][f"{name}_bytes"] >> 20 for name in ("weight", "kv", "compute")]
     return {
