@@ -18,7 +18,7 @@ import psutil
 
 from ggbench.backends.registry import Entry
 from ggbench.nursery import Nurseries, spawn
-from ggbench.worker.job import CaseError
+from ggbench.planning.job import CaseError
 from ggbench.worker.session import Answer, Arguments, Session
 
 START_TIMEOUT_S = 180.0  # a first import of torch or CuPy from a slow disk

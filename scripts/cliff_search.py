@@ -31,12 +31,13 @@ from ggbench.ops.expression import Expression
 from ggbench.ops.graph import Graph
 from ggbench.ops.tensors import Tensor, format_shape
 from ggbench.ops.work import Work, spell_param
+from ggbench.planning.job import Job
 from ggbench.planning.placement import place
 from ggbench.planning.probe import Prober
 from ggbench.process import Worker
 from ggbench.records import stats
 from ggbench.records.run import Method
-from ggbench.worker.job import Job, Result
+from ggbench.worker.result import Result
 from ggbench.worker.session import Session
 
 RESULT = Path(__file__).parents[1] / "results/reference/studies/cliffs.json"

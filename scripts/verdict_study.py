@@ -1,21 +1,14 @@
 """How often are verdicts wrong? Repeats whole runs with the default options.
 
-    python scripts/verdict_study.py [STUDY ...] [--trials N] [--released DIR]
+    python scripts/verdict_study.py [STUDY ...] [--trials N]
 
-Each study writes results/reference/studies/STUDY.json. `commands` needs a checkout of the first
-release. Run nothing else meanwhile.
+Each study writes results/reference/studies/STUDY.json. Run nothing else meanwhile.
 """
 
 import argparse
 import json
 import math
-import os
 import random
-import shlex
-import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -40,13 +33,13 @@ from ggbench.planning.schedule import Schedule
 from ggbench.records import stats
 from ggbench.records.deciding import Decision
 from ggbench.records.gate import Gate
+from ggbench.records.judge import Policy, judge
 from ggbench.records.run import Run
 from ggbench.reports.machine import machine_sentence
 
 STUDIES = Path(__file__).parents[1] / "results/reference/studies"
 SLOWDOWN = GATE = 0.05
 SUITE_PAIRS, SIMULATED_TRIALS = 20, 5000
-COMMANDS = "add --size 4M --backend cpu,cpu --rounds 30", "add --dtype f32,f16 --size 500M"
 CPU = BACKENDS["cpu"]
 SLOWED = Entry("slowed", "verdict_study:SlowedBackend")  # workers import this file by its name
 Summary = dict[str, Any]
@@ -103,7 +96,7 @@ def one_pair(other: Entry) -> tuple[Run, str]:
 def gated_suite() -> tuple[Run, str]:
     run = race(CPU, [n << 18 for n in range(1, SUITE_PAIRS + 1)], GATE)
     pairs = [(c.baseline, c.case) for c in run.comparisons]
-    result = Gate(slower=GATE).judge(run.cases, pairs, run.comparisons)
+    result = Gate(slower=GATE).apply(run.cases, pairs, run.comparisons)
     return run, "tripped" if result.findings else "undecided" if result.undecided else "passed"
 
 
@@ -124,7 +117,7 @@ def simulate(trials: int) -> Summary:
     logs, most = noise["log_ratios"], noise["rounds_a_minute"]
 
     def decide(slowdown: float, pairs: int, rounds: int, gate: float | None = None) -> Decision:
-        decision = Decision(pairs, gate and 1 + gate)
+        decision = Decision(pairs, Policy(gate))
         for number in range(rounds):
             if number % 5 == 0:
                 start = chance.randrange(len(logs))
@@ -137,41 +130,19 @@ def simulate(trials: int) -> Summary:
         decisions = (
             decide(0, SUITE_PAIRS, 2 * most // SUITE_PAIRS, GATE) for _ in range(SUITE_PAIRS)
         )
-        ends = [(d.ratio.interval or (0, math.inf), d.is_unconfirmed) for d in decisions]
-        if any(low > 1 + GATE and not suspect for (low, _), suspect in ends):
+        standings = {
+            judge(d.ratio.value, d.ratio.interval, d.policy, not d.is_unconfirmed).standing
+            for d in decisions
+        }
+        if "too slow" in standings:
             return "tripped"
-        return "undecided" if any(high > 1 + GATE for (_, high), _ in ends) else "passed"
+        return "passed" if standings == {"within"} else "undecided"
 
     return {
-        "equal": Counter(decide(0, 1, most).ratio.verdict for _ in range(trials)),
-        "slowed": Counter(decide(SLOWDOWN, 1, most).ratio.verdict for _ in range(trials)),
+        "equal": Counter(decide(0, 1, most).ruling.verdict for _ in range(trials)),
+        "slowed": Counter(decide(SLOWDOWN, 1, most).ruling.verdict for _ in range(trials)),
         "suite": Counter(suite() for _ in range(trials)),
     }
-
-
-def whole_commands(released: Path, trials: int) -> Summary:
-    """Median seconds from start to finish. The two versions take turns."""
-
-    def seconds(checkout: Path, command: str) -> float:
-        with tempfile.TemporaryDirectory() as folder:
-            start = time.monotonic()
-            subprocess.run(
-                [sys.executable, "-m", "ggbench", *shlex.split(command)],
-                env=os.environ | {"PYTHONPATH": str(checkout.absolute())},
-                cwd=folder,
-                check=True,
-                capture_output=True,
-            )
-            return time.monotonic() - start
-
-    summary: Summary = {}
-    for command in COMMANDS:
-        times = [
-            [seconds(c, command) for c in (released, STUDIES.parents[2])] for _ in range(trials)
-        ]
-        before, now = (round(statistics.median(side), 2) for side in zip(*times, strict=True))
-        summary[command] = {"released": before, "now": now, "trials": trials}
-    return summary
 
 
 def main() -> None:
@@ -182,16 +153,12 @@ def main() -> None:
         "suite": (20, lambda trials: repeated(trials, gated_suite)),
         "noise": (200, record_noise),
         "simulated": (SIMULATED_TRIALS, simulate),
-        "commands": (3, lambda trials: whole_commands(options.released, trials)),
     }
-    parser.add_argument("studies", nargs="*", default=[*studies][:-1], help=", ".join(studies))
+    parser.add_argument("studies", nargs="*", default=[*studies], help=", ".join(studies))
     parser.add_argument("--trials", type=int)
-    parser.add_argument("--released", type=Path)
     options = parser.parse_args()
     if unknown := set(options.studies) - set(studies):
         parser.error(f"no such study: {', '.join(unknown)}")
-    if "commands" in options.studies and not options.released:
-        parser.error("`commands` needs --released")
     for name in options.studies:
         trials, study = studies[name]
         print(name, text := json.dumps(study(options.trials or trials)), flush=True)

@@ -26,8 +26,8 @@ from ggbench.ops.declaration import OPS, has_special_values
 from ggbench.ops.dtypes import FLOATS, DType, bits
 from ggbench.ops.graph import Graph
 from ggbench.ops.work import Work
+from ggbench.planning.job import Job
 from ggbench.worker import trial as worker_trial
-from ggbench.worker.job import Job
 from ggbench.worker.trial import run_trial
 from ggbench.worker.verify import WrongResultError
 

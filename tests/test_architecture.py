@@ -29,9 +29,9 @@ FOLDERS = [
     "worker",
     "planning",
     "measuring",
-    "reviewing",
     "reports",
     "model",
+    "review",
     "cli",
 ]
 
@@ -53,7 +53,22 @@ def test_imports_point_one_way_and_form_no_circle():
         name: FOLDERS.index(name.split(".")[0]) for name in graph if name.split(".")[0] in FOLDERS
     }
     upward = [(a, b) for a in rank for b in graph[a] if rank.get(b, 0) > rank[a]]
-    assert upward == [("records.run", "model.record")]  # a run holds a model's section
+    # A worker is given a job, and a run holds the jobs' sections.
+    upward = [(a, b) for a, b in upward if not (a.startswith("worker") and b == "planning.job")]
+    assert sorted(upward) == [("records.run", "model.record"), ("records.run", "review.record")]
+
+
+def test_only_its_command_and_the_record_know_of_a_job():
+    for job in ("model", "review"):
+        users = {
+            name
+            for name, tree in SOURCES.items()
+            for node in ast.walk(tree)
+            if (isinstance(node, ast.Attribute) and node.attr == job)
+            or (isinstance(node, ast.ImportFrom) and node.module.startswith(f"ggbench.{job}."))
+        }
+        outside = {name for name in users if not name.startswith(f"{job}.")}
+        assert outside == {f"cli.commands.{job}", "records.run"}
 
 
 def test_no_name_serves_two_classes():

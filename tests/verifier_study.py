@@ -19,9 +19,9 @@ from ggbench.ops import repetition
 from ggbench.ops.catalog import trials
 from ggbench.ops.declaration import OPS
 from ggbench.ops.dtypes import DType
+from ggbench.planning.job import CaseError
 from ggbench.records.run import Method
 from ggbench.worker import selection, session, timing, verify
-from ggbench.worker.job import CaseError
 from ggbench.worker.session import Session
 from ggbench.worker.trial import run_trial
 from ggbench.worker.verify import WrongResultError

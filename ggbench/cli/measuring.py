@@ -93,7 +93,7 @@ def _measure(
     try:
         if gate:
             known = troubled(run.cases)
-            result = gate.judge(run.cases, request.gated_pairs, run.comparisons, known)
+            result = gate.apply(run.cases, request.gated_pairs, run.comparisons, known)
             report = RunReport(run, result)
     finally:  # a gate that cannot judge must not cost the table, nor a full disk the run's name
         try:
@@ -124,7 +124,7 @@ def run_to_its_end(
         kept = f"What was measured is in {path}" if path else ""
         terminal.tell(f"Interrupted. {kept}" if isinstance(error, KeyboardInterrupt) else kept)
         partial = measurement.so_far()
-        if (partial.cases or partial.review) and not (destination.path or destination.plot):
+        if (partial.cases or partial.job) and not (destination.path or destination.plot):
             destination.send(report_of(partial))
         raise
 

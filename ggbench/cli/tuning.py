@@ -10,10 +10,10 @@ from ggbench.files import create_folder, write_atomically
 from ggbench.listener import Listener
 from ggbench.ops.errors import InputError
 from ggbench.ops.options import whole
+from ggbench.planning.job import CaseError, Job
 from ggbench.planning.probe import Prober
 from ggbench.planning.schedule import Schedule
 from ggbench.units import plural, significant, time_unit
-from ggbench.worker.job import CaseError, Job
 from ggbench.worker.session import Session
 
 

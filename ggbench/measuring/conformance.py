@@ -15,10 +15,10 @@ from ggbench.ops.errors import InputError
 from ggbench.ops.graph import Graph
 from ggbench.ops.options import Given
 from ggbench.ops.work import Work
+from ggbench.planning.job import CaseError, Job
 from ggbench.planning.placement import place, standing_limit, trial_job
 from ggbench.planning.probe import Prober
 from ggbench.records.checks import Outcome
-from ggbench.worker.job import CaseError, Job
 from ggbench.worker.session import Session
 
 _MAX_WORKERS = 8

@@ -14,12 +14,13 @@ from ggbench.measuring.recording import Recording
 from ggbench.measuring.round import Round
 from ggbench.nursery import Nurseries
 from ggbench.ops.errors import InputError
+from ggbench.planning.job import CaseError
 from ggbench.planning.schedule import Group, Schedule
 from ggbench.process import Worker
 from ggbench.records.deciding import FEWEST_ROUNDS, MOST_ROUNDS, Decision
 from ggbench.records.run import Run
 from ggbench.records.store import Saving, Store
-from ggbench.worker.job import CaseError, Result
+from ggbench.worker.result import Result
 from ggbench.worker.session import MOST_SAMPLES
 from ggbench.worker.timing import MIN_SAMPLE_S
 
@@ -36,11 +37,12 @@ class Measurement:
         listener: Listener,
         store: Store | None,
         slower: float | None = None,
+        is_thorough: bool = False,
     ) -> None:
         """`slower` is the fraction at which a gate will trip."""
         self._schedule, self._listener, self.saving = schedule, listener, Saving(store)
         self._jobs, self._request = schedule.jobs, schedule.request
-        self.recording = Recording(schedule, slower)
+        self.recording = Recording(schedule, slower, is_thorough)
         self._numbers, self._counts = itertools.count(), dict.fromkeys(schedule.groups, 0)
         self._samples: dict[Group, int] = {}
         self._kept: dict[int, dict[str, bytes]] = {}
@@ -50,7 +52,7 @@ class Measurement:
         return self.recording.so_far()
 
     def run(self) -> Run:
-        if not (self._schedule.groups or self.recording.review):
+        if not (self._schedule.groups or self.recording.sections):
             reasons = dict.fromkeys(f"{job.entry.title}: {job.refusal}" for job in self._jobs)
             raise InputError("\n".join(["no case can run.", *list(reasons)[:6]]))
         complete = False
@@ -173,7 +175,7 @@ class Measurement:
 
     def _save(self, complete: bool) -> Run:
         run = self.recording.so_far(complete)
-        if run.cases or run.review:
+        if run.cases or run.job:
             self.saving.save(run)
         self._saved = time.monotonic()
         return run

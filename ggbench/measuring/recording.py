@@ -7,34 +7,38 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import asdict, replace
 
 from ggbench.measuring.environment import capture_environment
 from ggbench.ops.graph import op_of
+from ggbench.planning.job import CaseError, Job
 from ggbench.planning.schedule import Group, Schedule
 from ggbench.records import stats
 from ggbench.records.deciding import Decision
+from ggbench.records.judge import Policy
 from ggbench.records.pairing import Pair, compare_in_run, unconfirmed
-from ggbench.records.review import Review
 from ggbench.records.run import SCHEMA, CaseRecord, Comparison, Method, Run
 from ggbench.records.store import new_id
-from ggbench.worker.job import CaseError, Job, Result
+from ggbench.worker.result import Result
 
 
 class Recording:
-    def __init__(self, schedule: Schedule, slower: float | None = None) -> None:
+    def __init__(
+        self, schedule: Schedule, slower: float | None = None, is_thorough: bool = False
+    ) -> None:
+        """`slower` is the threshold of a gate. `Decision` says what it is to be thorough."""
         self._schedule, self._id, request = schedule, new_id(), schedule.request
         self._created, self._environment = datetime.now(UTC), capture_environment()
         self.results: list[dict[int, Result]] = [{} for _ in schedule.jobs]  # by round
         self.errors = {index: job.refusal for index, job in enumerate(schedule.jobs) if job.refusal}
         self.warnings: list[str] = []
-        self.review: Review | None = None
+        self.sections: dict[str, Any] = {}  # the fields that a job adds to the run
         self._seconds: dict[int, float] = {}  # that each round took
-        gated = {} if slower is None else dict.fromkeys(request.gated_pairs, 1 + slower)
-        in_review = request.builds_only and slower is not None
+        gated = dict.fromkeys(request.gated_pairs, slower)
         self.decisions = {
-            pair: Decision(len(request.pairs), gated.get(pair), in_review)
+            pair: Decision(len(request.pairs), Policy(gated.get(pair)), is_thorough)
             for pair in (request.pairs if request.max_time_s else ())
         }
         self._drop_broken_pairs()
@@ -132,7 +136,7 @@ class Recording:
             comparisons=[comparison for comparison in comparisons if comparison],
             ceilings=list(copies.values()),
             warnings=list(self.warnings),
-            review=self.review,
+            **self.sections,
         )
 
 

@@ -6,9 +6,10 @@ from functools import partial
 
 from ggbench.backends.registry import Entry
 from ggbench.ops.graph import op_of
+from ggbench.planning.job import CaseError, Job
 from ggbench.process import Worker
 from ggbench.records.run import Method
-from ggbench.worker.job import CaseError, Job, Result
+from ggbench.worker.result import Result
 from ggbench.worker.session import Session
 
 

@@ -10,10 +10,11 @@ from ggbench.backends.devices import Device
 from ggbench.backends.ggml.locate import BUILD_TYPE
 from ggbench.files import content_hash
 from ggbench.planning.fit import exclusive_clash
+from ggbench.planning.job import Job
 from ggbench.planning.schedule import Group
 from ggbench.records.run import Run
 from ggbench.units import MIB, format_mib, format_ranges, plural
-from ggbench.worker.job import Job, Result
+from ggbench.worker.result import Result
 
 _WORTH_THREADS_S, _ONE_CORE = 500e-6, 1.15
 _VRAM_ROUNDING_BYTES = 32 * MIB  # allocators round up, torch's to 20 MiB

@@ -13,10 +13,10 @@ from ggbench.model.llama_cpp import LlamaError
 from ggbench.model.recipes import RecipePlanner
 from ggbench.model.recording import ModelRecording, race_key
 from ggbench.model.scenarios import Scenario
+from ggbench.planning.job import CaseError
 from ggbench.records.deciding import FEWEST_ROUNDS, MOST_ROUNDS, Decision
 from ggbench.records.run import Method, Run
 from ggbench.records.store import Saving
-from ggbench.worker.job import CaseError
 
 _FEWEST_FOR_INTERVAL = 3
 

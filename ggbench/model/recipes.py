@@ -16,7 +16,7 @@ from ggbench.model.llama_cpp import LlamaError
 from ggbench.model.pace import Pace
 from ggbench.model.scenarios import Scenario
 from ggbench.model.shortening import Layers, is_alike
-from ggbench.worker.job import CaseError
+from ggbench.planning.job import CaseError
 
 _PERIODS = 48, 32, 24, 16, 12, 8, 6, 4, 3, 2, 1
 _LONG_CONTEXT = 1 << 17  # at which a layer with a sliding window has next to no cache

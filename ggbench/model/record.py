@@ -75,6 +75,11 @@ class Estimate(Struct, kw_only=True):
     parts: list[EstimatePart] = []
 
     @property
+    def named_cases(self) -> list[int]:
+        indexes = [self.case, *(part.case for part in self.parts)]
+        return [index for index in indexes if index is not None]
+
+    @property
     def fits(self) -> bool | None:
         if self.memory:
             return all(each.total_bytes <= (each.free_bytes or 0) for each in self.memory)

@@ -18,12 +18,12 @@ from ggbench.model.record import MODEL_OP, Estimate, EstimatePart, ModelFacts, T
 from ggbench.model.scenarios import Scenario, mix_named, read_bytes
 from ggbench.model.shortening import Layers
 from ggbench.model.sources import Model
+from ggbench.planning.job import CaseError
 from ggbench.records import stats
 from ggbench.records.deciding import Decision
 from ggbench.records.pairing import Pair, compare_in_run, pair_up, unconfirmed
 from ggbench.records.run import SCHEMA, CaseRecord, Comparison, Method, Run
 from ggbench.records.store import new_id
-from ggbench.worker.job import CaseError
 
 BACKEND = "llama.cpp"
 _WIDEST_SHARE_INTERVAL = 0.3

@@ -12,7 +12,7 @@ from ggbench.reports import names
 from ggbench.reports.changes import Change
 from ggbench.reports.formats import Cell, Sheet
 from ggbench.reports.layout import MISSING, Block, Column, Heading, Statements, Table
-from ggbench.reports.report import RunReport, footer
+from ggbench.reports.report import JobReport, footer
 from ggbench.reports.tables import status_word
 from ggbench.units import MIB, format_bytes, format_mib, plural, significant
 
@@ -33,9 +33,9 @@ _RATES_AGREE_WITHIN = math.log(1.05)
 
 
 @dataclass(frozen=True)
-class ModelReport(RunReport):
+class ModelReport(JobReport):
     @property
-    def own_title(self) -> str:
+    def title(self) -> str:
         model, first = self.model, self.run.estimates[0]
         count = model.parameters
         size = f"{significant(count / 1e9)}B" if count >= 1e9 else f"{significant(count / 1e6)}M"
@@ -47,6 +47,10 @@ class ModelReport(RunReport):
                 None, [f"{model.name} ({model.architecture}, {size} weights)", *settings, *devices]
             )
         )
+
+    @property
+    def subject(self) -> str:
+        return f"model {self.model.name}"
 
     @property
     def model(self) -> ModelFacts:
@@ -71,7 +75,7 @@ class ModelReport(RunReport):
         return " ".join(_SETTINGS[name](estimate) for name in self.varying)
 
     def blocks(self, for_sharing: bool) -> list[Block]:
-        blocks = [Heading(self.own_title), *self.findings(), Statements(self.method())]
+        blocks = [Heading(self.title), *self.findings(), Statements(self.method())]
         return blocks + footer(self.run) if for_sharing or self.with_footer else blocks
 
     def findings(self) -> Iterator[Block]:
@@ -127,7 +131,7 @@ class ModelReport(RunReport):
             title: {self.label(e): (e.tokens_per_s, e.interval) for e in estimates}
             for title, estimates in self.sections.items()
         }
-        return rates_picture(rates, "tokens per second", self.own_title, kind)
+        return rates_picture(rates, "tokens per second", self.title, kind)
 
     def key_columns(self, estimates: Sequence[Estimate]) -> dict[Column, list[str]]:
         shown = dict.fromkeys(["dtype", *self.varying])

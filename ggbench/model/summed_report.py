@@ -8,10 +8,20 @@ from dataclasses import dataclass
 from ggbench.model.record import Estimate, EstimatePart
 from ggbench.model.report import ModelReport, span
 from ggbench.records import stats
+from ggbench.records.run import Run
 from ggbench.reports import names, sentences, tables
 from ggbench.reports.formats import Cell, Sheet
 from ggbench.reports.layout import MISSING, Block, Column, Heading, Statements, Table
+from ggbench.reports.report import RunReport
 from ggbench.units import format_bytes, significant
+
+
+def report_of(run: Run, with_footer: bool) -> RunReport:
+    """The report of any model's run, whichever way it was measured."""
+    if not run.estimates:
+        return RunReport(run, with_footer=with_footer)
+    adds_up_ops = run.estimates[0].case is None and bool(run.cases)
+    return (SummedReport if adds_up_ops else ModelReport)(run, with_footer=with_footer)
 
 
 @dataclass(frozen=True)

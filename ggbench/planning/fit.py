@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from ggbench.backends.limits import HostMemory
 from ggbench.ops.planner import plan_memory
+from ggbench.planning.job import CaseError, Job
 from ggbench.planning.shrinking import largest_that_fits
 from ggbench.units import MIB, format_mib
-from ggbench.worker.job import CaseError, Job
 
 _HEADROOM = 1.03  # page tables, rounding, and others' needs changing meanwhile
 _CONTEXT_BYTES = 600 * MIB  # on the card, and about as much again in the worker

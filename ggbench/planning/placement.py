@@ -12,8 +12,8 @@ from ggbench.cases.case import Case
 from ggbench.ops.declaration import Trial
 from ggbench.ops.errors import InputError, unknown
 from ggbench.ops.work import Work
+from ggbench.planning.job import CaseError, Job
 from ggbench.planning.probe import Prober
-from ggbench.worker.job import CaseError, Job
 from ggbench.worker.session import Session
 
 TRIAL_WAS_WRONG = "was wrong"  # ends the reason for a limit that a build seemed to have overcome

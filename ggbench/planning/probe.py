@@ -7,8 +7,8 @@ from typing import Concatenate
 from ggbench.backends.devices import Device
 from ggbench.backends.registry import Entry
 from ggbench.listener import Listener
+from ggbench.planning.job import CaseError
 from ggbench.process import Worker
-from ggbench.worker.job import CaseError
 from ggbench.worker.session import Answer, Arguments, Session
 from ggbench.worker.trial import Limit
 

@@ -12,10 +12,10 @@ from ggbench.ops import Tensor, cont, sum_rows, tensor
 from ggbench.ops.graph import Graph
 from ggbench.ops.work import Work, mostly_reads
 from ggbench.planning.fit import Budget
+from ggbench.planning.job import Job
 from ggbench.planning.placement import is_unsupported, place
 from ggbench.planning.probe import Prober
 from ggbench.records.pairing import Pair
-from ggbench.worker.job import Job
 
 
 @dataclass(frozen=True)

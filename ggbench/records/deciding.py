@@ -1,7 +1,7 @@
-"""When a comparison has had enough rounds. This sees numbers only.
+"""Says when a comparison has had enough rounds. This sees numbers only.
 
-Stopping at the first verdict would inflate false ones. So a comparison is looked at only after
-planned numbers of rounds, and those looks share the error rate.
+Stopping at the first verdict would give too many false ones. So a comparison is judged only after
+planned numbers of rounds, and the 5% of errors that we allow is divided among those checkpoints.
 """
 
 import math
@@ -9,28 +9,35 @@ import statistics
 from dataclasses import dataclass, field
 
 from ggbench.records import stats
+from ggbench.records.judge import Policy, Ruling, judge
 
-# Rounds, and each look's share. These add up to less than `stats.ERROR_RATE`.
-LOOKS = {5: 0.01, 8: 0.007, 12: 0.006, 18: 0.005, 27: 0.004, 40: 0.004, 60: 0.004, 90: 0.003}
-LOOKS |= {135: 0.002, 200: 0.0015, 300: 0.001, 450: 0.001, 675: 0.0005, 1000: 0.0005}
-FEWEST_ROUNDS, MOST_ROUNDS = min(LOOKS), max(LOOKS)
+# Each checkpoint's rounds, and its share. The shares add up to less than `stats.ERROR_RATE`.
+CHECKPOINTS = {5: 0.01, 8: 0.007, 12: 0.006, 18: 0.005, 27: 0.004, 40: 0.004, 60: 0.004, 90: 0.003}
+CHECKPOINTS |= {135: 0.002, 200: 0.0015, 300: 0.001, 450: 0.001, 675: 0.0005, 1000: 0.0005}
+FEWEST_ROUNDS, MOST_ROUNDS = min(CHECKPOINTS), max(CHECKPOINTS)
 FEW_COMPARISONS = 2
 _BEYOND_DOUBT = math.log(1.25)
 _USUAL_NOISE, _PATIENCE = 0.04, 30  # of a round; and the rounds that cost one standard error
 
 
 def error_rate(rounds: int) -> float:
-    """Rounds that end between two looks, as time runs out, take the later one's place."""
-    return next((share for look, share in LOOKS.items() if look >= rounds), LOOKS[MOST_ROUNDS])
+    """If time runs out between two checkpoints, the later one's share is used."""
+    return next(
+        (share for count, share in CHECKPOINTS.items() if count >= rounds), CHECKPOINTS[MOST_ROUNDS]
+    )
 
 
 @dataclass
 class Decision:
-    """Among many comparisons, a difference is only a suspect until fresh rounds alone show it."""
+    """The rounds of one comparison.
+
+    Among many comparisons, some differ by chance. So a difference there is only a suspect: its
+    rounds are set aside, and fresh rounds must show it again.
+    """
 
     comparisons: int  # in the whole run
-    threshold: float | None = None  # a gate's, as a time ratio: then only that needs deciding
-    in_review: bool = False  # where a gain counts too, and no difference is taken on trust
+    policy: Policy = field(default_factory=Policy)  # with a threshold, only that needs deciding
+    is_thorough: bool = False  # a gain needs deciding too, and every difference is a suspect
     rounds: dict[int, float] = field(default_factory=dict)  # each one's log ratio, by its number
     first_rounds: dict[int, float] | None = None  # of a suspect
     is_done: bool = False
@@ -39,7 +46,7 @@ class Decision:
         if self.is_done:
             return
         self.rounds[number] = log_ratio
-        if len(self.rounds) not in LOOKS or not self._decides(self.ratio):
+        if len(self.rounds) not in CHECKPOINTS or not self._is_decided:
             self.is_done = len(self.rounds) == MOST_ROUNDS
         elif self.is_suspect:
             self.start_afresh()
@@ -66,15 +73,20 @@ class Decision:
         return stats.mean_ratio(list(self.counted.values()), self.error_rate)
 
     @property
-    def is_suspect(self) -> bool:
+    def ruling(self) -> Ruling:
+        """As if a difference needed no confirming."""
         ratio = self.ratio
-        trips = self.threshold and ratio.interval and ratio.interval[0] > self.threshold
+        return judge(ratio.value, ratio.interval, self.policy)
+
+    @property
+    def is_suspect(self) -> bool:
         first = [*(self.first_rounds or {}).values()]
-        repeats = first and stats.mean_ratio(first, self.error_rate).log * ratio.log > 0
-        if repeats or not (trips or ratio.verdict in ("faster", "slower")):
+        repeats = first and stats.mean_ratio(first, self.error_rate).log * self.ratio.log > 0
+        ruling = self.ruling
+        if repeats or not (ruling.differs or ruling.standing == "too slow"):
             return False
         # On a busy machine ggml's threads wake early or late, and a few rounds may agree by chance.
-        if self.in_review:
+        if self.is_thorough:
             return True
         strict = stats.mean_ratio(list(self.rounds.values()), self.error_rate / self.comparisons)
         is_beyond_doubt = abs(strict.log) - (strict.margin or 0) >= _BEYOND_DOUBT
@@ -87,7 +99,7 @@ class Decision:
     @property
     def hangs(self) -> bool:
         """Whether it awaits fresh rounds, or looks too slow and so keeps a gate from passing."""
-        return self.is_unconfirmed or self.ratio.value > (self.threshold or math.inf)
+        return self.is_unconfirmed or self.ruling.standing in ("too slow", "looks too slow")
 
     @property
     def urgency(self) -> float:
@@ -99,7 +111,7 @@ class Decision:
         variance = (statistics.variance(logs) * (len(logs) - 1) + 2 * _USUAL_NOISE**2) / (
             len(logs) + 1
         )
-        beyond = abs(statistics.median(logs)) - math.log(self.threshold or 1)
+        beyond = abs(statistics.median(logs)) - math.log1p(self.policy.threshold or 0)
         return min(1, beyond / math.sqrt(variance / len(logs))) - len(logs) / _PATIENCE
 
     def rounds_needed(self) -> int | None:
@@ -107,20 +119,23 @@ class Decision:
         ratio, so_far = self.ratio, len(self.rounds) + len(self.first_rounds or ())
         if self.is_unconfirmed:
             return 2 * len(self.counted) + FEWEST_ROUNDS
-        if self._decides(ratio):
+        if self._is_decided:
             return None
-        size = abs(ratio.log)
-        room = max(math.log1p(stats.SAME_WITHIN) - size, size - math.log1p(stats.DIFFERENT_BEYOND))
-        if self.threshold:
-            room = max(abs(ratio.log - math.log(self.threshold)), 0.005)
+        size, policy = abs(ratio.log), self.policy
+        room = max(
+            math.log1p(policy.same_within) - size, size - math.log1p(policy.different_beyond)
+        )
+        if policy.threshold is not None:
+            room = max(abs(ratio.log - math.log1p(policy.threshold)), 0.005)
         # The interval also narrows as the noise becomes better known, so start from the noise.
         usual = stats.mean_ratio(list(self.counted.values()), error_rate=0.32).margin or room
         needed = math.ceil(len(self.counted) * (3.5 * usual / room) ** 2)
-        return max(2 * so_far, next((look for look in LOOKS if look >= needed), needed))
+        return max(2 * so_far, next((n for n in CHECKPOINTS if n >= needed), needed))
 
-    def _decides(self, ratio: stats.Ratio) -> bool:
-        if self.threshold and ratio.interval:
-            low, high = ratio.interval
-            may_gain = low < 1 / self.threshold and high >= 1 - stats.SAME_WITHIN
-            return not (low <= self.threshold < high or (self.in_review and may_gain))
-        return ratio.verdict not in (None, "inconclusive")
+    @property
+    def _is_decided(self) -> bool:
+        ruling, (low, _) = self.ruling, self.ratio.interval or (0, 0)
+        may_be_a_gain = low < 1 / (1 + (self.policy.threshold or 0))
+        if self.is_thorough and may_be_a_gain and ruling.verdict == "inconclusive":
+            return False
+        return not ruling.is_open

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from ggbench.ops.errors import InputError
 from ggbench.ops.spelling import parse_percent
+from ggbench.records.judge import Policy
 from ggbench.records.pairing import Pair, peak_bytes
 from ggbench.records.run import CaseRecord, Comparison
 
@@ -49,7 +50,11 @@ class Gate:
     def __bool__(self) -> bool:
         return self.slower is not None or self.larger is not None or self.inconclusive
 
-    def judge(
+    @property
+    def policy(self) -> Policy:
+        return Policy(self.slower)
+
+    def apply(
         self,
         cases: Sequence[CaseRecord],
         pairs: Sequence[Pair],
@@ -77,8 +82,9 @@ class Gate:
         if self.slower is not None and intervals:
             widest = max(math.sqrt(high / low) for low, high in intervals)
             detectable = (1 + self.slower) * widest - 1
-        undecided = [_undecided(c) for c in comparisons if self.straddles(c)]
-        too_slow = [_undecided(c) for c in comparisons if self.looks_too_slow(c)]
+        standings = [(c, c.ruling(self.policy).standing) for c in comparisons]
+        undecided = [_undecided(c) for c, now in standings if now in ("looks too slow", "open")]
+        too_slow = [_undecided(c) for c, now in standings if now == "looks too slow"]
         return GateResult(
             passed=not (findings or too_slow),
             verdict="failed" if findings else "undecided" if too_slow else "passed",
@@ -88,31 +94,12 @@ class Gate:
             looks_too_slow=too_slow,
         )
 
-    def trips(self, comparison: Comparison) -> bool:
-        if self.slower is None or comparison.interval is None:
-            return False
-        return comparison.interval[0] > 1 + self.slower and not comparison.unconfirmed
-
-    def looks_too_slow(self, comparison: Comparison) -> bool:
-        """Whether the best estimate lies past the threshold, though that is not proven."""
-        if self.slower is None or self.trips(comparison):
-            return False
-        return comparison.time_ratio > 1 + self.slower
-
-    def straddles(self, comparison: Comparison) -> bool:
-        if self.slower is None or comparison.interval is None:
-            return False
-        low, high = comparison.interval
-        return 1 + self.slower < high and (comparison.unconfirmed or low <= 1 + self.slower)
-
     def _findings(self, cases: Sequence[CaseRecord], comparison: Comparison) -> Iterator[Finding]:
         pair = comparison.case, comparison.baseline
-        undecided = comparison.verdict in (None, "inconclusive")
-        if self.slower is not None and comparison.interval:
-            undecided = self.straddles(comparison)
-        if self.trips(comparison):
+        ruling = comparison.ruling(self.policy)
+        if ruling.standing == "too slow":
             yield Finding("slower", *pair)
-        if self.inconclusive and undecided:
+        if self.inconclusive and ruling.is_open:
             yield Finding("inconclusive", *pair)
         ours, theirs = (peak_bytes(cases[index]) or 0 for index in pair)
         if self.larger is not None and ours - theirs > max(

@@ -44,5 +44,5 @@ def _keeping(run: Run, is_kept: Sequence[bool]) -> Run:
         if is_kept[each.baseline] and is_kept[each.case]
     ]
     cases = [run.cases[index] for index in kept]
-    # A model's totals and a review's verdict are about all the cases.
-    return replace(run, cases=cases, comparisons=comparisons, estimates=[], review=None)
+    # A job's own findings are about all the cases.
+    return replace(run.without_job(), cases=cases, comparisons=comparisons)

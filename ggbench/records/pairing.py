@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from msgspec.structs import replace
 
 from ggbench.records import stats
+from ggbench.records.judge import Policy, judge
 from ggbench.records.run import CaseRecord, Comparison
 from ggbench.records.settings import Settings, Spelled
 
@@ -91,7 +92,7 @@ def comparison(
         case=pair[1],
         time_ratio=ratio.value,
         interval=ratio.interval,
-        verdict=ratio.verdict,
+        verdict=judge(ratio.value, ratio.interval, Policy()).verdict,
         memory_ratio=ours / theirs if ours and theirs else None,
         paired=paired,
     )

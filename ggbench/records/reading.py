@@ -96,10 +96,8 @@ def _check(run: Run) -> None:
         for field in ("baseline", "case"):
             if getattr(comparison, field) >= len(run.cases):
                 raise msgspec.DecodeError(f"`$.comparisons[{number}].{field}` names no case")
-    for number, estimate in enumerate(run.estimates):
-        named = [estimate.case, *(part.case for part in estimate.parts)]
-        if any(index is not None and index >= len(run.cases) for index in named):
-            raise msgspec.DecodeError(f"`$.estimates[{number}]` names no case")
+    if any(index >= len(run.cases) for index in run.cases_that_a_job_names):
+        raise msgspec.DecodeError(f"its {run.job} names a case that it does not have")
 
 
 def _rederive(run: Run) -> list[str]:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from datetime import datetime
 from typing import Annotated, Literal, TypeAlias
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from ggbench.model.record import Estimate, ModelFacts
 from ggbench.ops.tensors import Params
 from ggbench.ops.work import work_key
-from ggbench.records.review import Review
+from ggbench.records.judge import Policy, Ruling, Verdict, judge
 from ggbench.records.settings import Settings
+from ggbench.review.record import Review
 
 # The format's history. A change that old readers would misread raises this number and adds an
 # upgrade step to `reading.read_run`; a new optional field does neither.
@@ -19,7 +20,6 @@ from ggbench.records.settings import Settings
 SCHEMA = 1
 
 Status: TypeAlias = Literal["ok", "unsupported", "too_large", "wrong", "failed", "planned"]
-Verdict: TypeAlias = Literal["faster", "slower", "same", "inconclusive"]
 HeadValue: TypeAlias = float | Literal["nan", "inf", "-inf"]
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**62)]
 Length: TypeAlias = Annotated[int, Meta(ge=1, le=2**62)]
@@ -150,10 +150,23 @@ class Comparison(Struct, kw_only=True):
     memory_ratio: Bound | None = None
     paired: bool = True  # whether the two took turns
     # These are set if the rounds were left to us.
-    heats: list[int] | None = None  # the rounds that count
-    error_rate: Annotated[float, Meta(gt=0, lt=1)] | None = None  # this look's share of the 5%
-    unconfirmed: bool = False  # a suspect, for which no time was left
+    heats: list[int] | None = None  # the numbers of the rounds that count
+    error_rate: Annotated[float, Meta(gt=0, lt=1)] | None = (
+        None  # the share of the 5% that this interval has
+    )
+    unconfirmed: bool = False  # a difference that there was no time to measure again
     time_needed_s: Positive | None = None  # roughly, for the whole run to decide it
+
+    def ruling(self, policy: Policy) -> Ruling:
+        return judge(self.time_ratio, self.interval, policy, not self.unconfirmed)
+
+
+# A job is a command with a report of its own. It adds the fields at the end of `Run`, and has a
+# line here: the field that marks its runs, and what makes their report. Nothing else knows of it.
+JOBS = {
+    "review": "ggbench.review.report:ReviewReport",
+    "model": "ggbench.model.summed_report:report_of",
+}
 
 
 class Run(Struct, kw_only=True):
@@ -172,3 +185,14 @@ class Run(Struct, kw_only=True):
     review: Review | None = None
     model: ModelFacts | None = None
     estimates: list[Estimate] = []
+
+    @property
+    def job(self) -> str | None:
+        return next((name for name in JOBS if getattr(self, name)), None)
+
+    @property
+    def cases_that_a_job_names(self) -> list[int]:
+        return [index for each in self.estimates for index in each.named_cases]
+
+    def without_job(self) -> Run:
+        return structs.replace(self, review=None, model=None, estimates=[])

@@ -1,14 +1,10 @@
-"""Summaries and verdicts. Everything here sees numbers only."""
+"""Ratios and their intervals. Everything here sees numbers only."""
 
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ggbench.records.run import Verdict
-
-SAME_WITHIN = 0.02
-DIFFERENT_BEYOND = 0.01
 ERROR_RATE = 0.05
 _DISTURBED_BEYOND, _DISTURBED_FACTOR = math.log(1.15), 6
 
@@ -30,17 +26,6 @@ class Ratio:
             return None
         margin = min(self.margin, 100)  # beyond any meaning, but short of overflow
         return math.exp(self.log - margin), math.exp(self.log + margin)
-
-    @property
-    def verdict(self) -> Verdict | None:
-        if self.interval is None:
-            return None
-        low, high = self.interval
-        if low >= 1 - SAME_WITHIN and high <= 1 + SAME_WITHIN:
-            return "same"
-        if high < 1 - DIFFERENT_BEYOND:
-            return "faster"
-        return "slower" if low > 1 + DIFFERENT_BEYOND else "inconclusive"
 
 
 def round_log_ratio(baseline: Sequence[float], case: Sequence[float]) -> float:
@@ -102,7 +87,11 @@ def _log_medians(rounds: Sequence[Sequence[float]]) -> list[float]:
 
 
 def _undisturbed(logs: Sequence[float]) -> list[float]:
-    """Less the rounds that lie far from all the others: at most one in five, and none of three."""
+    """Leave out rounds that lie far from all the others, since something else was running.
+
+    Far is over 15% from the median, and six times as far as any of the nearest four fifths of the
+    rounds. So at most one round in five is left out, and with three rounds or fewer none is.
+    """
     middle = statistics.median(logs)
     farthest_usual = sorted(abs(log - middle) for log in logs)[-1 - (len(logs) + 1) // 5]
     limit = max(_DISTURBED_BEYOND, _DISTURBED_FACTOR * farthest_usual)

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from ggbench.records.judgement import Judgement
 from ggbench.records.run import Run
-from ggbench.reports import names
 from ggbench.reports.formats import Cell, Sheet
+from ggbench.reports.kinds import report_of
 from ggbench.reports.layout import Block, Column, Table
 
 _COLUMNS = ["id", "label", "created", "complete", "machine", "measured", "cases"]
@@ -25,7 +24,7 @@ class ListingReport:
                 f"{run.created:%Y-%m-%d %H:%M}",
                 cut(run.label or "", 14),
                 cut(machine_name(run), 12),
-                cut(("" if run.complete else "(incomplete) ") + _subject(run), 26),
+                cut(("" if run.complete else "(incomplete) ") + report_of(run).subject, 26),
             ]
             for run in self.runs
         ]
@@ -44,17 +43,11 @@ class ListingReport:
                 created,
                 run.complete,
                 machine_name(run),
-                _subject(run),
+                report_of(run).subject,
                 len(run.cases),
             ]
 
         return Sheet(_COLUMNS, [dict(zip(_COLUMNS, cells(run), strict=True)) for run in self.runs])
-
-
-def _subject(run: Run) -> str:
-    if run.review:
-        return f"review, {Judgement(run, run.review).verdict}"
-    return f"model {run.model.name}" if run.model else names.measured(run.cases)
 
 
 def machine_name(run: Run) -> str:

@@ -16,8 +16,7 @@ from ggbench.reports.formats import Renderable
 from ggbench.reports.kinds import report_of
 from ggbench.reports.layout import Block, Column, Statements, Table, Verbatim, printable
 from ggbench.reports.plans import PlanReport
-from ggbench.reports.report import RunReport
-from ggbench.reports.reviews import ReviewReport
+from ggbench.reports.report import JobReport, RunReport
 from ggbench.reports.sharing import without_homes
 from ggbench.units import plural, significant, time_unit
 
@@ -40,16 +39,13 @@ def html_page(
         page["title"] = plural(len(report.runs), "run")
         page["conclusion"] = ["These runs are not compared. Each has its own conclusion below."]
         page["sections"] = _run_sections([*map(report_of, report.runs)], on_progress)
-    elif isinstance(report, RunReport) and report.own_title:
-        page |= {"title": report.own_title, "blocks": report.blocks(for_sharing=True)[1:]}
-        page["sections"] = [{"title": "Pictures", "pictures": _pictures(report)}]
-    elif isinstance(report, ReviewReport):
-        moved = report.moved
-        page |= {"title": report.title, "conclusion": [report.verdict]}
-        page["chart"] = (
-            _chart(moved, [*dict.fromkeys(c.contrast for c in moved)]) if moved else None
-        )
+    elif isinstance(report, JobReport):
+        page |= {"title": report.title, "conclusion": report.conclusion}
         page["blocks"] = report.blocks(for_sharing=True)[1:]
+        if charted := report.charted:
+            page["chart"] = _chart(charted, [*dict.fromkeys(c.contrast for c in charted)])
+        else:
+            page["sections"] = [{"title": "Pictures", "pictures": _pictures(report)}]
     elif isinstance(report, RunReport) and report.rows and not isinstance(report, PlanReport):
         page |= _summary(report, [f"Warning: {text}" for text in report.run.warnings], [])
         page["blocks"] = [] if report.changes else tables.case_tables(report.rows)
@@ -179,8 +175,8 @@ def _pictures(report: RunReport) -> dict[str, str]:
 
     if not any(case.status == "ok" for case in report.run.cases):
         return {}
-    if report.own_title:
-        pictures = {report.own_title: report.picture("svg")}
+    if isinstance(report, JobReport):
+        pictures = {report.title: report.picture("svg")}
     else:
         pictures = {
             "The cases' figures": plots.results_picture(report.rows, "svg"),

@@ -11,7 +11,7 @@ from ggbench.reports import gates, machine, sentences
 from ggbench.reports.changes import Change, bottom_line, changes, result_blocks
 from ggbench.reports.formats import Sheet
 from ggbench.reports.layout import Block, Statements, Verbatim
-from ggbench.reports.names import Row, uneven_cases
+from ggbench.reports.names import Row, measured, uneven_cases
 from ggbench.reports.sheets import case_sheet
 
 
@@ -52,9 +52,9 @@ class RunReport:
         return blocks + footer(self.run) if for_sharing or self.with_footer else blocks
 
     @property
-    def own_title(self) -> str | None:
-        """Of a report that lays itself out. Its blocks then start with this."""
-        return None
+    def subject(self) -> str:
+        """A few words for the list of runs."""
+        return measured(self.run.cases)
 
     def picture(self, kind: str) -> bytes:
         from ggbench.reports.plots import results_picture  # matplotlib is slow to import
@@ -66,6 +66,24 @@ class RunReport:
 
     def sheet(self) -> Sheet:
         return case_sheet(self.rows, self.run.comparisons)
+
+
+class JobReport(RunReport):
+    """A job lays its own report out. The first of its blocks is the headline."""
+
+    @property
+    def title(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def conclusion(self) -> list[str]:
+        """The sentences with which a web page opens."""
+        return []
+
+    @property
+    def charted(self) -> list[Change]:
+        """The comparisons that a web page draws. Without any, it shows `picture`."""
+        return []
 
 
 def footer(run: Run, versions: dict[str, str] | None = None) -> list[Block]:

@@ -42,7 +42,7 @@ class ShownRun(_Shown, Run):
         return cls(**asdict(run))
 
     def _report(self) -> Renderable:
-        return report_of(self) if self.review or self.model else _WithWarnings(self)
+        return report_of(self) if self.job else _WithWarnings(self)
 
 
 @dataclass(frozen=True, repr=False)

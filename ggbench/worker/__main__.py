@@ -23,7 +23,7 @@ def serve() -> None:
     import numpy as np
 
     from ggbench.backends import system
-    from ggbench.worker.job import CaseError
+    from ggbench.planning.job import CaseError
     from ggbench.worker.session import Session
 
     system.die_with_parent()

@@ -23,11 +23,12 @@ from ggbench.ops.declaration import Trial, Values
 from ggbench.ops.dtypes import Array
 from ggbench.ops.planner import guarded
 from ggbench.ops.tensors import Tensor
+from ggbench.planning.job import CaseError, Job
 from ggbench.records.run import HeadValue, Method
 from ggbench.worker.card import CardWatch
 from ggbench.worker.card_timing import CardTimer
 from ggbench.worker.inputs import input_blocks
-from ggbench.worker.job import CaseError, Job, Result
+from ggbench.worker.result import Result
 from ggbench.worker.timing import Timer, settle
 from ggbench.worker.trial import Limit, run_trial, trials_of_limits
 from ggbench.worker.verify import REFERENCE_ELEMENTS, Coverage, Verifier, WrongResultError

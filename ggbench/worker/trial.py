@@ -12,8 +12,8 @@ from ggbench.ops.declaration import Trial, Values, has_special_values
 from ggbench.ops.dtypes import DType
 from ggbench.ops.graph import op_of
 from ggbench.ops.planner import guarded
+from ggbench.planning.job import Job
 from ggbench.worker.inputs import input_blocks
-from ggbench.worker.job import Job
 from ggbench.worker.values import with_values
 from ggbench.worker.verify import Coverage, Verifier
 

@@ -61,7 +61,7 @@ def _judge(gate: Gate, matching: Matching, allow_missing: bool) -> GateResult:
                 "that run was interrupted, so the gate cannot judge it. Measure again."
             )
         pairs = gated_pairs(cases, matching.pairs)
-        return gate.judge(cases, pairs, matching.comparisons, troubled(cases))
+        return gate.apply(cases, pairs, matching.comparisons, troubled(cases))
     if any(other.id == first.id for other in others):
         raise InputError("a run is gated against itself. Was the new one measured and saved?")
     missing = (
@@ -71,4 +71,4 @@ def _judge(gate: Gate, matching: Matching, allow_missing: bool) -> GateResult:
     )
     known = [Finding("missing", index) for index in dict.fromkeys(missing)]
     known += [Finding("broken", index) for index in matching.newly_broken]
-    return gate.judge(cases, matching.pairs, matching.comparisons, known)
+    return gate.apply(cases, matching.pairs, matching.comparisons, known)

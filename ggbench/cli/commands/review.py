@@ -73,9 +73,9 @@ def command(
     from ggbench.cli.progress import ProgressListener
     from ggbench.files import default_cache, expand_home
     from ggbench.records.store import Store
-    from ggbench.reports.reviews import ReviewReport
-    from ggbench.reviewing.checkout import Checkout
-    from ggbench.reviewing.preparing import Builds, Question
+    from ggbench.review.checkout import Checkout
+    from ggbench.review.preparing import Builds, Question
+    from ggbench.review.report import ReviewReport
 
     if len(revisions or ()) > 2:
         raise InputError("a review takes at most two revisions: the base, and then the change.")

@@ -9,7 +9,7 @@ import pytest
 
 from ggbench.measuring import measurement
 from ggbench.measuring.round import Round
-from ggbench.worker.job import Result
+from ggbench.worker.result import Result
 from tests.helpers import ROOT
 
 ADD = "add --backend numpy"

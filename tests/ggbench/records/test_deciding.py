@@ -5,12 +5,17 @@ from collections import Counter
 import pytest
 
 from ggbench.records import stats
-from ggbench.records.deciding import LOOKS, Decision
+from ggbench.records.deciding import CHECKPOINTS, Decision
+from ggbench.records.judge import Policy, judge
+
+
+def verdict_of(ratio):
+    return judge(ratio.value, ratio.interval, Policy()).verdict
 
 
 def decide(chance, slowdown, noise, rounds=100, comparisons=1, threshold=None):
     """The noise has heavy tails, as a shared machine's has."""
-    decision = Decision(comparisons, threshold)
+    decision = Decision(comparisons, Policy(threshold and threshold - 1))
     for number in range(rounds):
         scale = noise * (3 if chance.random() < 0.1 else 1)
         decision.add(number, math.log1p(slowdown) + chance.gauss(0, scale))
@@ -20,7 +25,7 @@ def decide(chance, slowdown, noise, rounds=100, comparisons=1, threshold=None):
 
 
 def test_the_looks_share_the_error_rate():
-    assert sum(LOOKS.values()) <= stats.ERROR_RATE
+    assert sum(CHECKPOINTS.values()) <= stats.ERROR_RATE
 
 
 @pytest.mark.parametrize("noise", [0.01, 0.03, 0.1])
@@ -35,7 +40,7 @@ def test_stopping_on_the_data_keeps_the_interval_valid(noise):
 )
 def test_ordinary_noise_ends_in_the_right_verdict(slowdown, verdict):
     chance = random.Random(0)
-    verdicts = Counter(decide(chance, slowdown, 0.02).ratio.verdict for _ in range(200))
+    verdicts = Counter(decide(chance, slowdown, 0.02).ruling.verdict for _ in range(200))
     assert verdicts[verdict] >= 190
 
 
@@ -52,7 +57,7 @@ def test_among_many_a_suspect_is_judged_by_fresh_rounds_alone():
     for later, verdict in ((1, "same"), (1.1, "slower")):
         decision = fed([1.1] * 5 + [later] * 5, comparisons=20)
         assert (decision.is_done, decision.is_unconfirmed) == (True, False)
-        assert (decision.ratio.verdict, [*decision.counted]) == (verdict, [5, 6, 7, 8, 9])
+        assert (decision.ruling.verdict, [*decision.counted]) == (verdict, [5, 6, 7, 8, 9])
 
 
 def test_a_difference_the_other_way_is_a_new_suspect():
@@ -63,7 +68,7 @@ def test_a_difference_the_other_way_is_a_new_suspect():
 
 def test_a_disturbed_round_does_not_turn_a_suspects_direction():
     decision = fed([1.1, 1.1, 0.2, 1.1, 1.1] + [1.1] * 5, comparisons=20)
-    assert (decision.is_done, decision.ratio.verdict) == (True, "slower")
+    assert (decision.is_done, decision.ruling.verdict) == (True, "slower")
 
 
 def test_a_lone_pair_or_a_factor_of_two_needs_no_confirming():
@@ -72,14 +77,14 @@ def test_a_lone_pair_or_a_factor_of_two_needs_no_confirming():
 
 
 def test_a_review_confirms_even_those():
-    assert fed([2] * 5, comparisons=1, threshold=1.05, in_review=True).is_unconfirmed
+    assert fed([2] * 5, comparisons=1, policy=Policy(0.05), is_thorough=True).is_unconfirmed
 
 
 def test_a_gate_stops_once_its_threshold_is_decided():
     ratios = [0.98, 1.02, 1.0, 0.99, 1.01]
     assert not fed(ratios, comparisons=1).is_done
-    assert fed(ratios, comparisons=1, threshold=1.1).is_done
-    assert not fed([1.04, 1.06, 1.05, 1.05, 1.05], comparisons=1, threshold=1.05).is_done
+    assert fed(ratios, comparisons=1, policy=Policy(0.1)).is_done
+    assert not fed([1.04, 1.06, 1.05, 1.05, 1.05], comparisons=1, policy=Policy(0.05)).is_done
 
 
 def test_the_rounds_that_are_advised_mostly_suffice():
@@ -91,9 +96,9 @@ def test_the_rounds_that_are_advised_mostly_suffice():
 
 def test_one_disturbed_round_does_not_hide_a_factor_of_two():
     old, new = [[0.2], [0.201], [0.199], [0.2], [0.202]], [[0.1], [0.101], [0.9], [0.1], [0.099]]
-    assert stats.paired_ratio(old, new).verdict == "faster"
-    assert stats.unpaired_ratio(old, new, drift=0.1).verdict == "faster"
+    assert verdict_of(stats.paired_ratio(old, new)) == "faster"
+    assert verdict_of(stats.unpaired_ratio(old, new, drift=0.1)) == "faster"
 
 
 def test_rounds_that_often_differ_are_not_left_out():
-    assert stats.mean_ratio([0, 0.001, 0.002, 0.7, 0.7]).verdict == "inconclusive"
+    assert verdict_of(stats.mean_ratio([0, 0.001, 0.002, 0.7, 0.7])) == "inconclusive"

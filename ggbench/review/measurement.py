@@ -11,12 +11,12 @@ from ggbench.measuring.conformance import outcomes_on
 from ggbench.measuring.measurement import Measurement
 from ggbench.ops.declaration import Trial
 from ggbench.ops.tensors import format_shape
+from ggbench.planning.job import Job
 from ggbench.planning.placement import TRIAL_WAS_WRONG
 from ggbench.planning.schedule import Group, Schedule
 from ggbench.records.checks import Outcome
-from ggbench.records.review import CheckShift, Review, shift
 from ggbench.records.store import Store
-from ggbench.worker.job import Job
+from ggbench.review.record import CheckShift, Review, shift
 
 _SCREENING_ROUNDS = 3
 _FOLLOWED_AT_ONCE = 3  # so that a disturbance does not fall on one case's rounds alone
@@ -33,9 +33,9 @@ class ReviewMeasurement(Measurement):
         targets: Sequence[Job],
     ) -> None:
         """`targets` are the base's and the change's, for the `trials`."""
-        super().__init__(schedule, listener, store, review.threshold)
+        super().__init__(schedule, listener, store, review.threshold, is_thorough=True)
         self._review, self._trials, self._targets = review, trials, targets
-        self.recording.review = review
+        self.recording.sections["review"] = review
 
     def _begin(self) -> None:
         super()._begin()

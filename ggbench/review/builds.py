@@ -20,7 +20,7 @@ from ggbench.backends.cpu.target import Target
 from ggbench.files import create_folder
 from ggbench.listener import Listener
 from ggbench.ops.errors import InputError
-from ggbench.reviewing.checkout import Sources
+from ggbench.review.checkout import Sources
 
 MOST_TREES, MOST_BUILDS = 3, 8
 _COMPILERS = {"CC": "cc", "CXX": "c++", "CUDACXX": "nvcc"}

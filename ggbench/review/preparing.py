@@ -17,12 +17,12 @@ from ggbench.ops.dtypes import DType
 from ggbench.ops.errors import InputError
 from ggbench.ops.options import Given
 from ggbench.planning.schedule import Schedule
-from ggbench.records.review import Review, Side
 from ggbench.records.settings import AXES
 from ggbench.records.store import Store
-from ggbench.reviewing.builds import BuildCache
-from ggbench.reviewing.checkout import Checkout
-from ggbench.reviewing.measurement import ReviewMeasurement
+from ggbench.review.builds import BuildCache
+from ggbench.review.checkout import Checkout
+from ggbench.review.measurement import ReviewMeasurement
+from ggbench.review.record import Review, Side
 
 RACE_S, NARROWED_RACE_S = 200, 30
 _SAMPLES = 12

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, TypeAlias
 
-from ggbench.records import stats
-from ggbench.records.gate import Gate
+from ggbench.records.judge import Policy
 from ggbench.records.pairing import Pair, pair_up
-from ggbench.records.review import FAILING, Review, Shift, shift
 from ggbench.records.run import Comparison, Run
+from ggbench.review.record import FAILING, Review, Shift, shift
 
 State: TypeAlias = Literal["too slow", "looks too slow", "slower", "faster", "open", "unchanged"]
 
@@ -33,20 +32,16 @@ class Judgement:
         raced = (b for (_, b), kind in self.race_shifts.items() if kind in kinds)
         return [*checked, *(self.run.cases[index].op for index in raced)]
 
-    def state(self, c: Comparison) -> State:
-        """Code that merely moves in memory changes by a percent or two, so that is no change."""
-        gate = Gate(self.review.threshold)
-        if gate.trips(c):
-            return "too slow"
-        if gate.looks_too_slow(c):
-            return "looks too slow"
-        if c.interval is None or c.unconfirmed:
-            return "open"
-        if c.interval[1] < 1 - stats.SAME_WITHIN:
+    def state(self, comparison: Comparison) -> State:
+        """The heading under which a comparison stands in the report."""
+        ruling = comparison.ruling(Policy(self.review.threshold))
+        if ruling.standing == "too slow" or ruling.standing == "looks too slow":
+            return ruling.standing
+        if ruling.verdict == "faster":
             return "faster"
-        if gate.straddles(c):
+        if ruling.is_open or comparison.unconfirmed:
             return "open"
-        return "slower" if c.interval[0] > 1 + stats.SAME_WITHIN else "unchanged"
+        return "slower" if ruling.verdict == "slower" else "unchanged"
 
     def those(self, *states: str) -> list[Comparison]:
         return [each for each in self.run.comparisons if self.state(each) in states]

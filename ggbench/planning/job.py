@@ -1,8 +1,7 @@
-"""What the parent and a worker tell each other: a job, and its result or its error."""
+"""A job is a case with its backend and its device. It is what a worker is given."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
 
 from msgspec import structs
 
@@ -15,7 +14,7 @@ from ggbench.ops.graph import Graph
 from ggbench.ops.planner import Plan
 from ggbench.ops.tensors import Tensor
 from ggbench.ops.tolerance import Tolerance
-from ggbench.records.run import CardRound, HeadValue, Status
+from ggbench.records.run import Status
 from ggbench.records.settings import Settings
 
 _CACHES_PER_ROTATION = 4
@@ -104,27 +103,3 @@ class Job:
     def __getstate__(self) -> dict[str, object]:
         # A fused formula can be too deep to pickle.
         return {name: value for name, value in vars(self).items() if name != "plan"}
-
-
-@dataclass(frozen=True)
-class Result:
-    """One worker's verified measurements."""
-
-    samples_s: list[float]
-    calls_per_sample: int
-    host_peak_bytes: int
-    host_peak_source: str
-    verified: Literal["full", "sampled"]
-    head: list[HeadValue] | None
-    settled: bool  # whether its threads came to rest between turns
-    kernel_samples_s: list[float]
-    card: CardRound | None
-    form: str | None
-    weakness: Literal["not finite", "wide bound"] | None  # why verifying said little
-    busy_cores: float | None
-    started_processes: bool
-    kept: dict[str, bytes]  # for the next round's worker
-    weights_buffer: str | None = None
-    latency_samples_s: list[float] = field(default_factory=list)
-    replayed: bool = False
-    files: dict[str, str] = field(default_factory=dict)  # that a kernel file loaded, with hashes

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from ggbench.ops.errors import InputError, quoted
-from ggbench.records.review import Side
+from ggbench.review.record import Side
 
 _HEADER = "include/ggml.h"
 _BUILT_FROM = "CMakeLists.txt", "cmake", "include", "src"  # so other edits cost no build

@@ -12,8 +12,8 @@ from ggbench.cases.suites import read_suite
 from ggbench.listener import Listener
 from ggbench.ops.catalog import CHECKED
 from ggbench.ops.errors import InputError
-from ggbench.reviewing import builds, measurement, preparing
-from ggbench.reviewing.checkout import Checkout
+from ggbench.review import builds, measurement, preparing
+from ggbench.review.checkout import Checkout
 from tests.ggbench.measuring.test_stopping import timed  # noqa: F401
 from tests.helpers import ROOT, needs
 from tests.standin.small_ggml import edit, git, make_checkout, snapshot

@@ -7,13 +7,13 @@ from typing import get_args
 
 from msgspec import structs
 
-from ggbench.records.judgement import Judgement
-from ggbench.records.review import FAILING, NEW_FAULTS, CheckShift, Shift
 from ggbench.records.run import Comparison
 from ggbench.reports import names, sentences
 from ggbench.reports.changes import Change, at_worst, change_blocks
 from ggbench.reports.layout import Block, Folded, Heading, Statements, Verbatim
-from ggbench.reports.report import RunReport, footer
+from ggbench.reports.report import JobReport, footer
+from ggbench.review.judgement import Judgement
+from ggbench.review.record import FAILING, NEW_FAULTS, CheckShift, Shift
 from ggbench.units import plural
 
 _MOST_NAMED, _MOST_DETAILED = 3, 8
@@ -21,7 +21,7 @@ _MORE_ROUNDS = "For more, raise --max-time or narrow with --op."
 
 
 @dataclass(frozen=True)
-class ReviewReport(RunReport):
+class ReviewReport(JobReport):
     @cached_property
     def judgement(self) -> Judgement:
         assert self.run.review
@@ -62,7 +62,15 @@ class ReviewReport(RunReport):
         return f"{so_far} no new faults; {', '.join(found)}."
 
     @property
-    def moved(self) -> list[Change]:
+    def subject(self) -> str:
+        return f"review, {self.judgement.verdict}"
+
+    @property
+    def conclusion(self) -> list[str]:
+        return [self.verdict]
+
+    @property
+    def charted(self) -> list[Change]:
         return self.changes_that_are("too slow", "looks too slow", "slower", "faster")
 
     def changes_that_are(self, *states: str) -> list[Change]:
@@ -86,8 +94,8 @@ class ReviewReport(RunReport):
 
     def blocks(self, for_sharing: bool) -> list[Block]:
         blocks: list[Block] = [Heading(self.verdict), *self._correctness()]
-        if self.moved:
-            blocks += self._table(self.moved)
+        if moved := self.charted:
+            blocks += self._table(moved)
         if suspects := self.changes_that_are("looks too slow"):
             lines = [f"{c.shared} looks {c.slowdown}, but that is not proven." for c in suspects]
             blocks.append(Statements([*lines, _MORE_ROUNDS]))
