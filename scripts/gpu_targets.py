@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ggbench.records.run import CaseRecord, Comparison, Run
+from ggbench.records.case import CaseRecord
+from ggbench.records.run import Comparison, Run
 from ggbench.reports import names
 from ggbench.units import format_mib, significant
 

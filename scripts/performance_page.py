@@ -13,8 +13,9 @@ from gpu_record import Record
 from gpu_targets import OURS, Target, targets, title, vram_excess
 from msgspec.structs import replace
 
+from ggbench.records.case import CaseRecord
 from ggbench.records.reading import read_run
-from ggbench.records.run import CaseRecord, Comparison, Run
+from ggbench.records.run import Comparison, Run
 from ggbench.reports import machine
 from ggbench.reports.kinds import report_of
 from ggbench.reports.layout import MISSING, Column, Statements, Table, as_markdown, as_text

@@ -92,7 +92,7 @@ def how_verified(fault, op, dtype, seed, repeats=False):
             worker._timer._short = False  # as for a large case, with no opening call
             for count in range(3):
                 worker.sample(count == 2, others_waiting=False)
-            return worker.call(Session.finish).verified
+            return worker.call(Session.finish).readings["verified"]
         except CaseError as error:
             if error.status != "wrong":
                 raise

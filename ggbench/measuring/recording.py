@@ -16,10 +16,11 @@ from ggbench.ops.graph import op_of
 from ggbench.planning.job import CaseError, Job
 from ggbench.planning.schedule import Group, Schedule
 from ggbench.records import stats
+from ggbench.records.case import FIGURES, CaseRecord, derive_figures
 from ggbench.records.deciding import Decision
 from ggbench.records.judge import Policy
 from ggbench.records.pairing import Pair, compare_in_run, unconfirmed
-from ggbench.records.run import SCHEMA, CaseRecord, Comparison, Method, Run
+from ggbench.records.run import SCHEMA, Comparison, Method, Run
 from ggbench.records.store import new_id
 from ggbench.worker.result import Result
 
@@ -179,41 +180,17 @@ def _planned(job: Job) -> CaseRecord:
 
 
 def _measured(job: Job, results: Mapping[int, Result]) -> CaseRecord:
-    planned, rounds = _planned(job), list(results.values())
-    samples = [sample for one in rounds for sample in one.samples_s]
-    median_s = statistics.median(samples)
-    kernel_samples = [one.kernel_samples_s for one in rounds if one.kernel_samples_s]
-    latencies = [one.latency_samples_s for one in rounds if one.latency_samples_s]
+    case = replace(_planned(job), status="ok", heats=list(results))
+    for name, figure in FIGURES.items():
+        readings = [one.readings.get(name) for one in results.values()]
+        known = [reading for reading in readings if reading is not None]
+        if figure.combine and known:
+            setattr(case, name, figure.combine(known))
+    derive_figures(case)
     result = job.graph.results[0]
-    busy_cores = [one.busy_cores for one in rounds if one.busy_cores is not None]
-    cards = [one.card for one in rounds if one.card]
-    return replace(
-        planned,
-        status="ok",
-        kernel_samples_s=kernel_samples,
-        kernel_median_s=statistics.median(chain(*kernel_samples)) if kernel_samples else None,
-        latency_samples_s=latencies,
-        latency_s=statistics.median(chain(*latencies)) if latencies else None,
-        replayed=all(one.replayed for one in rounds) if cards else None,
-        vram_peak_bytes=max((card.vram_peak_bytes for card in cards), default=0) or None,
-        vram_source=cards[0].vram_source if cards else None,
-        context_bytes=cards[0].context_bytes if cards else None,
-        card_rounds=cards,
-        samples_s=[one.samples_s for one in rounds],
-        heats=list(results),
-        calls_per_sample=[one.calls_per_sample for one in rounds],
-        median_s=median_s,
-        busy_cores=statistics.median(busy_cores) if busy_cores else None,
-        spread=stats.spread(samples),
-        bandwidth_gbs=planned.bytes_moved / median_s / 1e9,
-        host_peak_bytes=max(one.host_peak_bytes for one in rounds),
-        host_peak_source=rounds[0].host_peak_source,
-        verified=rounds[0].verified,
-        head=rounds[0].head,
-        form=" or ".join(sorted({one.form for one in rounds if one.form})) or None,
-        weights_buffer=rounds[0].weights_buffer,
-        elements_per_s=result.elements / median_s if op_of(result).compute_bound else None,
-    )
+    if op_of(result).compute_bound and case.median_s:
+        case.elements_per_s = result.elements / case.median_s
+    return case
 
 
 def _with_ceiling(case: CaseRecord, copy: CaseRecord | None) -> CaseRecord:

@@ -20,9 +20,10 @@ from ggbench.model.shortening import Layers
 from ggbench.model.sources import Model
 from ggbench.planning.job import CaseError
 from ggbench.records import stats
+from ggbench.records.case import CaseRecord
 from ggbench.records.deciding import Decision
 from ggbench.records.pairing import Pair, compare_in_run, pair_up, unconfirmed
-from ggbench.records.run import SCHEMA, CaseRecord, Comparison, Method, Run
+from ggbench.records.run import SCHEMA, Comparison, Method, Run
 from ggbench.records.store import new_id
 
 BACKEND = "llama.cpp"

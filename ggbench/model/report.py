@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ggbench.model.record import DeviceMemory, Estimate, ModelFacts
+from ggbench.records.case import CaseRecord
 from ggbench.records.pairing import compare_in_run
-from ggbench.records.run import CaseRecord
 from ggbench.reports import names
 from ggbench.reports.changes import Change
 from ggbench.reports.formats import Cell, Sheet

@@ -14,7 +14,7 @@ from ggbench.ops.graph import Graph
 from ggbench.ops.planner import Plan
 from ggbench.ops.tensors import Tensor
 from ggbench.ops.tolerance import Tolerance
-from ggbench.records.run import Status
+from ggbench.records.case import Status
 from ggbench.records.settings import Settings
 
 _CACHES_PER_ROTATION = 4

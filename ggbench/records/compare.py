@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ggbench.ops.errors import InputError
 from ggbench.ops.work import shapeless_key
 from ggbench.records import stats
+from ggbench.records.case import CaseRecord
 from ggbench.records.deciding import error_rate
 from ggbench.records.pairing import (
     Pair,
@@ -16,7 +17,7 @@ from ggbench.records.pairing import (
     differences,
     pair_up,
 )
-from ggbench.records.run import CaseRecord, Comparison, Run
+from ggbench.records.run import Comparison, Run
 from ggbench.records.settings import AXES, Spelled, no_such_baseline
 
 

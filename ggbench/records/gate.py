@@ -9,9 +9,10 @@ from msgspec import Struct
 
 from ggbench.ops.errors import InputError
 from ggbench.ops.spelling import parse_percent
+from ggbench.records.case import CaseRecord
 from ggbench.records.judge import Policy
 from ggbench.records.pairing import Pair, peak_bytes
-from ggbench.records.run import CaseRecord, Comparison
+from ggbench.records.run import Comparison
 
 MEMORY_NOISE_BYTES = 1 << 20  # a resident peak varies by a few hundred KiB
 _FAULTS = "wrong", "failed"

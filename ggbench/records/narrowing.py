@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from ggbench.ops.declaration import op_named
 from ggbench.ops.errors import InputError
 from ggbench.ops.options import SAVED_DTYPES, SHAPE, SIZES, WORDS, Given, Option, listed
-from ggbench.records.run import CaseRecord, Run
+from ggbench.records.case import CaseRecord
+from ggbench.records.run import Run
 
 # Each option, with a case's value for it.
 FILTERS: dict[Option[Any], Callable[[CaseRecord], object]] = {

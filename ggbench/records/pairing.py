@@ -6,8 +6,9 @@ from collections.abc import Collection, Sequence
 from msgspec.structs import replace
 
 from ggbench.records import stats
+from ggbench.records.case import CaseRecord
 from ggbench.records.judge import Policy, judge
-from ggbench.records.run import CaseRecord, Comparison
+from ggbench.records.run import Comparison
 from ggbench.records.settings import Settings, Spelled
 
 Pair = tuple[int, int]  # baseline, case

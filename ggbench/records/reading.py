@@ -2,19 +2,18 @@
 
 import json
 import math
-import statistics
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
+from msgspec.structs import replace
 
 from ggbench.ops.errors import InputError
-from ggbench.records import stats
+from ggbench.records.case import CaseRecord, derive_figures
 from ggbench.records.pairing import compare_in_run, unconfirmed
-from ggbench.records.run import SCHEMA, CaseRecord, Run
+from ggbench.records.run import SCHEMA, Run
 
 MAX_FILE_BYTES = 512 << 20
 
@@ -101,21 +100,20 @@ def _check(run: Run) -> None:
 
 
 def _rederive(run: Run) -> list[str]:
-    """Mend the summaries that no longer follow from the raw data, and name them."""
+    """Mend the figures that no longer follow from the samples, and name them. Add newer ones."""
     stale = []
     for place, case in _places(run):
-        samples = list(chain(*case.samples_s))
-        median_s = statistics.median(samples) if samples else None
-        derived = {
-            "elements": math.prod(case.shape),
-            "median_s": median_s,
-            "bandwidth_gbs": case.bytes_moved / median_s / 1e9 if median_s else None,
-        }
-        for field, value in derived.items():
-            if not math.isclose(getattr(case, field) or 0, value or 0, rel_tol=1e-9):
-                stale.append(f"{place}.{field}")
-                setattr(case, field, value)
-                case.spread = stats.spread(samples)
+        saved = {field: getattr(case, field) for field in ("elements", "median_s", "bandwidth_gbs")}
+        afresh = replace(case, elements=math.prod(case.shape))
+        derive_figures(afresh)
+        edited = [
+            f"{place}.{field}"
+            for field, value in saved.items()
+            if not math.isclose(value or 0, getattr(afresh, field) or 0, rel_tol=1e-9)
+        ]
+        case.elements = afresh.elements
+        derive_figures(case, missing_only=not edited)
+        stale += edited
         if len(case.heats) != len(case.samples_s):
             stale.append(f"{place}.heats")
             case.heats = list(range(len(case.samples_s)))

@@ -1,4 +1,4 @@
-"""The run record, as saved and as printed. An unknown figure is None, never 0 or NaN."""
+"""The run record, as saved and as printed."""
 
 from __future__ import annotations
 
@@ -8,10 +8,8 @@ from typing import Annotated, Literal, TypeAlias
 from msgspec import Meta, Struct, structs
 
 from ggbench.model.record import Estimate, ModelFacts
-from ggbench.ops.tensors import Params
-from ggbench.ops.work import work_key
+from ggbench.records.case import CaseRecord, Count, Length, Positive
 from ggbench.records.judge import Policy, Ruling, Verdict, judge
-from ggbench.records.settings import Settings
 from ggbench.review.record import Review
 
 # The format's history. A change that old readers would misread raises this number and adds an
@@ -19,13 +17,7 @@ from ggbench.review.record import Review
 #   1: the first format
 SCHEMA = 1
 
-Status: TypeAlias = Literal["ok", "unsupported", "too_large", "wrong", "failed", "planned"]
-HeadValue: TypeAlias = float | Literal["nan", "inf", "-inf"]
-Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**62)]
-Length: TypeAlias = Annotated[int, Meta(ge=1, le=2**62)]
-Positive: TypeAlias = Annotated[float, Meta(ge=1e-18, le=1e18)]
 Bound: TypeAlias = Annotated[float, Meta(gt=0, le=1e300)]
-Rounds: TypeAlias = list[Annotated[list[Positive], Meta(min_length=1)]]
 
 
 class Method(Struct, kw_only=True, frozen=True):
@@ -64,81 +56,6 @@ class Environment(Struct, kw_only=True):
     versions: dict[str, str]
     variables: dict[str, str] | None = None  # those that change speed
     affinity: list[int] | None = None  # the CPUs that the run could use
-
-
-class CardRound(Struct, kw_only=True):
-    """The card during one round. Clocks are the lowest seen, the temperature the highest."""
-
-    vram_peak_bytes: Count  # the drop that was seen; 0 leaves the case's own figure unknown
-    vram_source: str
-    context_bytes: Count | None  # the context, the kernels and the buffer that flushes L2
-    sm_clock_mhz: int | None
-    memory_clock_mhz: int | None
-    temperature_c: int | None
-    throttling: list[str]
-    processes: int | None
-    l2_flushed: bool  # before each call; the first release did so without being asked
-
-
-class CaseRecord(Settings, Struct, kw_only=True):
-    name: str | None = None  # from a suite or a model
-    count: Length | None = None  # of its calls for one token of a model
-    op: str
-    shape: Annotated[list[Length], Meta(min_length=4, max_length=4)]
-    elements: Length
-    params: Params
-    device_name: str | None = None
-    library_path: str | None = None
-    loaded_files: list[str] = []
-    file_hashes: dict[str, str] = {}  # the SHA-256 of each, by its name
-    form: str | None = None  # which copy a ceiling is
-    weights_buffer: str | None = None  # ggml's name for where it kept a product's weights
-    bits_per_weight: Positive | None = None  # or for each element of attention's cache
-    versions: dict[str, str] = {}
-    status: Status
-    reason: str | None = None
-    samples_s: Rounds = []
-    heats: list[int] = []  # one per round: rounds with equal numbers were measured together
-    calls_per_sample: list[Length] = []  # one per round
-    median_s: Positive | None = None
-    spread: float | None = None  # half the samples' interquartile range, over their median
-    busy_cores: Annotated[float, Meta(ge=0)] | None = None  # CPU time over wall time
-    kernel_samples_s: Rounds = []  # from events on a card
-    kernel_median_s: Positive | None = None
-    latency_samples_s: Rounds = []  # on a card: of a lone call, from its launch to its end
-    latency_s: Positive | None = None
-    replayed: bool | None = None  # on a card: whether each batch was one recorded graph
-    bytes_moved: Count
-    flops: Annotated[int, Meta(ge=0)] | None = None
-    bandwidth_gbs: Positive | None = None
-    elements_per_s: Positive | None = None  # of the result, for ops bound by arithmetic
-    ceiling_gbs: Positive | None = None
-    ceiling_share: Positive | None = None
-    nominal_bandwidth_gbs: Positive | None = None
-    cache_bytes: Length | None = None  # the device's last level
-    fits_in_cache: bool | None = None
-    input_bytes: Count
-    planned_bytes: Count
-    host_peak_bytes: Count | None = None
-    host_peak_source: str | None = None
-    vram_peak_bytes: Count | None = None
-    vram_source: str | None = None
-    context_bytes: Count | None = None
-    card_rounds: list[CardRound] = []
-    verified: Literal["full", "sampled"] | None = None
-    head: list[HeadValue] | None = None
-
-    def __post_init__(self) -> None:
-        if any(card.l2_flushed for card in self.card_rounds):
-            self.cache = "cold"
-
-    @property
-    def gflops(self) -> float | None:
-        return self.flops / self.median_s / 1e9 if self.flops and self.median_s else None
-
-    @property
-    def work(self) -> str:
-        return work_key(self.op, self.shape, self.params)
 
 
 class Comparison(Struct, kw_only=True):

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ggbench.records.case import CaseRecord, Figure, with_columns
 from ggbench.records.deciding import FEW_COMPARISONS
 from ggbench.records.gate import MEMORY_NOISE_BYTES, GateResult
 from ggbench.records.pairing import Pair, gated_pairs, peak_bytes, times_disagree
@@ -237,7 +238,7 @@ def change_blocks(rows: Sequence[Row], found: Sequence[Change], with_times: bool
         Column("comparison"): [] if one_contrast else [change.contrast for change in found],
         **{
             Column(side, unit, numeric=True): [
-                tables.marked(significant(pair[n] * scale), is_uneven, any(uneven))
+                tables.marked(significant(pair[n] * scale), "?", is_uneven, any(uneven))
                 for pair, is_uneven in zip(times, uneven, strict=True)
             ]
             for n, side in enumerate(sides)
@@ -250,7 +251,20 @@ def change_blocks(rows: Sequence[Row], found: Sequence[Change], with_times: bool
         ],
         Column("verdict"): [change.verdict for change in found],
     }
-    return [Table.of(columns), Statements([tables.UNEVEN_NOTE] if any(uneven) else [])]
+    notes = [tables.UNEVEN_NOTE] if any(uneven) else []
+    for name, figure in _compared_figures(cases, found).items() if with_times else ():
+        notes += filter(None, [figure.note])
+        for n, side in enumerate(sides):
+            values = (getattr(cases[change.pair[n]], name) for change in found)
+            cells = [MISSING if value is None else figure.spell(value) for value in values]
+            columns[Column(side, figure.heading(cases), numeric=True)] = cells
+    return [Table.of(columns), Statements(notes)]
+
+
+def _compared_figures(cases: Sequence[CaseRecord], found: Sequence[Change]) -> dict[str, Figure]:
+    """Those that a table of the two sides of some comparison would show."""
+    shown = (with_columns([cases[index] for index in change.pair]) for change in found)
+    return {name: figure for each in shown for name, figure in each.items() if figure.is_compared}
 
 
 def _counts(found: Sequence[Change]) -> str:

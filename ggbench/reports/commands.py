@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from ggbench.files import content_hash
 from ggbench.ops.declaration import OPS
 from ggbench.ops.work import multiplies, spell_param
+from ggbench.records.case import CaseRecord
 from ggbench.records.pairing import differences
-from ggbench.records.run import CaseRecord
 from ggbench.records.settings import AXES
 from ggbench.reports.names import op_name, shape_name
 

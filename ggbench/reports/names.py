@@ -7,8 +7,9 @@ from functools import partial
 from ggbench.ops.spelling import format_count
 from ggbench.ops.tensors import format_shape
 from ggbench.ops.work import spell_param
+from ggbench.records.case import CaseRecord
 from ggbench.records.pairing import times_disagree
-from ggbench.records.run import CaseRecord, Comparison, Run
+from ggbench.records.run import Comparison, Run
 from ggbench.records.settings import AXES
 
 

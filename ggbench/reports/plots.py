@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from ggbench.records import stats
+from ggbench.records.case import CaseRecord
 from ggbench.records.pairing import peak_bytes
-from ggbench.records.run import CaseRecord
 from ggbench.reports import names
 from ggbench.reports.changes import Change, speed_scale
 from ggbench.reports.layout import printable

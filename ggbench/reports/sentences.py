@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from ggbench.backends.registry import BACKENDS
-from ggbench.records.run import CaseRecord, Run
+from ggbench.records.case import CaseRecord
+from ggbench.records.run import Run
 from ggbench.units import plural, significant
 
 

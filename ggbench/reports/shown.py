@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import asdict
 
+from ggbench.records.case import CaseRecord
 from ggbench.records.compare import Matching
-from ggbench.records.run import CaseRecord, Comparison, Run
+from ggbench.records.run import Comparison, Run
 from ggbench.reports.comparison import ComparisonReport
 from ggbench.reports.formats import Cell, Renderable
 from ggbench.reports.kinds import report_of

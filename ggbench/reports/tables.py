@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 
-from ggbench.ops.work import has_weights, mostly_reads, multiplies
-from ggbench.records.run import CaseRecord
+from ggbench.ops.work import has_weights
+from ggbench.records.case import SECONDS, CaseRecord, Figure, with_columns
 from ggbench.records.settings import AXES
 from ggbench.reports import names
 from ggbench.reports.layout import MISSING, Block, Column, Heading, Table
 from ggbench.reports.names import Row
-from ggbench.units import format_mib, plural, significant, time_unit
+from ggbench.units import format_mib, plural, time_unit
 
 UNEVEN_NOTE = (
     "? These times cannot be trusted: the rounds were so uneven that their medians do not match "
@@ -18,6 +18,10 @@ UNEVEN_NOTE = (
 _MAX_SECTIONS = 2
 _LAUNCH_SHOWS_BELOW_S = 200e-6
 Field = tuple[Column, Callable[[Row], str]]
+_MARKS: dict[str, tuple[str, Callable[[Row], bool]]] = {  # by figure; `notes` explains them
+    "median_s": ("?", lambda row: row.is_uneven),
+    "bandwidth_gbs": ("*", lambda row: _is_cached(row.case)),
+}
 _OTHER_SETTINGS = [name for name in AXES if name not in ("dtype", "backend", "build")]
 
 
@@ -42,11 +46,11 @@ def status_word(case: CaseRecord) -> str:
     return case.status.replace("_", " ")
 
 
-def marked(time: str, is_uneven: bool, any_uneven: bool) -> str:
-    """With the mark of `UNEVEN_NOTE`, or else with a space that keeps the digits aligned."""
-    if is_uneven:
-        return f"{time}?"
-    return f"{time} " if any_uneven else time
+def marked(text: str, mark: str, is_marked: bool, any_marked: bool) -> str:
+    """With the mark, or else with a space that keeps the digits aligned."""
+    if is_marked:
+        return text + mark
+    return f"{text} " if any_marked else text
 
 
 def _distinct(rows: Sequence[Row], value: Callable[[CaseRecord], object]) -> list[object]:
@@ -103,87 +107,30 @@ def _setting(name: str, rows: Sequence[Row]) -> Field:
 
 
 def _figures(rows: Sequence[Row]) -> list[Field]:
-    def memory(name: str, size: Callable[[CaseRecord], int | None]) -> Field:
-        def cell(row: Row) -> str:
-            return MISSING if (size_bytes := size(row.case)) is None else format_mib(size_bytes)
-
-        return Column(name, "MiB", numeric=True), cell
-
-    tensors = memory("tensors", lambda case: case.planned_bytes)
-    if any(row.case.status == "planned" for row in rows):
-        return [
-            memory("inputs", lambda case: case.input_bytes),
-            tensors,
-            memory("moved", lambda case: case.bytes_moved),
-            (Column("status"), lambda row: status_word(row.case)),
-        ]
-    unit, scale = time_unit(min((r.case.median_s for r in rows if r.case.median_s), default=1e-3))
-    any_cached = any(_is_cached(row.case) for row in rows)
-
-    def time(row: Row) -> str:
-        median_s = row.case.median_s
-        text = significant(median_s * scale) if median_s else status_word(row.case)
-        return marked(text, row.is_uneven, any(other.is_uneven for other in rows))
-
-    def spread(row: Row) -> str:
-        return MISSING if row.case.spread is None else f"±{row.case.spread:.1%}"
-
-    def bandwidth(row: Row) -> str:
-        mark = "*" if _is_cached(row.case) else " " * any_cached
-        return (significant(row.case.bandwidth_gbs) if row.case.bandwidth_gbs else MISSING) + mark
-
-    def on_card(name: str, seconds: Callable[[CaseRecord], float | None]) -> tuple[bool, Field]:
-        def cell(row: Row) -> str:
-            return significant(value * scale) if (value := seconds(row.case)) else MISSING
-
-        return any(seconds(row.case) for row in rows), (Column(name, unit, numeric=True), cell)
-
-    def share(row: Row) -> str:
-        return f"{row.case.ceiling_share:.0%}" if row.case.ceiling_share else MISSING
-
-    def rate(row: Row) -> str:
-        return significant(row.case.elements_per_s / 1e9) if row.case.elements_per_s else MISSING
-
-    def arithmetic(row: Row) -> str:
-        gflops = row.case.gflops if multiplies(row.case.op) else None
-        return significant(gflops) if gflops else MISSING
-
-    def bits(row: Row) -> str:
-        return f"{row.case.bits_per_weight:.4g}" if row.case.bits_per_weight else MISSING
-
     cases = [row.case for row in rows]
-    # Among several ops, the columns that only one of them needs would crowd the table.
-    one_op = len({case.op for case in cases}) == 1
-    ceiling = "of " + "/".join(sorted({"read" if mostly_reads(c.op) else "copy" for c in cases}))
-    candidates: list[tuple[bool, Field]] = [
-        (
-            one_op and any(c.bits_per_weight for c in cases),
-            (Column("weight", "bits", numeric=True), bits),
-        ),
-        (True, (Column("time", unit, numeric=True), time)),
-        (True, (Column("spread", numeric=True), spread)),
-        on_card("kernel", lambda case: case.kernel_median_s),
-        on_card("latency", lambda case: case.latency_s if _is_batched(case) else None),
-        (True, (Column("bandwidth", "GB/s", numeric=True), bandwidth)),
-        (
-            one_op and multiplies(cases[0].op),
-            (Column("arithmetic", "GFLOP/s", numeric=True), arithmetic),
-        ),
-        (any(c.ceiling_share for c in cases), (Column(ceiling, numeric=True), share)),
-        (
-            one_op and any(c.elements_per_s for c in cases),
-            (Column("results", "G/s", numeric=True), rate),
-        ),
-        (one_op and cases[0].op in ("expr", "graph"), memory("moved", lambda c: c.bytes_moved)),
-        (True, tensors),
-        (True, memory("host peak", lambda case: case.host_peak_bytes)),
-        (True, memory("VRAM", lambda case: case.vram_peak_bytes)),
-    ]
-    return [field for shown, field in candidates if shown]
+    if any(case.status == "planned" for case in cases):
+        sizes = {"inputs": "input_bytes", "tensors": "planned_bytes", "moved": "bytes_moved"}
+        planned = {name: Figure(column, "MiB", format_mib) for column, name in sizes.items()}
+        status: Field = Column("status"), lambda row: status_word(row.case)
+        return [*(_figure(name, figure, rows) for name, figure in planned.items()), status]
+    return [_figure(name, figure, rows) for name, figure in with_columns(cases).items()]
 
 
-def _is_batched(case: CaseRecord) -> bool:
-    return max(case.calls_per_sample, default=1) > 1
+def _figure(name: str, figure: Figure, rows: Sequence[Row]) -> Field:
+    cases, unit, scale = [row.case for row in rows], figure.unit, 1.0
+    if unit == SECONDS:
+        unit, scale = time_unit(min((c.median_s for c in cases if c.median_s), default=1e-3))
+    mark, is_marked = _MARKS.get(name, ("", lambda row: False))
+    any_marked = any(map(is_marked, rows))
+
+    def cell(row: Row) -> str:
+        if (value := getattr(row.case, name)) is not None:
+            text = figure.spell(value * scale)
+        else:
+            text = status_word(row.case) if name == "median_s" else MISSING
+        return marked(text, mark, is_marked(row), any_marked)
+
+    return Column(figure.heading(cases), unit, numeric=True), cell
 
 
 def _is_cached(case: CaseRecord) -> bool:
@@ -208,6 +155,7 @@ def notes(rows: Sequence[Row], shown: Sequence[Row]) -> list[str]:
         lines.append("* The tensors fit in the last-level cache: this is not memory's bandwidth.")
     if any(_is_cached(row.case) and has_weights(row.case.op) for row in shown):
         lines.append("A model reads each matrix from memory, once a token. Use --cache cold.")
+    lines += [each.note for each in with_columns([row.case for row in shown]).values() if each.note]
     lines += _repacking_notes([row.case for row in shown])
     lines += _card_notes([row.case for row in shown if row.case.vram_source])
     lines += _queue_notes([row.case for row in shown if row.case.latency_s])
@@ -234,16 +182,14 @@ def _repacking_notes(cases: Sequence[CaseRecord]) -> list[str]:
 
 
 def _queue_notes(cases: Sequence[CaseRecord]) -> list[str]:
-    if not any(map(_is_batched, cases)):
-        return []
-    lines = ["On a card, time is that of calls in a queue, and latency that of a lone call."]
     short = (case for case in cases if (case.latency_s or 0) < _LAUNCH_SHOWS_BELOW_S)
-    if unrecorded := dict.fromkeys(names.backend_name(c) for c in short if not c.replayed):
-        lines.append(
-            f"The calls of {' and '.join(unrecorded)} could not be recorded as a graph, so their "
-            "time may be that of launching them."
-        )
-    return lines
+    queued = (case for case in short if max(case.calls_per_sample, default=1) > 1)
+    if not (unrecorded := dict.fromkeys(names.backend_name(c) for c in queued if not c.replayed)):
+        return []
+    return [
+        f"The calls of {' and '.join(unrecorded)} could not be recorded as a graph, so their time "
+        "may be that of launching them."
+    ]
 
 
 def _card_notes(cases: Sequence[CaseRecord]) -> list[str]:

@@ -3,7 +3,7 @@
 from ggbench.backends.devices import Device
 from ggbench.backends.nvml import Condition, Meter, Sensor, outside_meter
 from ggbench.backends.protocol import Program
-from ggbench.records.run import CardRound
+from ggbench.records.case import CardRound
 
 
 class CardWatch:

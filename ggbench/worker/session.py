@@ -10,7 +10,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import psutil
 
@@ -24,7 +24,8 @@ from ggbench.ops.dtypes import Array
 from ggbench.ops.planner import guarded
 from ggbench.ops.tensors import Tensor
 from ggbench.planning.job import CaseError, Job
-from ggbench.records.run import HeadValue, Method
+from ggbench.records.case import CardRound, HeadValue
+from ggbench.records.run import Method
 from ggbench.worker.card import CardWatch
 from ggbench.worker.card_timing import CardTimer
 from ggbench.worker.inputs import input_blocks
@@ -199,27 +200,26 @@ class Session:
             )
         head = verifier.head(program, timer.warm_up, method.head) if method.head else None
         has_children = sum(os.times()[2:4]) > self._children_s or psutil.Process().children()
+        card = self._watch.report() if self._watch else None
+        readings = {
+            "samples_s": self._samples_s,
+            "calls_per_sample": timer.calls_per_sample,
+            "host_peak_bytes": max(0, host_peak_bytes),
+            "host_peak_source": self._resident.source,
+            "verified": verified,
+            "head": None if head is None else [_spell(float(value)) for value in head],
+            "form": program.form,
+            "weights_buffer": program.weights_buffer,
+        }
+        readings |= self._card_readings(card) if card else {"busy_cores": timer.busy_cores}
+        is_asked_for = method.fill and verifier.weakness == "not finite"
         return Result(
-            samples_s=self._samples_s,
-            calls_per_sample=timer.calls_per_sample,
-            busy_cores=None if self._watch else timer.busy_cores,
-            host_peak_bytes=max(0, host_peak_bytes),
-            host_peak_source=self._resident.source,
-            started_processes=bool(has_children),
-            verified=verified,
-            head=None if head is None else [_spell(float(value)) for value in head],
-            form=program.form,
-            weights_buffer=program.weights_buffer,
-            weakness=None
-            if method.fill and verifier.weakness == "not finite"
-            else verifier.weakness,
+            readings,
             settled=self._settled,
-            kernel_samples_s=self._kernel_samples_s,
-            latency_samples_s=self._latency_samples_s,
-            replayed=timer.is_replayed,
-            files=files,
+            weakness=None if is_asked_for else verifier.weakness,
+            started_processes=bool(has_children),
             kept=kept.kept or {},
-            card=self._watch.report() if self._watch else None,
+            files=files,
         )
 
     def clear(self) -> None:
@@ -228,6 +228,17 @@ class Session:
             copy.release()
         self._program.close()
         gc.collect()
+
+    def _card_readings(self, card: CardRound) -> dict[str, Any]:
+        return {
+            "card_rounds": card,
+            "vram_peak_bytes": card.vram_peak_bytes,
+            "vram_source": card.vram_source,
+            "context_bytes": card.context_bytes,
+            "kernel_samples_s": self._kernel_samples_s or None,
+            "latency_samples_s": self._latency_samples_s or None,
+            "replayed": self._timer.is_replayed,
+        }
 
     def _pass_turn(self) -> None:
         self._settled = settle() and self._settled

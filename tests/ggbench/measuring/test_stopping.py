@@ -27,15 +27,8 @@ def timed(monkeypatch):
             for index, job in self._jobs.items():
                 count = next(counts.setdefault(index, itertools.count()))
                 samples = [seconds(job, count) * (1 + 1e-4 * ((count + index) % 2))] * 3
-                nothing = dict.fromkeys(("head", "card", "form", "weakness", "busy_cores"))
-                self.results[index] = Result(
-                    *(samples, 1, 1 << 20, "test", "full"),
-                    **nothing,
-                    settled=True,
-                    kernel_samples_s=[],
-                    started_processes=False,
-                    kept={},
-                )
+                readings = {"samples_s": samples, "host_peak_bytes": 1 << 20, "verified": "full"}
+                self.results[index] = Result(readings)
 
         monkeypatch.setattr(Round, "run", run)
         monkeypatch.setattr(measurement, "time", type("", (), {"monotonic": lambda: now[0]}))
