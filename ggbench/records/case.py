@@ -164,6 +164,17 @@ class CaseRecord(Settings, Struct, kw_only=True):
         Positive | None,
         Figure("results", "G/s", lambda rate: significant(rate / 1e9), shown=_have_one_op),
     ] = None
+    error: Annotated[
+        NotNegative | None,
+        Figure(
+            "error",
+            spell=lambda error: f"{error:.1e}" if error else "0",
+            shown=lambda cases: len({case.dtype for case in cases}) > 1,
+            note="Error is relative to the f64 result. It is one op's error, and not a model's.",
+            combine=itemgetter(0),
+            is_compared=True,
+        ),
+    ] = None
     bytes_moved: Annotated[
         Count,
         Figure(

@@ -26,6 +26,7 @@ from ggbench.ops.tensors import Tensor
 from ggbench.planning.job import CaseError, Job
 from ggbench.records.case import CardRound, HeadValue
 from ggbench.records.run import Method
+from ggbench.worker.accuracy import relative_error
 from ggbench.worker.card import CardWatch
 from ggbench.worker.card_timing import CardTimer
 from ggbench.worker.inputs import input_blocks
@@ -210,6 +211,7 @@ class Session:
             "head": None if head is None else [_spell(float(value)) for value in head],
             "form": program.form,
             "weights_buffer": program.weights_buffer,
+            "error": pickle.loads(kept.remember("error", lambda: pickle.dumps(self._error()))),
         }
         readings |= self._card_readings(card) if card else {"busy_cores": timer.busy_cores}
         is_asked_for = method.fill and verifier.weakness == "not finite"
@@ -228,6 +230,12 @@ class Session:
             copy.release()
         self._program.close()
         gc.collect()
+
+    def _error(self) -> float | None:
+        job = self._job
+        if job.graph.weights and job.entry.build and not job.entry.repacks:
+            return None  # a user's kernel may keep the weights that it first saw
+        return relative_error(self._program, job.graph, self._method.seed)
 
     def _card_readings(self, card: CardRound) -> dict[str, Any]:
         return {
