@@ -27,11 +27,12 @@ docs: $(VENV)/installed
 
 # A Python that already has the dependencies is used as it is, with no install and no network.
 gpu-check: python-version
-	@$(PYTHON) scripts/gpu_setup.py $(if $(filter yes,$(INSTALL)),--install) $(PART)
+	@$(PYTHON) scripts/gpu_check.py $(if $(filter yes,$(INSTALL)),--install) $(PART)
 
 gpu-import: $(VENV)/installed
 	$(if $(ARCHIVE),,$(error Name the archive of gpu-check: make gpu-import ARCHIVE=FILE))
-	$(BIN)/python scripts/gpu_import.py "$(ARCHIVE)"
+	$(BIN)/python scripts/gpu_check.py --import "$(ARCHIVE)"
+	$(BIN)/python scripts/performance_page.py
 
 python-version:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

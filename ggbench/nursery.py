@@ -1,4 +1,8 @@
-"""Starts worker processes. On Linux they are forks of one that has only imported what they need."""
+"""Starts worker processes. On Linux they are forks of one that has only imported what they need.
+
+multiprocessing's fork server cannot do this job. It has one environment, but each ggml build needs
+its own library path from the start. And each of its children runs the caller's script again.
+"""
 
 import contextlib
 import os

@@ -63,9 +63,22 @@ def whole(low: int, high: int) -> Callable[[str, str], int]:
     return parse
 
 
-def dtypes_offering(offered: Sequence[DType]) -> Syntax[str]:
+class DTypeChoice(str):
+    """One item of --dtype. It is its label, such as `f16:f32`, and has the `dtypes` in that."""
+
+    dtypes: list[DType]
+
+
+def dtypes_offering(offered: Sequence[DType]) -> Syntax[DTypeChoice]:
     """It reads any dtype, and answers an unknown one with those that are `offered`."""
-    return listed(lambda _, text: dtype_label(DType.parse(n, offered) for n in text.split(":")))
+
+    def parse(flag: str, text: str) -> DTypeChoice:
+        dtypes = [DType.parse(name, offered) for name in text.split(":")]
+        choice = DTypeChoice(dtype_label(dtypes))
+        choice.dtypes = dtypes if len(set(dtypes)) > 1 else dtypes[:1]
+        return choice
+
+    return listed(parse)
 
 
 def _saved_dtype(flag: str, text: str) -> str:

@@ -2,17 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ggbench.ops.bounds import Expected, bounded, wide
+from ggbench.ops.bounds import Expected, wide
 from ggbench.ops.dtypes import Array
 from ggbench.ops.reference import Reference
 from ggbench.ops.tensors import Tensor
-
-if TYPE_CHECKING:
-    from ggbench.ops.rowwise import RowOp
 
 _PIECE = 1 << 15
 
@@ -66,37 +63,22 @@ class Rows:
             yield piece
 
 
-@np.errstate(all="ignore")
-def expect_rows(op: "RowOp", node: Tensor, indexes: Array, reference: Reference) -> Expected:
-    domain, tolerance = op.domain(node), reference.tolerances.get(node, op.tolerance)
-    length, rows = domain[0], indexes // node.shape[0]
-
-    def read(elements: Array, through: Reference | None = None) -> Ball:
-        through = through or reference.afresh()
-        operands = [Ball.around(through.tiled(s, elements, domain)) for s in node.sources]
-        return op.values(operands, tolerance)
-
-    def summarise(numbers: Array) -> Array:
-        some = Rows(read, numbers, length)
-        return np.array(
-            [*op.summarise(some, tolerance), some.largest_radius, np.ones(len(numbers))]
-        )
-
-    # A table's last line marks the rows that it holds.
-    table = reference.summaries.get(node)
+def summaries_of(
+    node: Tensor,
+    rows: Array,
+    length: int,
+    summarise: Callable[[Array], Array],
+    reference: Reference,
+) -> Array:
+    """A line for each figure that `summarise` gives of some rows. The reference keeps them."""
+    table = reference.summaries.get(node)  # its last line marks the rows that it holds
     wanted = np.unique(rows if table is None else rows[table[-1, rows] == 0])
     batch = max(1, _PIECE // length)
     for start in range(0, len(wanted), batch):
         found = summarise(numbers := wanted[start : start + batch])
         if table is None:
-            table = np.zeros((len(found), node.elements // node.shape[0]))
+            table = np.zeros((len(found) + 1, node.elements // node.shape[0]))
             reference.summaries[node] = table
-        table[:, numbers] = found
+        table[:-1, numbers], table[-1, numbers] = found, 1
     assert table is not None
-    *summary, largest_radius, _ = table[:, rows]
-    value, *ends = op.expect(read(rows * length if op.collapses else indexes, reference), summary)
-    low, high = reduce(np.minimum, ends, value), reduce(np.fmax, ends, value)
-    expected = bounded(value, low, high, node.dtype, tolerance)
-    unknown = np.isinf(largest_radius) | (np.isnan(low) & ~np.isnan(high))
-    expected.ends[0][unknown], expected.ends[1][unknown] = np.nan, np.inf
-    return expected
+    return table[:-1, rows]

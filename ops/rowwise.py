@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import TYPE_CHECKING, Literal
 
 from ggbench.ops.declaration import Op
@@ -64,9 +65,32 @@ class RowOp(Op):
         return [axis] * len(node.sources) if axis else None
 
     def reference(self, node: Tensor, indexes: Array, reference: Reference) -> Expected:
-        from ggbench.ops.row_bounds import expect_rows
+        import numpy as np
 
-        return expect_rows(self, node, indexes, reference)
+        from ggbench.ops.bounds import bounded
+        from ggbench.ops.row_bounds import Ball, Rows, summaries_of
+
+        domain, tolerance = self.domain(node), reference.tolerances.get(node, self.tolerance)
+        length, rows = domain[0], indexes // node.shape[0]
+
+        def read(elements: Array, through: Reference | None = None) -> Ball:
+            through = through or reference.afresh()
+            operands = [Ball.around(through.tiled(s, elements, domain)) for s in node.sources]
+            return self.values(operands, tolerance)
+
+        def summarise(numbers: Array) -> Array:
+            some = Rows(read, numbers, length)
+            return np.array([*self.summarise(some, tolerance), some.largest_radius])
+
+        with np.errstate(all="ignore"):
+            *summary, largest_radius = summaries_of(node, rows, length, summarise, reference)
+            own = read(rows * length if self.collapses else indexes, reference)
+            value, *ends = self.expect(own, summary)
+            low, high = reduce(np.minimum, ends, value), reduce(np.fmax, ends, value)
+            expected = bounded(value, low, high, node.dtype, tolerance)
+        unknown = np.isinf(largest_radius) | (np.isnan(low) & ~np.isnan(high))
+        expected.ends[0][unknown], expected.ends[1][unknown] = np.nan, np.inf
+        return expected
 
     # The reference is written apart from the formula, so that a fault in that shows.
 

@@ -1,111 +1,417 @@
-"""Tests and benchmarks on a real card, leaving one archive of logs and saved runs.
+"""Tests and measures on a real card, and imports what that found into the reference runs.
 
-    python scripts/gpu_check.py [PART ...]
+    python scripts/gpu_check.py [--install] [PART ...]
+    python scripts/gpu_check.py --import ARCHIVE
 
 It exits 1 if a step failed, a target was missed or nothing passed, and 2 if it could not start.
-Only the standard library is imported at the top, so that a missing package can be named.
+It may run before anything is installed, so only the standard library is imported at the top.
 """
 
-import sys
-from importlib.util import find_spec
+from __future__ import annotations
 
-_OURS = "--backend cuda --rounds 3"
-_RACE = "--backend cuda,torch,cupy --device cuda --rounds 3 --ceiling"
-_OPS = "--dtype f32,f16 --backend cuda,torch --device cuda --rounds 3 --ceiling"
-_QUANTISED = "q8_0,q4_0,q4_K,q6_K"
+import argparse
+import ctypes
+import json
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+import tomllib
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from xml.etree import ElementTree
+
+if TYPE_CHECKING:
+    from ggbench.records.case import CaseRecord
+    from ggbench.records.run import Run
+
+ROOT = Path(__file__).resolve().parents[1]
+# Each torch release is built for one CUDA and pins its libraries, which CuPy then shares.
+# 2.10 is the last for CUDA 12. The toolkit's pin spares pip a long search for the matching one.
+SETS = {
+    "cuda13": [".[dev,cuda13,torch]", "torch==2.13.0"],
+    "cuda12": [".[dev,cuda12,torch]", "torch==2.10.0", "cuda-toolkit==12.8.1"],
+    "cuda12-no-torch": [".[dev,cuda12]"],
+}
 # Workers are child processes. A failed CUDA call raises in CuPy, or is one that CuPy expects.
 _SANITIZER = "compute-sanitizer --target-processes all --report-api-errors no"
-# Without padding, one allocation may begin where another ends.
-_MEMCHECK = f"{_SANITIZER} --tool memcheck --padding 4096"
+_MEMCHECK = f"{_SANITIZER} --tool memcheck --padding 4096"  # else allocations may touch
 _OWN_ALLOCATIONS = "tests/backends/cuda/test_own_allocations.py::test_on_a_card"
-
+_WITH_SHARED_MEMORY = " ".join(f"{_OWN_ALLOCATIONS}[{op}]" for op in ("cont", "mul-mat", "norm"))
+# Without a card every test would skip, and that must not pass for success.
+FIRST_STEP = "ggbench add --backend cuda --size 1K --rounds 1 --samples 1"
 PARTS = {
     "tests": [
         "pytest -m gpu",
         "ggbench add --dtype f16 --size 2100M --inplace --verify full --backend cuda --rounds 1",
     ],
     "memcheck": [
-        f"{_MEMCHECK} ggbench check --backend cuda --dtype f32,f16,{_QUANTISED}",
+        f"{_MEMCHECK} ggbench check --backend cuda --dtype f32,f16,q8_0,q4_0,q4_K,q6_K",
         f"{_MEMCHECK} pytest {_OWN_ALLOCATIONS}",
     ],
-    # These kernels use shared memory, which is all that racecheck watches.
-    "racecheck": [
-        f"{_SANITIZER} --tool racecheck pytest "
-        + " ".join(f"{_OWN_ALLOCATIONS}[{op}]" for op in ("cont", "mul-mat", "norm"))
-    ],
-    # Each case takes over 200 MiB, so that the driver's rounding to 2 MiB stays within 1%.
-    "binary": [
-        *(f"ggbench add --dtype {dtype} --size 500M {_RACE}" for dtype in ("f32", "f16", "bf16")),
-        f"ggbench add --dtype f32,f16 --size 500M --inplace {_OURS}",
-        f"ggbench mul --shape 8200x16000 --b-shape 8200 --b-shape 1x16000 --b-shape 1 {_OPS}",
-    ],
-    "ops": [
-        f"ggbench cont --shape 8192x8192 --shape 6001x9973 {_OPS}",
-        f"ggbench cont --shape 256x256x1024 --permute 1,2,0,3 --permute 0,2,1,3 {_OPS}",
-        f"ggbench pool2d --shape 1024x1024x128 --mode avg,max --kernel 2x2 {_OPS}",
-        f"ggbench pool2d --shape 1024x1024x64 --kernel 3x3 --stride 1 --padding 1 {_OPS}",
-        f"ggbench pool1d --shape 1Mx64 --kernel 3 {_OPS}",
-        f"ggbench timestep-embedding --size 256K --dim 320 {_RACE}",
-    ],
-    "transformer": [
-        *(f"ggbench {op} --shape 4096x32K {_OPS}" for op in ("rms-norm", "norm", "sum-rows")),
-        *(f"ggbench {op} --shape 11008x8K {_OPS}" for op in ("swiglu", "geglu")),
-        f"ggbench soft-max --shape 512x512x512 --mask f16 --scale 0.125 {_OPS}",
-        f"ggbench rope --shape 128x32x32K --mode normal,neox {_OPS}",
-        f"ggbench get-rows --shape 4096x32000 --rows 16K {_OPS}",
-        f"ggbench cast --shape 4096x32K --dtype f32:f16,f32:bf16 {_RACE}",
-        f"ggbench expr rms_norm(x+r)*w --shape 4096x32K --input w=4096 {_OPS}",
-    ],
-    "quants": [
-        f"ggbench mul-mat --shape 8192x57344 --batch 1,8 {_OPS}",
-        f"ggbench mul-mat --shape 8192x57344 --batch 1,4,8 --dtype {_QUANTISED} {_OURS} --ceiling",
-        f"ggbench get-rows --shape 4096x32000 --rows 16K --dtype {_QUANTISED} {_OURS} --ceiling",
-        f"ggbench cast --shape 4096x32K --dtype f32:q8_0,f32:q4_0,q4_K:f16 {_OURS} --ceiling",
-    ],
-    "fusion": [
-        f"ggbench expr silu(a*b+c) --size 100M --fusion on,off {_OPS}",
-        *(f"ggbench {op} --size 100M {_OPS}" for op in ("silu", "gelu")),
-    ],
+    "racecheck": [f"{_SANITIZER} --tool racecheck pytest {_WITH_SHARED_MEMORY}"],
+    **{
+        part: [f"ggbench suite scripts/gpu_suites/{part}.toml"]
+        for part in ("binary", "ops", "transformer", "quants", "fusion")
+    },
 }
-
-_ESSENTIAL = "ggbench cupy gguf llvmlite ml_dtypes msgspec numpy psutil pynvml rich scipy typer"
-# What else a command needs, by a word in it. Without these, the check still runs.
-_NEEDED_FOR = {"pytest": ("pytest", "hypothesis"), "torch": ("torch",)}
-_INSTALL_NAMES = {"cupy": "cupy-cuda12x or cupy-cuda13x", "pynvml": "nvidia-ml-py"}
-
-
-def lacking(modules: list[str]) -> str | None:
-    """Which of these are not installed, and what to do about it."""
-    absent = [_INSTALL_NAMES.get(name, name) for name in modules if find_spec(name) is None]
-    if not absent:
-        return None
-    return (
-        f"this Python lacks {', '.join(absent)}. Install {'them' if absent[1:] else 'it'} with "
-        "pip, or let `make gpu-check INSTALL=yes` set up all that is needed."
-    )
+# compute-sanitizer's own words for a card, a driver or a process that it cannot watch.
+_REFUSAL = re.compile(
+    r"^=+ (?:Error: )?(.*(?:Device not supported|not supported on this device"
+    r"|GPU debugging features are disabled|debugger interface|unsupported driver version"
+    r"|Unable to find injection library|No attachable process|before first instrumented).*)",
+    re.M,
+)
+_PATH_START = r"(?:~?/|~\\|[A-Za-z]:[\\/]|\\\\)"
+_LOCAL_PATH = re.compile(
+    rf"(?<=['\"]){_PATH_START}[^'\"]+(?=['\"])"  # in quotes, it may hold spaces
+    rf"|(?<![\w)\]/.]){_PATH_START}[^\s'\",;)]+"
+)
+MOST_ARCHIVE_BYTES = 64 << 20  # unpacked; a whole check takes about one MiB
 
 
-def obstacle(command: str) -> str | None:
-    words = command.replace(",", " ").split()
-    return lacking([name for word in words for name in _NEEDED_FOR.get(word, ())])
+class Finding(NamedTuple):
+    status: str  # a step is ok, skipped or FAILED, and a target is met, unknown or MISSED
+    text: str
 
 
-def main(parts: list[str]) -> int:
-    unknown = [part for part in parts if part not in PARTS]
-    problem = lacking(_ESSENTIAL.split())
-    if unknown:
-        problem = f"there is no part {unknown[0]!r}. Choose from: {', '.join(PARTS)}."
-    if problem:
-        print(f"error: {problem}", file=sys.stderr)
-        return 2
-    from gpu_steps import check_card
+def stop(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(2)
 
-    commands = {part: PARTS[part] for part in parts or PARTS}
-    obstacles = {c: why for part in commands.values() for c in part if (why := obstacle(c))}
-    for why in dict.fromkeys(obstacles.values()):
-        print(f"warning: some steps will fail, because {why}", file=sys.stderr)
-    return check_card(commands, obstacles)
+
+# Finding a Python for the card
+
+
+def missing_packages() -> list[str]:
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+
+    def is_missing(requirement: str) -> bool:
+        name = requirement.partition(">=")[0].replace("nvidia-ml-py", "pynvml")
+        return find_spec(name.replace("-", "_")) is None
+
+    return [*filter(is_missing, [*project["dependencies"], "hypothesis", "pytest"])]
+
+
+def describe_driver() -> tuple[int, tuple[int, ...]]:
+    """The newest CUDA that it runs, and the compute capability of its oldest card."""
+    try:
+        cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        stop("no NVIDIA driver was found, and gpu-check needs a card. Nothing was downloaded.")
+
+    def ask(function: str, *arguments: int) -> int:
+        answer = ctypes.c_int()
+        getattr(cuda, function)(ctypes.byref(answer), *arguments)
+        return answer.value
+
+    if cuda.cuInit(0) or not (count := ask("cuDeviceGetCount")):
+        stop("the NVIDIA driver offers no card. Check nvidia-smi and CUDA_VISIBLE_DEVICES.")
+    major_and_minor = 75, 76
+    capabilities = [
+        tuple(ask("cuDeviceGetAttribute", part, ask("cuDeviceGet", n)) for part in major_and_minor)
+        for n in range(count)
+    ]
+    return ask("cuDriverGetVersion") // 1000, min(capabilities)
+
+
+def choose_set(cuda: int, oldest_card: tuple[int, ...], machine: str) -> str:
+    if cuda < 12:
+        stop(f"the NVIDIA driver runs CUDA {cuda}. Update it to one for 12 or later.")
+    if cuda >= 13 and oldest_card >= (7, 5):
+        return "cuda13"
+    # On Arm, the torch releases of CUDA 12's time are built for the processor only.
+    return "cuda12" if machine == "x86_64" and oldest_card >= (7, 0) else "cuda12-no-torch"
+
+
+def choose_python(always_install: bool) -> str:
+    """Somebody has prepared a Python that has CuPy, and its machine may have no network."""
+    if find_spec("cupy") and not always_install:
+        if lacking := shlex.join(missing_packages()):
+            stop(
+                f"{sys.executable} has CuPy, but lacks other packages: pip install {lacking}\n"
+                "Without a network, bring their wheels from `pip download`. Or let "
+                "`make gpu-check INSTALL=yes` download an environment of its own."
+            )
+        return sys.executable
+    name = choose_set(*describe_driver(), platform.machine())
+    folder = ROOT / ".venv" / f"gpu-{name}"  # two CuPy builds would overwrite each other
+    python = str(folder / "bin/python")
+    print(f"Installing {shlex.join(SETS[name])} in {folder}. That may download gigabytes.")
+    pip = [python, "-m", "pip", "install", "--quiet", "--constraint", "constraints.txt"]
+    for command in ([sys.executable, "-m", "venv", str(folder)], [*pip, "-e", *SETS[name]]):
+        if subprocess.run(command, cwd=ROOT).returncode:
+            stop("the install failed. Mend that, or add CuPy to this Python to use it as it is.")
+    return python
+
+
+# Running the steps. An exit code alone never makes a pass.
+
+
+def check_card(parts: Sequence[str]) -> int:
+    folder = Path("results", f"gpu-check-{datetime.now(UTC):%Y%m%d-%H%M%S}").absolute()
+    folder.mkdir(parents=True)
+    steps: list[Finding] = []
+    try:
+        execute([sys.executable, "-m", "ggbench", "devices"], folder / "machine.log")
+        first = run_step(FIRST_STEP, folder / "machine")
+        if first.status != "ok":
+            steps, parts = [first._replace(status="FAILED")], []
+        for part in parts:
+            for command in PARTS[part]:
+                steps.append(step := run_step(command, folder / part))
+                with (folder / f"{part}.txt").open("a", encoding="utf-8") as file:
+                    print(f"{step.status}: {step.text}", file=file)
+    except KeyboardInterrupt:  # what was measured is still worth an archive
+        steps.append(Finding("FAILED", "it was interrupted, and no later step ran"))
+    text, exit_code = summary(steps, card_runs(folder))
+    (folder / "summary.txt").write_text(text, encoding="utf-8")
+    archive = shutil.make_archive(str(folder), "gztar", folder.parent, folder.name)
+    shutil.rmtree(folder)
+    print(f"\n{text}\nLogs and runs: {archive}")
+    print(f"For the performance page: make gpu-import ARCHIVE={shlex.quote(archive)}")
+    return exit_code
+
+
+def run_step(command: str, stem: Path) -> Finding:
+    """It adds to the log at `stem`, and a measuring command leaves its run there."""
+    words, log = shlex.split(command), stem.with_suffix(".log")
+    is_watched = words[0] == "compute-sanitizer"
+    if is_watched and not shutil.which(words[0]):
+        return Finding("skipped", f"{command}: add the CUDA toolkit's bin folder to the PATH")
+    start = next(n for n, word in enumerate(words) if word in ("ggbench", "pytest"))
+    program, words[start:start] = words[start:], [sys.executable, "-m"]
+    with tempfile.TemporaryDirectory() as scratch:
+        if program[0] == "pytest":
+            report, read = Path(scratch, "tests.xml"), troubles_of_tests
+            words.append(f"--junitxml={report}")
+        elif program[1] == "check":
+            report, read = Path(scratch, "check.json"), troubles_of_cases
+            words += ["--output", str(report)]
+        else:
+            report, read = stem.with_suffix(".json"), troubles_of_cases
+            words += ["--no-save", "--output", str(report)]
+        exit_code, output = execute(words, log)
+        if not report.exists() and "--no-save" in words:
+            execute([*words, "--dry-run"], log)  # no case could start, and this says why
+        troubles = [*read(report)] if report.exists() else [Finding("FAILED", "it left no results")]
+    # ggbench exits 1 when some cases are too large, and 2 when all are.
+    if exit_code and not (troubles and exit_code in (1, 2)):
+        troubles.append(Finding("FAILED", f"it exited with {exit_code}"))
+    if is_watched:
+        troubles = under_sanitizer(output, troubles)
+    status = min((each.status for each in troubles), default="ok")  # FAILED sorts first
+    reasons = [*dict.fromkeys(each.text for each in sorted(troubles))][:4]
+    return Finding(status, "; ".join([command, *reasons]))
+
+
+def execute(words: list[str], log: Path) -> tuple[int, str]:
+    """Show and log a command's output as it comes. Gives its exit code and its output."""
+    environment = os.environ | {"PYTHONUTF8": "1"}
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    print(output := f"\n$ {shlex.join(words)}\n", end="", flush=True)
+    try:
+        with subprocess.Popen(
+            words, cwd=ROOT, env=environment, encoding="utf-8", errors="replace", **streams
+        ) as process:
+            for line in process.stdout:
+                print(line, end="", flush=True)
+                output += line
+    finally:
+        with log.open("a", encoding="utf-8") as file:
+            file.write(output)
+    return process.returncode, output
+
+
+def troubles_of_cases(report: Path) -> Iterator[Finding]:
+    """From the JSON of a run, or of `ggbench check`."""
+    document = json.loads(report.read_bytes())
+    for case in document["cases"] + document.get("ceilings", []):
+        if case["status"] not in ("ok", "passed"):
+            what = f"{case['op']} {case['dtype']} on {case['backend']}"
+            status = "skipped" if case["status"] == "too_large" else "FAILED"
+            yield Finding(status, f"{what} is {case['status']}: {case['reason']}")
+
+
+def troubles_of_tests(report: Path) -> Iterator[Finding]:
+    """From pytest's JUnit report, since pytest exits 0 even if every test skipped."""
+    for test in ElementTree.parse(report).iter("testcase"):
+        for child in test:
+            if child.tag in ("failure", "error"):
+                yield Finding("FAILED", f"{test.get('name')} failed")
+            # A whole file skips before `-m gpu` can leave it out, and then has no class name.
+            elif child.tag == "skipped" and test.get("classname"):
+                yield Finding("skipped", f"a test skipped: {child.get('message')}")
+
+
+def under_sanitizer(output: str, troubles: list[Finding]) -> list[Finding]:
+    """From the sanitizer's lines, and the troubles of the program that it watched."""
+    summaries = re.findall(r"^=+ ((?:ERROR|RACECHECK) SUMMARY: (\d+).*)", output, re.M)
+    faults = re.findall(r"^=+ (?:\w+: )?((?:Invalid __|Race reported).*)", output, re.M)[:1]
+    # A refusal is counted as an error in the summary, and may crash the program too.
+    if not faults and (refusal := _REFUSAL.search(output)):
+        return [Finding("skipped", f"compute-sanitizer cannot watch this card: {refusal[1]}")]
+    faults += [line for line, count in summaries if int(count)]
+    if not summaries:
+        faults.append("it printed no summary, so it may have watched nothing")
+    return [*(Finding("FAILED", f"compute-sanitizer: {fault}") for fault in faults), *troubles]
+
+
+# The targets
+
+
+def card_runs(folder: Path) -> list[Run]:
+    from ggbench.records.reading import read_run
+
+    return [read_run(path, stop) for part in PARTS if (path := folder / f"{part}.json").exists()]
+
+
+def title(case: CaseRecord) -> str:
+    from ggbench.reports import names
+
+    parts = [names.op_name(case), names.shape_name(case)]
+    if case.inplace:
+        parts.append("in place")
+    if case.fusion is False:
+        parts.append("unfused")
+    return ", ".join(parts)
+
+
+def targets(runs: Sequence[Run]) -> list[Finding]:
+    """Each one with its worst figure. It is unknown if no case missed it, but one has no figure."""
+    # Each reading has how far it lies on the good side of its target, or None, and its words.
+    shares, races, sizes = readings = [], [], []
+    for run in runs:
+        for index, case in ((n, c) for n, c in enumerate(run.cases) if c.backend == "cuda"):
+            what, share, vram = (
+                f"{title(case)}, {case.dtype}",
+                case.ceiling_share,
+                case.vram_peak_bytes,
+            )
+            if case.op == "add" and run.settings.ceiling and not case.inplace:
+                shares.append((share - 0.97, f"{what}: {share:.2%}") if share else None)
+            excess = (vram or 0) / case.planned_bytes - 1
+            sizes.append((round(0.01 - abs(excess), 9), f"{what}: {excess:+.2%}") if vram else None)
+            races += [found and (found[0], f"{what}: {found[1]}") for found in races_of(index, run)]
+    names = "add at 97% of a device copy", "behind no peer", "VRAM within 1% of the plan"
+    findings = []
+    for name, each in zip(names, readings, strict=True):
+        known = sorted(filter(None, each))
+        met = sum(margin >= 0 for margin, _ in known)
+        status = "MISSED" if met < len(known) else "met" if met == len(each) else "unknown"
+        worst = f"; the worst is {known[0][1]}" if known else ""
+        findings += [Finding(status, f"{name}: {met} of {len(each)} cases{worst}")] if each else []
+    return findings
+
+
+def races_of(index: int, run: Run) -> Iterator[tuple[float, str] | None]:
+    """Found from the cases, since a peer that did not run has no comparison."""
+    ours = run.cases[index]
+    for number, peer in enumerate(run.cases if ours.fusion is not False else ()):
+        alike = (peer.work, peer.dtype, peer.inplace) == (ours.work, ours.dtype, ours.inplace)
+        if alike and peer.backend != ours.backend:
+            found = next(
+                (c for c in run.comparisons if (c.baseline, c.case) == (index, number)), None
+            )
+            if found is None:
+                yield None
+                continue
+            margin = (
+                max(0, found.time_ratio - 1) if found.verdict == "same" else found.time_ratio - 1
+            )
+            yield margin, f"{peer.backend} takes {found.time_ratio:.3f}x our time"
+
+
+def summary(steps: Sequence[Finding], runs: Sequence[Run]) -> tuple[str, int]:
+    """Each step and each target in words, and the exit code."""
+    findings = [*steps, *targets(runs)]
+    counts = Counter(each.status for each in findings)
+    if counts["FAILED"] or counts["MISSED"] or not counts["ok"]:
+        verdict = "NOT PASSED"
+    else:
+        verdict = (
+            "INCOMPLETE, so not a pass" if counts["skipped"] or counts["unknown"] else "PASSED"
+        )
+    lines = [f"{each.status}: {each.text}" for each in findings]
+    return "\n".join([*lines, "", f"{verdict}.", ""]), int(verdict == "NOT PASSED")
+
+
+# Importing an archive
+
+
+def without_paths(data: object) -> object:
+    """JSON data with no home folder or absolute path, whichever machine it comes from."""
+    if isinstance(data, list):
+        return [*map(without_paths, data)]
+    if isinstance(data, dict):
+        kept = (key for key in data if key not in ("library_path", "loaded_files"))
+        return {without_paths(key): without_paths(data[key]) for key in kept}
+    return _LOCAL_PATH.sub("PATH", data) if isinstance(data, str) else data
+
+
+def import_archive(archive: Path, cards: Path) -> Path:
+    """Each part replaces that card's earlier one. Logs are not kept. Gives the card's folder."""
+    wanted = {f"{part}.{extension}" for part in PARTS for extension in ("json", "txt")}
+    again = "Name an archive that `make gpu-check` left in results/, unchanged."
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            # Nothing is unpacked under its own path, so its names and links can reach nothing.
+            with tarfile.open(archive) as members:
+                for member in members:
+                    if member.offset_data + member.size > MOST_ARCHIVE_BYTES:
+                        raise ValueError("it unpacks to over 64 MiB")
+                    if (name := Path(member.name).name) in wanted and member.isfile():
+                        text = members.extractfile(member).read().decode()
+                        if name.endswith(".json"):
+                            text = json.dumps(without_paths(json.loads(text)))
+                        else:
+                            text = _LOCAL_PATH.sub("PATH", text)
+                        Path(scratch, name).write_text(text, encoding="utf-8")
+            names = card_names(card_runs(Path(scratch)))
+        except (ValueError, OSError, EOFError, RecursionError, tarfile.TarError, zlib.error) as why:
+            stop(f"cannot import {archive}: {str(why).splitlines()[0][:200]!r}. {again}")
+        if len(names) != 1:
+            stop(
+                f"{archive} has figures of {len(names)} cards. Set CUDA_VISIBLE_DEVICES to one, "
+                "and run `make gpu-check` with a part that measures, such as PART=binary."
+            )
+        folder = cards / (re.sub(r"[^a-z0-9]+", "-", names[0].lower())[:80].strip("-") or "card")
+        return shutil.copytree(scratch, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+
+
+def card_names(runs: Sequence[Run]) -> list[str]:
+    """The cards on which our kernels were measured."""
+    ours = (case for run in runs for case in run.cases if case.backend == "cuda")
+    return sorted({case.device_name for case in ours if case.device_name and case.status == "ok"})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--install", action="store_true")
+    parser.add_argument("--import", dest="archive", type=Path)
+    given = parser.parse_args()
+    for part in set(given.parts) - PARTS.keys():
+        stop(f"there is no part {part!r}. Choose from: {', '.join(PARTS)}.")
+    if given.archive:
+        folder = import_archive(given.archive, ROOT / "results/reference/cards")
+        print(f"Wrote {folder}. Update what README.md and docs/backends.md say of hardware.")
+        return
+    if (python := choose_python(given.install)) != sys.executable:
+        os.execv(python, [python, __file__, *given.parts])
+    sys.path.insert(0, str(ROOT))  # a prepared Python need not have ggbench installed
+    sys.exit(check_card(given.parts or [*PARTS]))
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    main()

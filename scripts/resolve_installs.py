@@ -58,7 +58,7 @@ def install_sets() -> list[InstallSet]:
     # The README says that ggml goes with any other extra, so the combinations get it as well.
     suggested = [[a[0].replace(",", ",ggml,", 1), *a[1:]] for a in suggested]
     ours = found(r"PACKAGES := (.+)$", "Makefile")
-    ours += runpy.run_path(str(ROOT / "scripts/gpu_setup.py"))["SETS"].values()
+    ours += runpy.run_path(str(ROOT / "scripts/gpu_check.py"))["SETS"].values()
     sets = [InstallSet(tuple(arguments), False) for arguments in suggested]
     sets += [InstallSet(tuple(arguments), True) for arguments in ours]
     return list(dict.fromkeys(sets))

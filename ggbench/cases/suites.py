@@ -88,7 +88,7 @@ def _cases(op: type[Op] | None, options: Given) -> list[Case]:
 def _narrowed(op: type[Op] | None, own: Given, dtypes: Collection[DType]) -> list[str]:
     """The case's own dtypes that are among those wanted, and the others if its op takes them."""
     labels = dtype_option(op).values(own)
-    kept = [label for label in labels if any(dtype in dtypes for dtype in label.split(":"))]
+    kept = [label for label in labels if any(dtype in dtypes for dtype in label.dtypes)]
     takes = () if any(":" in label for label in labels) else op.main_dtypes() if op else FLOATS
     return [*dict.fromkeys([*kept, *(dtype.value for dtype in dtypes if dtype in takes)])]
 

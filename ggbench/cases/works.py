@@ -132,7 +132,7 @@ def _shaped(
 
 def _dtypes(op: type[Op] | None, given: Given, operands: int) -> list[list[DType]]:
     """`f16` is for every operand, and `f16:f32` has one for each."""
-    lists = [[*map(DType.parse, label.split(":"))] for label in dtype_option(op).values(given)]
+    lists = [choice.dtypes for choice in dtype_option(op).values(given)]
     for dtypes in (dtypes for dtypes in lists if len(dtypes) not in (1, operands)):
         raise InputError(
             f"dtype {dtype_label(dtypes)!r} names {len(dtypes)} operands, but there "

@@ -4,10 +4,12 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import get_args
 
 from ggbench.records.case import CaseRecord, Figure, with_columns
 from ggbench.records.deciding import FEW_COMPARISONS
 from ggbench.records.gate import MEMORY_NOISE_BYTES, GateResult
+from ggbench.records.judge import Verdict
 from ggbench.records.pairing import Pair, gated_pairs, peak_bytes, times_disagree
 from ggbench.records.run import Comparison
 from ggbench.reports import names, tables
@@ -136,7 +138,7 @@ def result_blocks(rows: Sequence[Row], found: Sequence[Change]) -> list[Block]:
             *change_blocks(rows, found, with_times=False),
             Statements(advice(found)),
         ]
-    tabled = _of_builds(rows, found) or found
+    tabled = tabled_changes(rows, found)
     compared = {index for change in tabled for index in change.pair}
     others = [row for n, row in enumerate(rows) if n not in compared and row.case.status == "ok"]
     blocks: list[Block] = []
@@ -149,16 +151,26 @@ def result_blocks(rows: Sequence[Row], found: Sequence[Change]) -> list[Block]:
     return [*blocks, *tables.case_tables(others), Statements(notes)]
 
 
-def bottom_line(found: Sequence[Change]) -> list[str]:
-    """A mean over different contrasts would say nothing, so each has its own."""
+def bottom_line(found: Sequence[Change], tabled: Sequence[Change] = ()) -> list[str]:
+    """A line for each contrast, unless it is one row among the `tabled`, which says it all."""
     if len(found) <= FEW_COMPARISONS:
         return []
     lines = []
     for contrast, own in _by_contrast(found).items():
-        speed = significant(statistics.geometric_mean(change.speed for change in own))
-        mean = " (geometric mean)" if len(own) > 1 else ""
-        lines.append(f"{contrast}: {_counts(own)}; {speed}x as fast{mean}.")
-    return [*lines, f"In all: {_counts(found)}."] if len(lines) > 1 else lines
+        if len(own) > 1:
+            speed = significant(statistics.geometric_mean(change.speed for change in own))
+            lines.append(f"{contrast}: {_counts(own)}; {speed}x as fast (geometric mean).")
+        elif own[0] not in tabled:
+            lines.append(own[0].sentence())
+    return lines
+
+
+def tabled_changes(rows: Sequence[Row], found: Sequence[Change]) -> list[Change]:
+    """A run of many ops and several builds is about the builds. Other contrasts get no table."""
+    if len({row.run_name for row in rows}) > 1 or len({*map(names.TRAITS["op"], rows)}) == 1:
+        return [*found]
+    pairs = gated_pairs([row.case for row in rows], [change.pair for change in found])
+    return [change for change in found if change.pair in pairs] or [*found]
 
 
 def speed_scale(found: Sequence[Change]) -> tuple[float, float, list[float]]:
@@ -212,14 +224,6 @@ def _by_contrast(found: Sequence[Change]) -> dict[str, list[Change]]:
     return contrasts
 
 
-def _of_builds(rows: Sequence[Row], found: Sequence[Change]) -> list[Change]:
-    """A run of several builds is about those. Its other contrasts stand in the bottom line."""
-    if len({row.run_name for row in rows}) > 1:
-        return []
-    pairs = gated_pairs([row.case for row in rows], [change.pair for change in found])
-    return [change for change in found if change.pair in pairs]
-
-
 def change_blocks(rows: Sequence[Row], found: Sequence[Change], with_times: bool) -> list[Block]:
     """Their table, with a note if it holds times that cannot be trusted."""
     cases = [row.case for row in rows]
@@ -268,10 +272,11 @@ def _compared_figures(cases: Sequence[CaseRecord], found: Sequence[Change]) -> d
 
 
 def _counts(found: Sequence[Change]) -> str:
-    counts = Counter(change.comparison.verdict for change in found)
-    text = f"{counts['faster']} faster, {counts['slower']} slower, {counts['same']} the same"
-    open_count = counts["inconclusive"] + counts[None]
-    return f"{text}, {open_count} inconclusive" if open_count else text
+    counts = Counter(change.comparison.verdict or "inconclusive" for change in found)
+    words = ((counts[verdict], verdict) for verdict in get_args(Verdict))
+    return ", ".join(
+        f"{count} {word.replace('same', 'the same')}" for count, word in words if count
+    )
 
 
 def at_worst(found: Sequence[Change]) -> str:

@@ -10,7 +10,7 @@ from ggbench.records.compare import Matching
 from ggbench.records.gate import GateResult
 from ggbench.records.run import SCHEMA, Run
 from ggbench.reports import gates, machine, names, sentences
-from ggbench.reports.changes import Change, bottom_line, changes, result_blocks
+from ggbench.reports.changes import Change, bottom_line, changes, result_blocks, tabled_changes
 from ggbench.reports.commands import joint_commands
 from ggbench.reports.formats import Sheet
 from ggbench.reports.layout import MISSING, Block, Heading, Statements, Verbatim
@@ -77,7 +77,7 @@ class ComparisonReport:
             Statements([*self.warnings(), *sentences.whose_kernels(matching.cases)]),
             *self._environment(),
             *self._drift(),
-            Statements(bottom_line(self.changes)),
+            Statements(bottom_line(self.changes, tabled_changes(self.rows, self.changes))),
             Statements(self.gate_sentences()),
         ]
         return blocks + [block for run in matching.runs if for_sharing for block in footer(run)]

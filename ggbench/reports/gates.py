@@ -43,7 +43,7 @@ def gate_sentences(
     lead = "Gate undecided" if gate.verdict == "undecided" else "Also undecided"
     lines += [f"{lead}: {change.about} looks {change.slowdown}." for change in too_slow]
     if gate.passed:
-        lines += ["Gate passed.", *_doubts(_among(found, gate.undecided))]
+        lines += _doubts(_among(found, gate.undecided))
     if (slowdown := gate.smallest_detectable_slowdown) is not None and slowdown < WIDEST_INTERVAL:
         lines.append(f"At this noise, a slowdown of {slowdown:.1%} would be proven in every case.")
     return lines

@@ -24,8 +24,10 @@ def whose_kernels(cases: Sequence[CaseRecord]) -> list[str]:
     if not (used := dict.fromkeys(c.backend for c in cases if c.backend in ours and not c.build)):
         return []
     verb = "is" if len(used) == 1 else "are"
-    caution = "ggml's can differ, even in which dtype is faster"
-    return [f"{' and '.join(used)} {verb} ggbench's own kernels. {caution}."]
+    line = f"{' and '.join(used)} {verb} ggbench's own kernels."
+    if any(case.backend == "ggml" for case in cases):
+        return [line]
+    return [f"{line} ggml's can differ, even in which dtype is faster."]
 
 
 def _extent(counts: Iterable[int], noun: str) -> str:

@@ -17,7 +17,7 @@ from ggbench.review.record import FAILING, NEW_FAULTS, CheckShift, Shift
 from ggbench.units import plural
 
 _MOST_NAMED, _MOST_DETAILED = 3, 8
-_MORE_ROUNDS = "For more, raise --max-time or narrow with --op."
+_MORE_ROUNDS = "To decide more, raise --max-time or narrow the review with --op."
 
 
 @dataclass(frozen=True)
@@ -98,27 +98,28 @@ class ReviewReport(JobReport):
             blocks += self._table(moved)
         if suspects := self.changes_that_are("looks too slow"):
             lines = [f"{c.shared} looks {c.slowdown}, but that is not proven." for c in suspects]
-            blocks.append(Statements([*lines, _MORE_ROUNDS]))
+            blocks.append(Statements(lines))
         if still := self.changes_that_are("unchanged"):
             summary = f"Unchanged, and not {self._threshold} slower: {plural(len(still), 'case')}."
             blocks.append(Folded(summary, self._table(still)))
         if undecided := self.changes_that_are("open"):
             worst = undecided[0]
-            summary = f"Undecided: {plural(len(undecided), 'case')}, {at_worst(undecided)}. "
+            summary = f"Undecided: {plural(len(undecided), 'case')}, {at_worst(undecided)}."
             if worst.comparison.interval:
-                summary += f"The slowest seems {worst.shared}, at {worst.speed:.2f}x. "
-            summary += _MORE_ROUNDS
+                summary += f" The slowest seems {worst.shared}, at {worst.speed:.2f}x."
             if self.judgement.failing_doubts:
                 blocks += [Statements([summary]), *self._table(undecided)]
             else:
                 blocks.append(Folded(summary, self._table(undecided)))
-        return [*blocks, Statements(self.method()), *footer(self.run, self._versions())]
+        if suspects or undecided:
+            blocks.append(Statements([_MORE_ROUNDS]))
+        blocks.append(Statements(self.method()))
+        if for_sharing or self.with_footer:
+            blocks += footer(self.run, self._versions())
+        return blocks
 
     def method(self) -> list[str]:
         review = self.judgement.review
-        checks = f"{review.finished_checks:,} cases"
-        if review.finished_checks < review.planned_checks:
-            checks = f"{review.finished_checks:,} of {review.planned_checks:,} cases"
         options = (
             f", both built with {' '.join(review.cmake_arguments)}"
             if review.cmake_arguments
@@ -128,13 +129,26 @@ class ReviewReport(JobReport):
         devices = [f"{name}, {plural(n, 'thread')}" if n else str(name) for name, n in places]
         return [
             f"{self.title}{options}.",
-            f"Checked {checks} on both: {review.change.name} passes {review.passed_checks:,}.",
+            self._checks_sentence(),
             *(f"Raced on {device}." for device in sorted(devices)),
             sentences.method_sentence(self.run),
         ]
 
     def document(self) -> object:
         return structs.asdict(self.run) | {"verdict": self.judgement.verdict}
+
+    def _checks_sentence(self) -> str:
+        review = self.judgement.review
+        passed, finished = review.passed_checks, review.finished_checks
+        failed = sum(each.kind in (*NEW_FAULTS, "shared fault") for each in review.shifts)
+        if finished < review.planned_checks:
+            return f"Only {finished:,} of {review.planned_checks:,} checks have run."
+        if not review.shifts:
+            return f"Both builds pass all {passed:,} checks that ggml supports."
+        return (
+            f"Of {finished:,} checks, the change passes {passed:,}, fails {failed:,}, and does not "
+            f"support {finished - passed - failed:,}."
+        )
 
     @property
     def _threshold(self) -> str:

@@ -5,10 +5,9 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-import gpu_setup
+import gpu_check
 import pytest
 import resolve_installs
-from gpu_setup import Driver
 
 
 @pytest.mark.parametrize(
@@ -24,7 +23,7 @@ from gpu_setup import Driver
     ],
 )
 def test_the_set_fits_the_driver_and_the_card(cuda, card, machine, chosen):
-    assert gpu_setup.choose_set(Driver(cuda, card), machine) == chosen
+    assert gpu_check.choose_set(cuda, card, machine) == chosen
 
 
 @pytest.fixture
@@ -53,9 +52,9 @@ def machine(monkeypatch, tmp_path):
             Path(command[-1]).mkdir(parents=True, exist_ok=True)
         return SimpleNamespace(returncode=0 if "venv" in command else state.exit_code)
 
-    (tmp_path / "pyproject.toml").write_bytes((gpu_setup.ROOT / "pyproject.toml").read_bytes())
-    monkeypatch.setattr(gpu_setup, "ROOT", tmp_path)
-    monkeypatch.setattr(gpu_setup, "has", lambda package: package not in state.lacks)
+    (tmp_path / "pyproject.toml").write_bytes((gpu_check.ROOT / "pyproject.toml").read_bytes())
+    monkeypatch.setattr(gpu_check, "ROOT", tmp_path)
+    monkeypatch.setattr(gpu_check, "find_spec", lambda name: None if name in state.lacks else name)
     monkeypatch.setattr("platform.machine", lambda: "x86_64")
     monkeypatch.setattr("ctypes.CDLL", load)
     monkeypatch.setattr(subprocess, "run", run)
@@ -63,47 +62,43 @@ def machine(monkeypatch, tmp_path):
 
 
 def test_this_python_is_seen_to_have_the_dependencies():
-    assert gpu_setup.missing() == []
-    assert not gpu_setup.has("no-such-package")
-    assert [gpu_setup.is_older("numpy", version) for version in ("1.26", "100")] == [False, True]
+    assert gpu_check.missing_packages() == []
 
 
-def test_a_complete_python_is_used_as_it_is(machine, capsys):
+def test_a_complete_python_is_used_as_it_is(machine):
     machine.lacks = {"torch"}
-    assert (gpu_setup.choose_python(False), machine.commands) == (Path(sys.executable), [])
-    assert "lacks torch" in capsys.readouterr().err
+    assert (gpu_check.choose_python(False), machine.commands) == (sys.executable, [])
 
 
 @pytest.mark.parametrize(
     ("facts", "message"),
     [
-        ({"version": None}, "No NVIDIA driver was found"),
+        ({"version": None}, "no NVIDIA driver was found"),
         ({"version": 11080}, "runs CUDA 11"),
         ({"cards": []}, "offers no card"),
-        ({"lacks": {"msgspec"}}, r"(?s)lacks msgspec>=[\d.]+\. .*--no-index .*INSTALL=yes"),
+        ({"lacks": {"msgspec"}}, "pip install 'msgspec>="),
     ],
 )
-def test_it_says_what_is_missing_and_downloads_nothing(machine, facts, message):
+def test_it_says_what_is_missing_and_downloads_nothing(machine, facts, message, capsys):
     vars(machine).update({"lacks": {"cupy"}} | facts)
-    with pytest.raises(SystemExit, match=message):
-        gpu_setup.choose_python(False)
-    assert machine.commands == []
+    with pytest.raises(SystemExit):
+        gpu_check.choose_python(False)
+    assert (machine.commands, message in capsys.readouterr().err) == ([], True)
 
 
 @pytest.mark.parametrize(("lacks", "asked"), [({"cupy"}, False), ({"msgspec"}, True)])
-def test_it_installs_once_and_for_the_oldest_card(machine, tmp_path, lacks, asked):
+def test_it_installs_for_the_oldest_card(machine, tmp_path, lacks, asked):
     machine.lacks, machine.cards = lacks, [(9, 0), (7, 0)]
-    for _ in range(2):
-        assert gpu_setup.choose_python(asked) == tmp_path / ".venv/gpu-cuda12/bin/python"
+    assert gpu_check.choose_python(asked) == str(tmp_path / ".venv/gpu-cuda12/bin/python")
     _, pip = machine.commands
     assert {".[dev,cuda12,torch]", "torch==2.10.0"} <= set(pip)
 
 
-def test_a_failed_install_names_the_packages_and_is_tried_again(machine):
-    machine.lacks, machine.exit_code = {"cupy", "typer"}, 1
-    for _ in range(2):
-        with pytest.raises(SystemExit, match=r"install 'typer>=\S+ 'cupy-cuda13x"):
-            gpu_setup.choose_python(False)
+def test_a_failed_install_stops_the_check(machine, capsys):
+    machine.lacks, machine.exit_code = {"cupy"}, 1
+    with pytest.raises(SystemExit):
+        gpu_check.choose_python(False)
+    assert "the install failed" in capsys.readouterr().err
 
 
 def test_the_sets_are_found_where_they_are_written():
