@@ -1,8 +1,8 @@
 """Measures the CPU runs behind the docs, into results/reference/.
 
-    python scripts/benchmarks.py --ggml DIR --old-ggml DIR [NAME_PREFIX ...]
+    python scripts/benchmarks.py --ggml DIR [NAME_PREFIX ...]
 
-The two are llama.cpp with ggml 1.0, built for the machine, and conda-forge's llama.cpp 9222.
+DIR is a build of llama.cpp with ggml 1.0, made for the machine.
 All the runs take about half an hour and 20 GiB of memory. Run nothing else meanwhile.
 """
 
@@ -33,7 +33,6 @@ _SWEEP += f" {_PEERS.replace('torch', 'numpy,torch')} --ceiling"
 RUNS = {
     "main": "add --dtype f16 --size 500M",
     "demo": "add --dtype f32,f16 --size 500M",
-    "quants": "mul-mat --shape 4096x14336 --dtype f16,q8_0,q4_K --backend cpu,ggml --cache cold",
     "model": f"model llama-3-8b --dtype Q8_0,Q4_K_M --ggml-lib 1.0={GGML}",
     "products-1-token": f"mul-mat --shape 4096x14336 {_COLD} --rounds 8 --samples 20 --ceiling",
     "products-2-columns": f"mul-mat --shape 4096x14336 --batch 2,3,8 {_COLD} --rounds 3",
@@ -75,8 +74,6 @@ RUNS = {
     "memory-past-2-31": "add --dtype f16 --size 2100M --verify full --rounds 1 --samples 3",
     "sweep-f32": f"add {_SWEEP}",
     "sweep-f16": f"add --dtype f16 {_SWEEP}",
-    "builds": "add --dtype f32,f16 --shape 4096x4096 --ggml-lib old=ggml-0.12 "
-    f"--ggml-lib new={GGML}",
 }
 
 
@@ -120,9 +117,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefixes", nargs="*", default=[""])
     parser.add_argument("--ggml", type=Path, required=True)
-    parser.add_argument("--old-ggml", type=Path, required=True)
     options = parser.parse_args()
-    folders = {GGML: str(options.ggml.resolve()), "ggml-0.12": str(options.old_ggml.resolve())}
+    folders = {GGML: str(options.ggml.resolve())}
     for name in RUNS:
         if name.startswith(tuple(options.prefixes)):
             record(name, folders)

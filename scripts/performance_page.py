@@ -5,12 +5,10 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from gpu_record import Record
-from gpu_targets import OURS, Target, targets, title, vram_excess
+from gpu_check import card_names, card_runs, targets, title
 from msgspec.structs import replace
 
 from ggbench.records.case import CaseRecord
@@ -26,28 +24,44 @@ ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "results/reference"
 CARDS = REFERENCE / "cards"
 PEERS = ("torch", "torch-compile", "cupy", "ggml", "numpy")
-_NO_CARD = (
-    "Every figure is from the CPU. **The CUDA backend has not yet run on hardware**, so there is "
-    "no GPU\nfigure."
-)
-_WITH_CARDS = "Figures from a GPU are under [On a card](#on-a-card). All others are from the CPU."
+_NO_CARD = "All are from the CPU: **the CUDA backend has not yet run on hardware.**"
+_WITH_CARDS = "All are from the CPU, except those under [On a card](#on-a-card)."
 _ABOUT_CARDS = """## On a card
 
-`make gpu-check` measured these, and `make gpu-import ARCHIVE=...` put them in
-`results/reference/cards/`. A case is behind a peer if the peer took less time, unless the verdict
-is `same`. A target is unknown if no case missed it, but some case has no figure."""
+`make gpu-check` measured these. A peer's column is its time over ours.
+`(?)` marks an inconclusive ratio."""
 _VERDICT_MARKS = {"same": " (same)", "inconclusive": " (?)"}
-_SECTIONS = {
-    "Matrix products and quantised types": ("products",),
-    "A transformer's ops": ("rows",),
-    "One token": ("token",),
-    "Arithmetic, activations and chains": ("binary", "unary", "fusion"),
-    "Layout, pooling and embedding": ("ops",),
+_RACES = {  # the prefixes of their runs
+    "products of one column": "products-1",
+    "products of 2 to 8 columns": "products-2",
+    "products of other shapes": "products-3",
+    "products in f32 and bf16": "products-4",
+    "quantising and decoding": "products-5",
+    "add, mul and div": "binary",
+    "silu and gelu": "unary",
+    "fused silu(a*b+c)": "fusion",
+    "rms-norm": "rows-rms",
+    "rms-norm with weights": "rows-weighted",
+    "a small rms-norm, warm and cold": "cold",
+    "norm": "rows-norm",
+    "soft-max": "rows-soft",
+    "sum-rows": "rows-sum",
+    "rope": "rows-rope",
+    "swiglu": "rows-swiglu",
+    "geglu": "rows-geglu",
+    "cast": "rows-cast",
+    "get-rows": "rows-get",
+    "transposes": "ops-transpose",
+    "permutations": "ops-permute",
+    "permuted heads": "ops-heads",
+    "pools": "ops-pool",
+    "timestep-embedding": "ops-timestep",
+    "the small ops of one token": "token",
 }
 TRANSCRIPTS = {
-    "README.md": ("demo", "quants"),
+    "README.md": ("demo",),
     "docs/models.md": ("model",),
-    "docs/review.md": ("studies/review-faster", "studies/review-wrong"),
+    "docs/review.md": ("studies/review-wrong",),
 }
 _HEADLINES = {
     "add, 16384x4096": ("binary-add", [16384, 4096]),
@@ -64,10 +78,6 @@ _STUDIES = {
 
 def load(*prefixes: str) -> list[Run]:
     return [read_run(path) for p in prefixes for path in sorted(REFERENCE.glob(f"{p}*.json"))]
-
-
-def load_cards(folder: Path = CARDS) -> dict[str, Record]:
-    return {card.name: Record.read(card) for card in sorted(folder.glob("[!.]*")) if card.is_dir()}
 
 
 def races(
@@ -108,35 +118,34 @@ def speed_table(runs: Sequence[Run], ours: str = "cpu") -> str:
     return table(["case", "dtype", "our time", "GB/s", "of ceiling", *peers], rows, 2)
 
 
-def memory_table() -> str:
-    rows = [
-        [
-            title(case),
-            case.dtype,
-            *(format_mib(size or 0) for size in (case.planned_bytes, case.host_peak_bytes)),
-            str(case.verified),
-        ]
-        for case, _ in races(load("demo", "memory", "products-1"))
-    ]
-    return table(["case", "dtype", "tensors (MiB)", "host peak (MiB)", "verified"], rows, 2)
+def race_table() -> str:
+    def extent(values: list[str]) -> str:
+        return "\u2013".join(dict.fromkeys(values[:1] + values[-1:])) or MISSING
+
+    rows = []
+    for name, prefix in _RACES.items():
+        found = list(races(load(prefix)))
+        speeds = sorted(min(c.time_ratio for c in peers.values()) for _, peers in found)
+        shares = sorted(case.ceiling_share for case, _ in found if case.ceiling_share)
+        speed = extent([f"{significant(each)}x" for each in speeds])
+        rows.append([name, speed, extent([f"{share:.0%}" for share in shares])])
+    return table(["work", "our speed", "of ceiling"], rows, 1)
 
 
 def bullets(lines: list[str]) -> str:
     return as_markdown([Statements(lines)]).rstrip()
 
 
-def losses(runs: Sequence[Run], ours: str = "cpu") -> str:
-    found = list(races(runs, ours))
-    if not any(against for _, against in found):
-        return "No peer was raced."
-    lines = [
-        f"{title(case)}, {case.dtype}: {peer} takes {significant(c.time_ratio)}x our time "
-        f"({c.verdict or 'one round'})."
-        for case, against in found
-        for peer, c in against.items()
-        if c.time_ratio < 1
+def losses() -> str:
+    drawn = study("cliffs")["cases"]
+    found = [(each["speed"], f"{each['case']}, {each['dtype']}", each["peer"]) for each in drawn]
+    found += [
+        (comparison.time_ratio, f"{title(case)}, {case.dtype}", peer)
+        for case, against in races(load(""))
+        for peer, comparison in against.items()
     ]
-    return bullets(lines) or "In these runs no peer took less time than our kernels."
+    rows = [[case, peer, f"{significant(x)}x"] for x, case, peer in sorted(found) if x < 1]
+    return table(["case", "peer", "our speed"], rows, 2) if rows else "None."
 
 
 def study(name: str) -> Any:
@@ -161,32 +170,6 @@ def machines() -> str:
     )
 
 
-def section(name: str, runs: Sequence[Run]) -> str:
-    where = " and ".join(dict.fromkeys(map(processor, runs)))
-    return f"## {name}\n\nOn {where}.\n\n{speed_table(runs)}"
-
-
-def summary_table() -> str:
-    def row(name: str, speeds: list[float]) -> list[str]:
-        figures = min(speeds), statistics.median(speeds), max(speeds)
-        return [name, str(len(speeds)), *(f"{significant(figure)}x" for figure in figures)]
-
-    rows = [
-        row(name, [min(c.time_ratio for c in peers.values()) for _, peers in races(load(*runs))])
-        for name, runs in _SECTIONS.items()
-    ]
-    rows.append(row("The seeded search", [case["speed"] for case in study("cliffs")["cases"]]))
-    return table(["what", "cases", "least", "median", "most"], rows, 1)
-
-
-def search_losses() -> str:
-    behind = sorted(
-        (c for c in study("cliffs")["cases"] if c["speed"] < 1), key=itemgetter("speed")
-    )
-    rows = [[c["case"], c["dtype"], c["peer"], f"{significant(c['speed'])}x"] for c in behind]
-    return table(["case", "dtype", "fastest peer", "our speed"], rows, 3) if rows else "None lost."
-
-
 def study_table() -> str:
     def counted(outcomes: dict[str, int]) -> str:
         return ", ".join(f"{count:,} {name}" for name, count in Counter(outcomes).most_common())
@@ -201,17 +184,6 @@ def study_table() -> str:
         for name, about in _STUDIES.items()
     ]
     return table(["pair", "real runs", "simulated", "median s"], rows, 3)
-
-
-def command_table() -> str:
-    rows = [
-        [
-            command,
-            *(significant(t) for t in (s["released"], s["now"], s["released"] / s["now"])),
-        ]
-        for command, s in study("commands").items()
-    ]
-    return table(["command", "first release (s)", "now (s)", "times as fast"], rows, 1)
 
 
 def median_error(turns: list[list[float]]) -> str:
@@ -250,27 +222,6 @@ def transcript(name: str) -> str:
     return f"```console\n$ {run.command}\n{as_text(report_of(run).blocks(for_sharing=False))}```"
 
 
-def vram_table(runs: Sequence[Run]) -> str:
-    rows = [
-        [
-            title(case),
-            case.dtype,
-            format_mib(case.planned_bytes),
-            "unknown" if case.vram_peak_bytes is None else format_mib(case.vram_peak_bytes),
-            MISSING if (excess := vram_excess(case)) is None else f"{excess:+.2%}",
-        ]
-        for run in runs
-        for case in run.cases
-        if case.backend == OURS and case.status == "ok"
-    ]
-    return table(["case", "dtype", "plan (MiB)", "VRAM (MiB)", "over plan"], rows, 2)
-
-
-def target_table(goals: Sequence[Target]) -> str:
-    rows = [[t.name, t.result.lower(), t.count, str(t.worst or MISSING)] for t in goals]
-    return table(["target", "result", "cases", "worst figure"], rows, 4)
-
-
 def card_facts(runs: Sequence[Run]) -> list[str]:
     """Parts may come from several checks, so a version may have several values."""
     values: dict[str, dict[str, None]] = {}
@@ -286,38 +237,28 @@ def card_facts(runs: Sequence[Run]) -> list[str]:
     ]
 
 
-def card_section(record: Record) -> str:
-    runs = list(record.runs.values())
-    parts = ", ".join(dict.fromkeys(step.part for step in record.steps))
-    passed = sum(step.outcome.status == "ok" for step in record.steps)
-    troubles = [
-        f"{step.outcome.status}: {step.command}: {'; '.join(step.outcome.reasons)}"
-        for step in record.steps
-        if step.outcome.status != "ok"
+def card_section(folder: Path) -> str:
+    runs = card_runs(folder)
+    steps = [
+        line
+        for path in sorted(folder.glob("*.txt"))
+        for line in path.read_text("utf-8").splitlines()
     ]
+    troubles = [step for step in steps if not step.startswith("ok:")]
     pieces = [
-        "### " + bullets([", ".join(record.card_names)]).removeprefix("- "),
+        "### " + bullets([", ".join(card_names(runs))]).removeprefix("- "),
         bullets(card_facts(runs)),
-        target_table(targets(runs)),
-        "#### Speed",
-        speed_table(runs, OURS),
-        "#### Where we lose",
-        losses(runs, OURS),
-        "#### VRAM",
-        vram_table(runs),
-        "#### Checks",
-        f"Steps that passed: {passed} of {len(record.steps)}. Parts run: {parts}.",
-        bullets(troubles),
+        f"Steps that passed: {len(steps) - len(troubles)} of {len(steps)}.",
+        bullets([*troubles, *(f"{each.status}: {each.text}" for each in targets(runs))]),
+        speed_table(runs, "cuda"),
     ]
-    return "\n\n".join(filter(None, pieces))
+    return "\n\n".join(pieces)
 
 
-def page(cards: dict[str, Record] | None = None) -> str:
-    """With these cards, or else with those in the reference folder."""
-    cards = load_cards() if cards is None else cards
-    sections = [_ABOUT_CARDS, *(card_section(cards[name]) for name in sorted(cards))]
-    main, (demo,) = read_run(REFERENCE / "main.json"), load("demo")
-    whole_s = study("whole-command")["seconds"]
+def page(card_folders: Path = CARDS) -> str:
+    cards = [card_section(folder) for folder in sorted(card_folders.glob("[!.]*"))]
+    large = [case for case, _ in races(load("demo", "memory", "products-1"))]
+    drawn = study("cliffs")["cases"]
     named = (pair for run in load("rows") for pair in machine.all_versions(run).items())
     versions = {name.removeprefix("1.0 "): version for name, version in named}
     del versions["llvm target"], versions["ggml features"]  # these follow the processor
@@ -329,35 +270,33 @@ def page(cards: dict[str, Record] | None = None) -> str:
         .read_text(encoding="utf-8")
         .format(
             scope=_WITH_CARDS if cards else _NO_CARD,
-            cards="".join(f"\n\n{section}" for section in sections) if cards else "",
+            cards="".join(f"\n\n{section}" for section in [_ABOUT_CARDS, *cards]) if cards else "",
             machines=machines(),
             versions=machine.versions_text(versions),
-            summary=summary_table(),
-            search_losses=search_losses(),
+            runs=race_table(),
+            search_cases=len(drawn),
+            search_median=significant(statistics.median(case["speed"] for case in drawn)),
             search_target=study("cliffs")["versions"]["llvm target"],
             sweep_processor=processor(*load("sweep-f32")),
-            slowest_compile=max(case["compile_s"] for case in study("cliffs")["cases"]),
-            sections="\n\n".join(section(name, load(*runs)) for name, runs in _SECTIONS.items()),
-            halving=significant(demo.comparisons[0].time_ratio),
-            cold=transcript("cold"),
+            slowest_compile=max(case["compile_s"] for case in drawn),
             unfused=" and ".join(
                 f"{significant(c.time_ratio)}x in {fused.cases[c.case].dtype}" for c in savings
             ),
-            memory=memory_table(),
-            whole_s=significant(whole_s),
-            whole_ratio=round(whole_s / (main.cases[0].median_s or 0)),
-            losses=losses(load("")),
+            memory_cases=len(large),
+            memory_excess=format_mib(
+                max((c.host_peak_bytes or 0) - c.planned_bytes for c in large)
+            ),
+            whole_s=significant(study("whole-command")["seconds"]),
+            losses=losses(),
             studies=study_table(),
             study_machine=study("equal")["machine"],
             noise=statistics.stdev(study("noise")["log_ratios"]),
-            commands=command_table(),
             **study("faults"),
             models=model_table(),
             scaled_token=median_error(study("models")["scaled"]["rates"]["1"]),
             scaled_prompt=median_error(study("models")["scaled"]["rates"]["16"]),
             model_threads=study("models")["threads"],
             model_target=study("models")["target"],
-            builds=transcript("builds"),
         )
     )
 

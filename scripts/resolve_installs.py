@@ -55,7 +55,8 @@ def install_sets() -> list[InstallSet]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     suggested = [[f".[{extra}]"] for extra in project["optional-dependencies"]]
     suggested += found(r"^pip install (.+)$", "README.md")
-    # The README says that ggml goes with any other extra, so the combinations get it as well.
+    suggested += found(r"^pip install (.+)$", "docs/backends.md")
+    # ggml goes with any other extra, so the combinations get it as well.
     suggested = [[a[0].replace(",", ",ggml,", 1), *a[1:]] for a in suggested]
     ours = found(r"PACKAGES := (.+)$", "Makefile")
     ours += runpy.run_path(str(ROOT / "scripts/gpu_check.py"))["SETS"].values()

@@ -42,7 +42,7 @@ def measuring_commands():
         for part in script("gpu_check")["PARTS"].values()
         for line in part
     ]
-    own_files = re.compile(r"--ggml-lib|\.toml")
+    own_files = re.compile(r"--ggml-lib|(?<!gpu_suites/)\b\w+\.toml")
     return [
         line
         for line in lines
@@ -54,7 +54,7 @@ def test_every_documented_measuring_command_is_accepted(cli, monkeypatch):
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(measuring, "measure_and_report", lambda *_: None)
     lines = measuring_commands()
-    assert len(lines) > 80
+    assert len(lines) > 60
     assert {line: result.err for line in lines if (result := cli(line)).code} == {}
 
 
@@ -71,8 +71,15 @@ def test_the_suite_example_is_valid(cli):
 
 
 def test_links_lead_somewhere():
-    links = [(p, link) for p in PAGES for link in re.findall(r"\]\(([^)#]+)", p.read_text("utf-8"))]
-    assert [link for page, link in links if not (page.parent / link).exists()] == []
+    broken = []
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+            if not target.exists() or (anchor and anchor not in anchors):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
 
 
 def test_the_demo_shrinks_to_the_memory_at_hand():
