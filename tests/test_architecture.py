@@ -95,7 +95,7 @@ def test_one_row_adds_a_comparable_setting():
     line = f"-m ggbench suite suite.toml --backend numpy --baseline mood=wild {QUICK}"
     shown = run(*line.split())
     assert ("mood" in shown, "calm against wild" in shown) == (True, True)
-    assert run("-m", "ggbench", "export").split()[0].endswith(",mood")
+    assert "mood" in run("-m", "ggbench", "export").split()[0].split(",")
     planned = strict_json(
         run(*["-m", "ggbench", "neg", "--mood", "a,b", "--threads", "1", "--dry-run", "--json"])
     )

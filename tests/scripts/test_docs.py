@@ -27,10 +27,10 @@ def test_the_performance_page_and_the_transcripts_match_the_reference_runs():
         assert (ROOT / path).read_text(encoding="utf-8") == generator["refreshed"](path)
 
 
+@pytest.mark.filterwarnings("error:.*was edited")
 def test_the_reference_runs_open_as_they_were_measured():
     runs = script("performance_page")["load"]("")
     assert len(runs) == len(script("benchmarks")["RUNS"])
-    assert [warning for run in runs for warning in run.warnings if "edited" in warning] == []
 
 
 def measuring_commands():
@@ -58,11 +58,14 @@ def test_every_documented_measuring_command_is_accepted(cli, monkeypatch):
     assert {line: result.err for line in lines if (result := cli(line)).code} == {}
 
 
-@pytest.mark.parametrize("source", re.findall(r"```python\n(from ggbench.*?)```", TEXT, re.S))
-def test_python_examples_run(source):
-    Path("example.py").write_text(source)
-    done = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+def test_python_examples_run():
+    blocks = re.findall(r"```python\n(.*?)```", TEXT, re.S)
+    examples = [block for block in blocks if "from ggbench import" in block]
+    assert examples
+    for source in examples:
+        Path("example.py").write_text(source)
+        done = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
 
 
 def test_the_suite_example_is_valid(cli):

@@ -191,8 +191,8 @@ session.warm_up()
 session.get_ready()
 for is_last in (False, True):
     session.sample(is_last, others_waiting=False)
-result = session.finish()
-print(result.verified, result.replayed, len(result.latency_samples_s), result.calls_per_sample)
+read = session.finish().readings
+print(read["verified"], read["replayed"], len(read["latency_samples_s"]), read["calls_per_sample"])
 """
     done = run_python(script)
     assert done.returncode == 0, done.stderr.decode()

@@ -58,6 +58,6 @@ def test_it_is_filled_timed_metered_and_verified_like_ours(fake_cuda):
     session.warm_up()
     session.sample(is_last=True, others_waiting=False)
     result = session.finish()
-    assert (result.verified, result.kernel_samples_s) == ("full", [0.002])
+    assert (result.readings["verified"], result.readings["kernel_samples_s"]) == ("full", [0.002])
     assert (result.card.vram_peak_bytes, result.card.l2_flushed) == (1 << 20, False)
     assert result.samples_s[0] >= QUEUED_S

@@ -123,7 +123,8 @@ def test_whatever_fails_says_why_on_stderr(cli):
 def test_escape_codes_in_a_copied_run_are_shown_as_text(cli, options):
     codes = "\x1b[2J\x9b2J"
     save(case(build=codes, status="failed"), label=codes, command=codes, warnings=[codes])
-    assert not {"\x1b", "\x9b"} & set(cli(f"show {options}").out)
+    out = cli(f"show {options}").out
+    assert ("[2J" in out, {"\x1b", "\x9b"} & set(out)) == (True, set())
 
 
 def test_a_run_that_is_suspended_carries_on_without_the_disturbed_sample():

@@ -78,7 +78,8 @@ def test_in_place_values_do_not_drift(cli):
 def test_fresh_workers_take_shuffled_turns_one_at_a_time(cli):
     assert cli("add --size 1K --backend logs,logs --rounds 2 --samples 16 --warmup 1").code == 0
     log = [line.split() for line in Path("calls.log").read_text().splitlines()]
-    assert [event for _, event in log] == ["start", "end"] * 2 * 2 * 17
+    calls = 2 * 17 + 1  # the first round has one more, which measures the error
+    assert [event for _, event in log] == ["start", "end"] * 2 * calls
     turns = [(log[i][0], log[i + 2][0]) for i in range(0, len(log), 4)]
     assert all(first != second for first, second in turns)
     assert len(set(turns)) == 4  # both orders, of each round's own two processes

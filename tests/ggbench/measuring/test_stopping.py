@@ -75,7 +75,7 @@ def test_a_second_look_clears_a_disturbed_pair(cli, timed):
     timed(seconds)
     line = f"{ADD} --size 8,16,32 --dtype f32,f16 --fail-if-slower 5%"
     result = cli(line)
-    assert (result.code, "0 faster, 0 slower, 3 the same; 1.00x" in result.text) == (0, True)
+    assert (result.code, "f32: 3 the same; 1.00x" in result.text) == (0, True)
     assert rounds(cli("show --json")) == [10, 10, 5, 5, 5, 5]
     timed(seconds)
     cut = cli(f"{line} --max-time 15s")
@@ -122,7 +122,7 @@ def test_a_suite_is_one_table_with_names_and_a_bottom_line(cli, timed):
     result = cli("suite s.toml --backend numpy --op add,mul,neg")
     assert result.out.count("verdict") == 1
     assert [name for name in cases if name in result.out] == ["residual", "gate", "flip"]
-    assert result.text.endswith("1 faster, 0 slower, 2 the same; 2.00x as fast (geometric mean).")
+    assert result.text.endswith("1 faster, 2 the same; 2.00x as fast (geometric mean).")
     assert cli("suite s.toml --op div").code == 2
 
 

@@ -124,10 +124,17 @@ def test_an_export_opens_again(cli):
     assert cli("export two.json --json -o two.json").code == 2
 
 
-@pytest.mark.parametrize("command", ["compare", "list", "export --samples"])
-def test_no_error_advises_removing_json_that_holds_no_run(cli, command):
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("compare", "holds no whole run"),
+        ("export --samples", "holds no whole run"),
+        ("list", "is not a valid run"),
+    ],
+)
+def test_json_that_holds_no_run_is_named_as_such(cli, command, cause):
     save()
     save()
     cli(f"{command} --json -o x.json")
     result = cli("show x.json")
-    assert (result.code, "x.json" in result.err, "remove" in result.err) == (2, True, False)
+    assert (result.code, f"x.json {cause}" in result.message) == (2, True)

@@ -80,7 +80,9 @@ def test_labels_stay_text(cli):
 
 def test_control_characters_in_a_foreign_file_never_reach_the_terminal(cli):
     save(label="a\x1b[2Jb")
-    assert all("\x1b" not in cli(line).out for line in ("list", "show", "export"))
+    for line in ("list", "show", "export"):
+        out = cli(line).out
+        assert ("[2Jb" in out, "\x1b" in out) == (True, False)
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.json", "out.md", "out.html"])
@@ -165,10 +167,7 @@ def test_the_page_fits_a_phone_and_shows_its_pictures_in_a_browser(cli, tmp_path
     dom = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120).stdout
     seen = html.unescape(re.search("<title>(.*?)</title>", dom, re.S)[1])
     assert seen.startswith("3,4,3,true,")
-    assert (HOSTILE in seen, "3 faster, 0 slower, 0 the same; 2.00x as fast" in seen) == (
-        True,
-        True,
-    )
+    assert (HOSTILE in seen, "3 faster; 2.00x as fast" in seen) == (True, True)
 
 
 def with_escape_codes(data, key=None):

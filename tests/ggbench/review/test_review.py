@@ -54,7 +54,10 @@ def test_a_wrong_edit_fails_and_its_mending_passes(cli):
     assert (wrong.code, wrong.out.splitlines()[0]) == (1, "Failed: new faults in add.")
     for words in ("add(7 f16, 7 f16)", "ggbench check --op add --dtype f16", "with edits"):
         assert words in wrong.text
-    assert (cli("show").out, str(Path("cache/ggbench").resolve()) in wrong.err) == (wrong.out, True)
+    assert str(Path("cache/ggbench").resolve()) in wrong.err
+    shown = cli("show").out
+    assert shown.startswith(wrong.out)
+    assert ("Versions:" in shown, "Versions:" in wrong.out) == (True, False)
     assert cli("show --format markdown").out.startswith("**Failed: new faults in add.**")
     assert cli("report").code == 0
     assert "Failed: new faults in add." in Path("report.html").read_text()
@@ -223,7 +226,7 @@ def test_an_interrupted_review_keeps_what_it_found(cli, monkeypatch):
     monkeypatch.setattr(measurement.ReviewMeasurement, "_note", interrupted)
     assert cli(f"review master --repo ggml {SMALL}").code == 130
     shown = cli("show")
-    assert (shown.out.startswith("Failed: new faults"), "Checked 1 of" in shown.out) == (True, True)
+    assert (shown.out.startswith("Failed: new faults"), "Only 1 of" in shown.out) == (True, True)
     assert [cli(line).code for line in ("list", "report", "export")] == [0, 0, 0]
 
 
@@ -237,8 +240,9 @@ def test_a_case_that_looks_too_slow_leaves_the_review_undecided(cli, race):
 
 
 def saved_review(change):
-    """The documented review that passed, after `change` has edited its JSON."""
-    run = json.loads((ROOT / "results/reference/studies/review-faster.json").read_text())
+    """A saved review without its faults, after `change` has edited its JSON."""
+    run = json.loads((ROOT / "tests/fixtures/review.json").read_text())
+    run["review"]["shifts"] = []
     change(run)
     Path("review.json").write_text(json.dumps(run))
     return "show review.json"
