@@ -51,7 +51,7 @@ class BlockFormat:
 
     @property
     def runs_per_scale(self) -> int:
-        """Within a group."""
+        """How many of a group's runs share one scale."""
         return 2 if self.runs[0].scale == self.runs[1].scale else 1
 
 

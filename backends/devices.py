@@ -34,7 +34,7 @@ class Device:
 
     @property
     def identity(self) -> str:
-        """Equal for one piece of hardware, whichever backend lists it."""
+        """A key that is equal for one piece of hardware, whichever backend lists it."""
         return self.pci_bus_id.lower()[-10:] if self.pci_bus_id else self.id
 
     def is_same(self, other: "Device") -> bool:
@@ -47,7 +47,7 @@ def best_device(devices: Sequence[Device]) -> Device:
 
 
 def find_device(devices: Sequence[Device], spelling: str) -> Device | None:
-    """By id in any letter case. `0` is `cuda:0`, and `cuda` or `gpu` is the best card."""
+    """Find a device by id, in any case. `0` is `cuda:0`, and `cuda` or `gpu` is the best card."""
     wanted, cards = str(spelling).strip().lower(), [device for device in devices if device.is_card]
     if wanted in ("cuda", "gpu") and cards:
         return best_device(cards)

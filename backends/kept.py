@@ -10,7 +10,7 @@ kept: dict[str, bytes] | None = None  # None outside a measurement
 
 
 def remember(description: str, make: Callable[[], bytes]) -> bytes:
-    """`description` holds all that the bytes depend on."""
+    """Reuse the bytes of an earlier round, or make them. `description` has all they depend on."""
     if kept is None:
         return make()
     if (key := hashlib.sha256(description.encode()).hexdigest()) not in kept:

@@ -63,7 +63,7 @@ def _within_quota(cpus: int) -> int:
 
 
 def _control_groups(controller: str) -> Iterator[Path]:
-    """This process's cgroup folders, v1 and v2, and their ancestors: any can set a limit."""
+    """Yield this process's cgroup folders, v1 and v2, and their ancestors: any can set a limit."""
     membership = ROOT / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, path = line.split(":", 2)

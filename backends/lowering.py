@@ -36,7 +36,7 @@ class Lowering(Generic[Build]):
 
 
 class ProductLowering(Lowering[Build]):
-    """Our own kernels cover the products that memory bounds."""
+    """Lowers a product to our own kernels, which cover only those that are bound by memory."""
 
     MAX_COLUMNS = 8
 

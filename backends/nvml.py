@@ -33,7 +33,7 @@ class Condition:
 
 
 class Sensor:
-    """Each reading is None where NVML is missing or cannot answer."""
+    """Reads a card's state. Each reading is None where NVML is missing or cannot answer."""
 
     def __init__(self, pci_bus_id: str | None) -> None:
         # By PCI id, because NVML's indexes ignore CUDA_VISIBLE_DEVICES and CUDA's own order.
@@ -79,7 +79,7 @@ class Sensor:
         return None if processes is None else len(processes)
 
     def _ask_unless_sliced(self, query: Callable[..., Any]) -> Any:
-        """Under MIG the answer would be the whole card's, not our slice's."""
+        """Ask NVML, except under MIG, where it would answer for the whole card, not our slice."""
         mig_mode = self._ask(pynvml.nvmlDeviceGetMigMode)
         return None if mig_mode and mig_mode[0] else self._ask(query)
 
@@ -97,7 +97,7 @@ def card_device(
     integrated: bool,
     own_free_bytes: Callable[[], int | None],
 ) -> Device:
-    """`own_free_bytes` is asked only if nothing else can answer, because it makes a context."""
+    """Describe a card. `own_free_bytes` is the last resort, because it makes a context."""
     sensor = Sensor(pci_bus_id)
     device = Device(
         id=device_id,

@@ -38,7 +38,7 @@ class Card(ABC):
 
     @staticmethod
     def flush_bytes(device: Device) -> int:
-        """At least L2's size, and enough that writing it takes longer than queueing the write."""
+        """The bytes that flush L2: at least its size, and slower to write than to queue."""
         return max(device.cache_bytes_at_most, 64 << 20)
 
     @abstractmethod
@@ -57,7 +57,7 @@ class Card(ABC):
 def time_between_events(
     run: Step, events: Sequence[Any], elapsed_ms: Callable[[Any, Any], float]
 ) -> float:
-    """In seconds, with a pair of CuPy's or torch's events."""
+    """Time `run` in seconds, with a pair of CuPy's or torch's events."""
     start, stop = events
     start.record()
     run()
@@ -81,7 +81,11 @@ class Program(ABC):
 
     @property
     def guards(self) -> Mapping[Tensor, Tensor]:
-        """Once allocated. These three are the plan's, unless the library places tensors itself."""
+        """The guard tensors, valid once the program is allocated.
+
+        `guards`, `guard_bytes` and `overwritten` are the plan's, unless the library places tensors
+        itself.
+        """
         return self.plan.guards
 
     @property
@@ -97,14 +101,17 @@ class Program(ABC):
         """Take the tensors' memory and touch every page of it."""
 
     def twin(self, plan: Plan) -> "Program":
-        """The same code and threads on memory of its own. Release it, but close only this one."""
+        """Copy this program onto memory of its own, sharing the code and threads.
+
+        Release the copy, but close only the original.
+        """
         twin = copy.copy(self)
         twin.plan = plan
         twin.allocate()
         return twin
 
     def record(self, calls: Sequence["Program"]) -> Step | None:
-        """On a card, one step that runs these programs with no work of the host's between them.
+        """Record one step that runs these programs on a card, with no host work between them.
 
         They are this one or its twins. None if the library cannot record such a step.
         """
@@ -115,11 +122,11 @@ class Program(ABC):
 
     @abstractmethod
     def write_bytes(self, tensor: Tensor, start: int, data: Array) -> None:
-        """Into an input or a result."""
+        """Write bytes into an input or a result."""
 
     @abstractmethod
     def read_bytes(self, tensor: Tensor, start: int, size: int) -> Array:
-        """Valid until the next run or write."""
+        """Read bytes of a tensor. They are valid until the next run or write."""
 
     def fill_bytes(self, tensor: Tensor, pattern: Array) -> None:
         done = min(len(pattern), tensor.size_bytes)
@@ -133,7 +140,7 @@ class Program(ABC):
         self.write_bytes(tensor, start, self.read_bytes(tensor, 0, size))
 
     def write(self, tensor: Tensor, start: int, stored: Array) -> None:
-        """Flat, stored values from block `start` on."""
+        """Write flat, stored values from block `start` on."""
         self.write_bytes(tensor, start * tensor.dtype.block_bytes, stored.view("u1"))
 
     def read(self, tensor: Tensor, start: int, count: int) -> Array:
@@ -146,7 +153,7 @@ class Program(ABC):
         self.fill_bytes(tensor, stored.view("u1"))
 
     def stored_dtype(self, tensor: Tensor) -> DType:
-        """Where a library keeps a result narrower than it is read."""
+        """The dtype in memory. A library may keep a result narrower than it is read."""
         return tensor.dtype
 
     def synchronize(self) -> None:  # noqa: B027
@@ -173,7 +180,7 @@ class Backend(ABC):
 
     @abstractmethod
     def devices(self) -> list[Device]:
-        """At least one device; raises UnavailableError rather than return none."""
+        """List the devices. If there is none, raise UnavailableError."""
 
     @abstractmethod
     def versions(self) -> dict[str, str]:
@@ -262,7 +269,7 @@ def in_sequence(steps: Sequence[Step]) -> Step:
 
 
 def kernel_name(node: Tensor, number: int) -> str:
-    """As profilers and dumped kernels show it."""
+    """The name of a node's kernel, as profilers and dumped kernels show it."""
     return f"{op_of(node).name.replace('-', '_')}_{number}"
 
 

@@ -95,7 +95,7 @@ def user_kernel(name: str, path: str, backend: str) -> Entry:
 
 
 def find_backend(spelling: str) -> Entry | None:
-    """None for `auto`."""
+    """Look a backend up by name. `auto` gives None."""
     name = re.sub("[._]", "-", str(spelling).strip().lower())
     if name != AUTO and name not in BACKENDS:
         raise unknown("backend", str(spelling), [AUTO, *BACKENDS])

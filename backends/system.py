@@ -82,7 +82,7 @@ def huge_page_mode() -> str | None:
 
 
 def reserve_pages(size_bytes: int) -> memoryview:
-    """Untouched private memory, in huge pages where the system gives them on request."""
+    """Map untouched private memory, in huge pages where the system gives them on request."""
     if sys.platform == "win32":
         return memoryview(mmap.mmap(-1, size_bytes))
     pages = mmap.mmap(-1, size_bytes + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
@@ -93,7 +93,7 @@ def reserve_pages(size_bytes: int) -> memoryview:
 
 
 def advise_huge_pages(address: int, size_bytes: int) -> None:
-    """Whole huge pages only: rounding up would show in the measured peak."""
+    """Ask for huge pages, but only whole ones: rounding up would show in the measured peak."""
     start = address + -address % _HUGE_PAGE_BYTES
     whole = (address + size_bytes - start) // _HUGE_PAGE_BYTES * _HUGE_PAGE_BYTES
     if sys.platform == "linux" and whole > 0:
@@ -109,7 +109,10 @@ def library_pattern(name: str) -> str:
 
 
 def search_path_preferring(library: Path) -> dict[str, str]:
-    """Environment changes that point every search folder with a namesake at `library`'s own."""
+    """Give the environment changes that make the loader prefer `library` to its namesakes.
+
+    Each search folder that holds a namesake is replaced by the library's own.
+    """
     variable = "DYLD_LIBRARY_PATH" if sys.platform == "darwin" else "LD_LIBRARY_PATH"
     if variable not in os.environ:
         return {}
@@ -151,7 +154,7 @@ class ResidentPeak:
             threading.Thread(target=self._sample, daemon=True).start()
 
     def forget(self) -> None:
-        """Keep the baseline, but not memory that has been given back since."""
+        """Reset the peak to the baseline, to forget memory that has been given back."""
         self._reset_high_water_mark()
         self._sampled_peak = self._baseline
 
@@ -183,7 +186,7 @@ def _status_bytes(field: str) -> int:
 
 
 def threads_are_running() -> bool:
-    """Whether any other thread of this process is. It takes a moment, to let them stop."""
+    """Whether another thread of this process is running, after a moment to let them stop."""
     if sys.platform == "linux":
         time.sleep(2e-4)
         others = (
@@ -251,7 +254,7 @@ def die_with_parent() -> None:
 
 
 def _mac_caches() -> list[CacheLevel]:
-    """On Apple silicon the plain names describe the efficiency cores."""
+    """Read the caches on macOS. On Apple silicon the plain names describe the efficiency cores."""
     group = "hw.perflevel0" if _sysctl("hw.perflevel0.l2cachesize") else "hw"
     cores, found = physical_cores(), []
     for level, name in enumerate(("l1d", "l2", "l3"), 1):

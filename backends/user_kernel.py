@@ -58,7 +58,7 @@ class UserKernelBackend(Backend):
         return isinstance(error, NotImplementedError)
 
     def _tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
-        """It may be written in the array library's own functions, so it gets their bounds."""
+        """Give a user's kernel the array library's bounds, since it may use its functions."""
         stock = find(self._arrays.lowerings, node)
         bound = stock.tolerance(node, device) if stock else None
         # Only a product needs the library's narrow result: it has no other way to multiply.
@@ -77,7 +77,7 @@ class UserKernelBackend(Backend):
 
 
 def _loaded_code() -> set[Path]:
-    """Shared libraries that are not Python's own, and modules that are not installed."""
+    """Find the loaded libraries that are not Python's own, and modules that are not installed."""
     mapped = (path for path in system.mapped_files() if path.parent.name != "lib-dynload")
     libraries = (path for path in mapped if re.search(_LIBRARY, path.name))
     others = [module for name, module in sys.modules.items() if not name.startswith("ggbench.")]
@@ -94,7 +94,10 @@ def _loaded_since(before: set[Path]) -> list[Path]:
 def _bind(
     function: Callable[..., object], plan: Plan, threads: int, array: Callable[[Layout], Any]
 ) -> Step:
-    """A lone op gets its operands, views included. An expression gets its inputs."""
+    """Bind the user's function to a lone op's operands, or to an expression's inputs.
+
+    Operands that are views are passed as views.
+    """
     graph, wanted = plan.graph, inspect.signature(function).parameters
 
     def call(tensors: Sequence[Tensor], params: Params) -> Step:

@@ -13,7 +13,7 @@ from ggbench.ops.errors import InputError
 
 
 def expand_home(path: Path) -> Path:
-    """Shells leave a `~` that follows `=`. Unlike pathlib's method, this never raises."""
+    """Expand a `~`, which shells leave after `=`. Unlike pathlib's method, this never raises."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
@@ -27,7 +27,7 @@ def content_hash(path: Path) -> str:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """A reader sees the old file or the new one, never a part. A stream is added to."""
+    """Write a file so that a reader sees the old or the new, never a part. Streams are added to."""
     try:
         if (stream := _stream(path)) is not None:
             with open(stream, "wb", closefd=isinstance(stream, Path)) as file:
@@ -67,7 +67,7 @@ def require_writable(path: Path) -> None:
 
 
 def _stream(path: Path) -> int | Path | None:
-    """What cannot be replaced: a descriptor that we were given, a pipe or a device."""
+    """Find the descriptor, pipe or device that the path names. These cannot be replaced."""
     try:
         found = path.stat()
     except FileNotFoundError:

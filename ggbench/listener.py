@@ -6,17 +6,17 @@ class Listener:
         """A choice made on the user's behalf."""
 
     def warning(self, text: str) -> None:
-        """Something that may distort the figures. It is kept in the record too."""
+        """Report something that may distort the figures. It is kept in the record too."""
 
     def output(self, text: str) -> None:
         """What a worker printed."""
 
     def progress(self, share_done: float, activity: str) -> None:
-        """Called between steps, never while a sample is timed."""
+        """Report progress. This is called between steps, never while a sample is timed."""
 
 
 class LoggingListener(Listener):
-    """For Python callers. Unless they configure logging, warnings go to stderr."""
+    """The listener for Python callers. Unless they configure logging, warnings go to stderr."""
 
     def warning(self, text: str) -> None:
         import logging  # the command line loads this module too

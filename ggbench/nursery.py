@@ -18,7 +18,7 @@ from ggbench.backends.registry import BACKENDS, Entry
 
 
 def spawn(entry: Entry, *arguments: str, **streams: Any) -> "subprocess.Popen[bytes]":
-    """Not through multiprocessing, so the caller's script needs no `__main__` guard."""
+    """Start a worker without multiprocessing, so the caller's script needs no `__main__` guard."""
     environment = os.environ | {
         **dict(entry.environment),
         "PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path),
@@ -29,7 +29,10 @@ def spawn(entry: Entry, *arguments: str, **streams: Any) -> "subprocess.Popen[by
 
 
 class Fork:
-    """As much of Popen as a worker's handle needs. Its real parent is the nursery."""
+    """A handle on a forked worker, with as much of Popen's interface as we need.
+
+    Its real parent is a nursery: a process that has done the imports, and forks on request.
+    """
 
     def __init__(self, nursery: socket.socket, stderr: IO[bytes]) -> None:
         (requests, ours_to_write), (ours_to_read, replies) = os.pipe(), os.pipe()
@@ -64,14 +67,17 @@ class Fork:
 
 
 class Nurseries(contextlib.ExitStack):
-    """One for each set of imports. Cases that share one also share its luck with addresses."""
+    """Keeps a process to fork workers from, for each set of imports.
+
+    Cases forked from the same one share its memory addresses, whether those are lucky or not.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._sockets: dict[object, socket.socket] = {}
 
     def fork(self, entry: Entry, stderr: IO[bytes]) -> Fork | None:
-        """None where forking is unsafe, as after an import that starts threads."""
+        """Fork a worker, or give None if that is unsafe, as after an import that starts threads."""
         if sys.platform != "linux":
             return None
         factories = entry.factory, BACKENDS.get(entry.name, entry).factory

@@ -31,7 +31,7 @@ class Worker:
     def __init__(
         self, entry: Entry, on_output: Callable[[str], None], nurseries: Nurseries | None = None
     ) -> None:
-        """It starts loading `entry` at once. The first call says how that went."""
+        """Start the worker, which loads `entry` at once. The first call says how that went."""
         self._on_output = on_output
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -55,7 +55,7 @@ class Worker:
         *arguments: Arguments.args,
         **keywords: Arguments.kwargs,
     ) -> Answer:
-        """As `Session.call`, in the worker. Its death or silence is a CaseError too."""
+        """Run `Session.call` in the worker. If it dies or hangs, that is a CaseError too."""
         self.wait_until_loaded()
         self._send(methodcaller(method.__name__, *arguments, **keywords))
         answer: Answer = self._receive(self.timeout_s)

@@ -15,7 +15,7 @@ def format_mib(size_bytes: int) -> str:
 
 
 def format_bytes(size_bytes: int) -> str:
-    """In the largest binary unit that it fills: `512 KiB`."""
+    """Format a size in the largest binary unit that it fills: `512 KiB`."""
     for suffix, unit in reversed(SUFFIXES.items()):
         if size_bytes >= unit:
             return f"{size_bytes / unit:.4g} {suffix}iB"
@@ -23,7 +23,7 @@ def format_bytes(size_bytes: int) -> str:
 
 
 def significant(value: float, digits: int = 3) -> str:
-    """Without an exponent, and without cutting digits before the point."""
+    """Round to significant digits, with no exponent and keeping all digits before the point."""
     rounded = float(f"{value:.{digits}g}")
     places = digits - 1 - math.floor(math.log10(rounded)) if rounded > 0 else 0
     return f"{value:,.{max(0, places)}f}"
@@ -39,14 +39,14 @@ def plural(count: int, noun: str) -> str:
 
 
 def format_ranges(numbers: list[int]) -> str:
-    """`0-3,8`."""
+    """Format sorted numbers as ranges, such as `0-3,8`."""
     starts = [n for n in numbers if n - 1 not in numbers]
     ends = [n for n in numbers if n + 1 not in numbers]
     return ",".join(f"{a}-{b}" if b > a else str(a) for a, b in zip(starts, ends, strict=True))
 
 
 def format_duration(seconds: float) -> str:
-    """Rounded up, and so that it can be typed back: `90s`, `5m`."""
+    """Round a duration up, and format it so that it can be typed back: `90s`, `5m`."""
     if seconds <= 90:
         return f"{math.ceil(seconds / 10) * 10}s"
     return f"{math.ceil(seconds / 60)}m" if seconds <= 5400 else f"{math.ceil(seconds / 3600)}h"

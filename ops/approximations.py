@@ -19,7 +19,7 @@ _EXP_SERIES = 1, 1, 0.49999994, 0.166665211, 0.041668389, 0.00836874545, 0.00138
 
 
 def cost(formula: Term) -> int:
-    """About how many instructions it takes."""
+    """Estimate how many instructions the formula takes."""
     (lowered,) = lower([formula], max(operands_of(formula), default=0) + 1)
     return sum(bool(term.arguments) for term in terms(lowered))
 
@@ -45,19 +45,19 @@ def exp(x: Term) -> Term:
 
 
 def decay(x: Term) -> Term:
-    """At -88 the power of two has an exponent field of zero, which makes it zero."""
+    """Approximate e^x. At -88 the power of two has an exponent field of zero, which gives 0."""
     rounded, fraction = _split_exponential(call("below", x, -88, -88, x))
     return _exp_near_zero(fraction) * _two_to(rounded)
 
 
 def logistic_divisor(x: Term) -> Term:
-    """1 + e^x. The sum hides e^x's underflow, and it may overflow a little early."""
+    """Approximate 1 + e^x. The sum hides e^x's underflow, and it may overflow a little early."""
     rounded, fraction = _split_exponential(_clamp(x, -80, 88.5))
     return call("fma", _exp_near_zero(fraction), _two_to(rounded), 1)
 
 
 def tanh(x: Term) -> Term:
-    """Through e^2|x| - 1, which keeps its precision near zero."""
+    """Approximate tanh through e^2|x| - 1, which keeps its precision near zero."""
     magnitude = call("abs", x)
     rounded, r = _split_exponential(call("below", 10, magnitude, 10, magnitude) * 2)
     small = call("fma", r * r, _series(r, [1 / math.factorial(n) for n in range(2, 8)]), r)
@@ -67,7 +67,7 @@ def tanh(x: Term) -> Term:
 
 
 def log(x: Term) -> Term:
-    """k ln 2 + 2 atanh(f / (2 + f)), where x is 2^k (1 + f) and 1 + f lies around 1."""
+    """Compute k ln 2 + 2 atanh(f / (2 + f)), where x is 2^k (1 + f) and 1 + f lies around 1."""
     smallest_normal = 2.0**-126
     normal = call("below", x, smallest_normal, x * 2**24, x)
     exponent = _shift("shift_right", call("int_sub", normal, math.sqrt(0.5)), 23)
@@ -82,7 +82,10 @@ def log(x: Term) -> Term:
 
 
 def cosine_and_sine(x: Term) -> list[Term]:
-    """From one reduction by pi. The error is absolute, and grows with |x| as x's own does."""
+    """Approximate both from one reduction by pi.
+
+    The error is absolute, and grows with |x| as x's own does.
+    """
     rounded = call("fma", x, 1 / math.pi, _ROUNDER)
     turns = rounded - _ROUNDER
     reduced = call("fma", turns, _PI_HIGH - math.pi, call("fma", turns, -_PI_HIGH, x))
@@ -95,7 +98,7 @@ def cosine_and_sine(x: Term) -> list[Term]:
 
 
 def _split_exponential(x: Term) -> tuple[Term, Term]:
-    """x as k ln 2 + r with |r| <= ln 2 / 2: k plus the rounder, and r."""
+    """Split x into k ln 2 + r with |r| <= ln 2 / 2. Gives k plus `_ROUNDER`, and r."""
     rounded = call("fma", x, 1 / math.log(2), _ROUNDER)
     k = rounded - _ROUNDER
     return rounded, call("fma", k, -_LN2_LOW, call("fma", k, -_LN2_HIGH, x))
@@ -106,7 +109,7 @@ def _exp_near_zero(r: Term) -> Term:
 
 
 def _two_to(k: Term) -> Term:
-    """From the integer in the lowest bits of `k`."""
+    """Raise 2 to the integer in the lowest bits of `k`."""
     return call("int_add", _shift("shift_left", k, 23), 1.0)
 
 
@@ -118,7 +121,7 @@ def _series(x: Term, coefficients: Sequence[float]) -> Term:
 
 
 def _clamp(x: Term, low: float, high: float) -> Term:
-    """NaN passes through."""
+    """Limit x to the range. NaN passes through."""
     raised = call("below", x, low, low, x)
     return call("below", high, raised, high, raised)
 

@@ -66,7 +66,10 @@ def ulp(values: Array) -> Array:
 def bounded(
     value: Array, low: Array, high: Array, dtype: DType, tolerance: Tolerance | None
 ) -> Expected:
-    """From true values in f64, and the interval that inputs and summation order allow."""
+    """Turn true values in f64 into the expected results and their bounds in `dtype`.
+
+    `low` and `high` are the interval that the inputs and the order of summation allow.
+    """
     precision = dtype
     if tolerance:
         low = low - tolerance.ulps * ulp(low) - tolerance.absolute

@@ -19,7 +19,10 @@ _SHARED_ROW = 40_009  # long enough that libraries wake their threads
 def trials(
     seed: int, names: Collection[str] = CHECKED, dtypes: Collection[DType] = tuple(DType)
 ) -> Iterator[Trial]:
-    """A case depends on the seed, its op and its dtype only, so a filter never changes it."""
+    """Yield the conformance cases.
+
+    A case depends on the seed, its op and its dtype only, so a filter never changes it.
+    """
     for name in names:
         op = OPS.get(name)
         for dtype in (d for d in (op.main_dtypes() if op else FLOATS) if d in dtypes):
@@ -41,7 +44,7 @@ def _chains(chance: random.Random, dtype: DType) -> Iterator[Trial]:
 
 
 def _systematic(op: type[Op], dtype: DType) -> Iterator[Trial]:
-    """The same shapes at every seed. Each case is one graph of many separate nodes."""
+    """Yield cases with the same shapes at every seed. Each is a graph of many separate nodes."""
 
     def case(about: str, operands: Iterable[Tensor], threads: int | None = None) -> Iterator[Trial]:
         if outputs := [output for x in operands for output in op.typical(x)]:

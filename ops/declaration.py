@@ -41,7 +41,7 @@ OPS: dict[str, type[Op]] = {}  # every op with a command; importing `ggbench.ops
 
 
 def has_special_values(values: Values) -> bool:
-    """Infinities, NaN, subnormals or what f16 cannot hold, which a peer may treat otherwise."""
+    """Whether these hold infinities, NaN, subnormals or values beyond f16. Peers may differ."""
     kinds = [values] if isinstance(values, str) else values.values()
     return any(kind in ("special", "extreme", "beyond f16") for kind in kinds)
 
@@ -155,22 +155,22 @@ class Op:
         raise NotImplementedError
 
     def reads_per_result(self, node: Tensor) -> int:
-        """Of each source."""
+        """How many elements of each source one result reads."""
         return 1
 
     def reduced_length(self, node: Tensor) -> int:
-        """Of the rows that the reference must read whole, even for one result."""
+        """The length of the rows that the reference must read whole, even for one result."""
         return 1
 
     def repeats_with(self, node: Tensor, axis: int) -> Sequence[int | None] | None:
-        """For each source, the axis that must repeat so that the result repeats along `axis`.
+        """For each source, give the axis that must repeat for the result to repeat along `axis`.
 
         None stands for a source that does not matter, or alone, for a result that cannot repeat.
         """
         return None
 
     def changes(self, node: Tensor) -> list[Change]:
-        """Of each source."""
+        """How each source may change between timed calls."""
         return [operand.changes for operand in self.operands[: len(node.sources)]]
 
     def challenge(
@@ -183,13 +183,13 @@ class Op:
         return []
 
     def dtypes(self, node: Tensor) -> list[DType]:
-        """Those that `--dtype` speaks of."""
+        """The dtypes of the operands that `--dtype` sets."""
         pairs = zip(self.operands, node.sources, strict=False)
         return [s.dtype for operand, s in pairs if operand.is_data and s.dtype is not DType.I32]
 
     @classmethod
     def main_dtypes(cls) -> tuple[DType, ...]:
-        """What the first of those may be."""
+        """The dtypes that the first operand may have."""
         return cls.operands[0].dtypes
 
     @classmethod
@@ -197,11 +197,11 @@ class Op:
         return any(operand.changes == "nothing" for operand in cls.operands)
 
     def bytes_moved(self, node: Tensor) -> int:
-        """Each distinct byte read, once, and each byte written, once."""
+        """Count each distinct byte that is read and each byte that is written, once."""
         return node.size_bytes + sum(t.size_bytes for t in {s.storage for s in node.sources})
 
     def flops(self, node: Tensor) -> int:
-        """A function such as exp counts as one."""
+        """Count the floating-point operations. A function such as exp counts as one."""
         return 0
 
     @classmethod
@@ -210,7 +210,7 @@ class Op:
 
     @classmethod
     def inputs(cls, shape: Shape, dtypes: Sequence[DType], **options: Any) -> list[Tensor]:
-        """The operands that a command means. It has a dtype for each that is no integer."""
+        """Make the operands that a command describes. `dtypes` has one for each non-integer."""
         return [tensor(dtype, shape) for dtype in dtypes]
 
     @classmethod
@@ -225,7 +225,7 @@ class Op:
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values}
 
     def operand_params(self, node: Tensor) -> Params:
-        """What tells this work from other work on the same first input."""
+        """The operands' parameters that tell this work from other work on the same first input."""
         params: Params = {}
         for number, (operand, source) in enumerate(zip(self.operands, node.sources, strict=False)):
             prefix = f"{operand.name}_" if number else ""
@@ -250,12 +250,12 @@ class Op:
 
     @classmethod
     def dtype_count(cls) -> int:
-        """How many operands `--dtype` speaks of."""
+        """The number of operands whose dtype `--dtype` sets."""
         return sum(operand.is_data and operand.dtypes[0] in FLOATS for operand in cls.operands)
 
 
 def in_blocks(dtype: DType, length: int) -> int:
-    """A row's length in an odd number of whole blocks, near `length` if the blocks allow."""
+    """Choose a row length near `length`. For a quantised type it is an odd number of blocks."""
     block = dtype.block_elements
     return (length // block | 1) * block if dtype.is_quantised else length
 
@@ -267,7 +267,7 @@ def shuffled_view(chance: random.Random, dtype: DType, shape: Sequence[int]) -> 
 
 
 def every_view(dtype: DType, shape: Shape) -> dict[str, list[Tensor]]:
-    """Of `shape`, in two lists, because many kernels take only the first."""
+    """List all permuted views of `shape` in two groups, since many kernels take only the first."""
     orders = list(itertools.permutations(range(4)))[1 : 6 if dtype.is_quantised else None]
     views = [permute(tensor(dtype, [shape[axis] for axis in axes]), axes) for axes in orders]
     return {

@@ -102,7 +102,7 @@ class DType(StrEnum):
 
     @property
     def in_gguf(self) -> GGMLQuantizationType:
-        """Its value is ggml's number for the type."""
+        """The `gguf` package's name for this type. Its value is ggml's number for the type."""
         import gguf
 
         return gguf.GGMLQuantizationType[self.name]
@@ -139,7 +139,10 @@ class DType(StrEnum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        """Of one stored block. A quantised one is a record whose only field has the type's name."""
+        """The NumPy dtype of one stored block.
+
+        For a quantised type it is a record whose only field has the type's name.
+        """
         import numpy as np
 
         if self.is_quantised:
@@ -152,7 +155,7 @@ class DType(StrEnum):
         return np.dtype(self.long_name)
 
     def encoded(self, values: Array) -> Array:
-        """As they are stored. A float rounds as in a kernel: to f32, then to this dtype."""
+        """Convert values to storage. A float rounds as in a kernel: to f32, then to this dtype."""
         import numpy as np
 
         with np.errstate(all="ignore"):
@@ -166,7 +169,7 @@ class DType(StrEnum):
 
     @staticmethod
     def decoded(stored: Array) -> Array:
-        """As f64. Quantised blocks give a line each."""
+        """Convert stored values to f64. Each quantised block becomes a row of the array."""
         import numpy as np
 
         with np.errstate(all="ignore"):  # signalling NaNs, and scales that are not finite
@@ -189,13 +192,13 @@ def bits(values: Array) -> Array:
 
 
 def dtype_label(dtypes: Iterable[DType]) -> str:
-    """As `--dtype` takes them: `f32`, or one each where they differ: `f16:f32`."""
+    """Spell dtypes as `--dtype` takes them: `f32`, or `f16:f32` where they differ."""
     names = [dtype.value for dtype in dtypes]
     return ":".join(names) if len(set(names)) > 1 else names[0]
 
 
 def any_of(dtypes: Collection[DType]) -> str:
-    """For a message."""
+    """Join the dtypes with "or", for a message."""
     if set(QUANTISED) <= set(dtypes):
         return " or ".join([*(d for d in dtypes if not d.is_quantised), "a quantised type"])
     return " or ".join(dtypes)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Elementwise(Op):
-    """Operands widen to f32, and the formula's value rounds once to the result's dtype."""
+    """An op on each element. Operands widen to f32, and the formula's value is rounded once."""
 
     formula: Term
     tolerance: Tolerance | None = None  # None: exact

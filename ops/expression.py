@@ -48,7 +48,7 @@ class Expression:
 
     @property
     def text(self) -> str:
-        """Without the spaces and brackets that make no difference."""
+        """The expression without the spaces and brackets that make no difference."""
         return ast.unparse(self._tree).replace(" ", "")
 
     @property
@@ -156,7 +156,10 @@ class Expression:
 
 
 def _apply(op: Op, operands: list[Tensor | float]) -> Tensor | float:
-    """The result is like the larger operand, the left on a tie. A number takes its dtype."""
+    """Apply an op to tensors or numbers.
+
+    The result is like the larger operand, or the left on a tie. A number takes that one's dtype.
+    """
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     if not isinstance(op, Elementwise):
         if len(tensors) < len(operands):

@@ -77,7 +77,10 @@ def fuse(graph: Graph) -> Graph:
 
 
 def _groups(graph: Graph) -> list[tuple[Tensor, ...]]:
-    """A node joins its readers if they are all in one group, so nothing is computed twice."""
+    """Group the nodes to fuse.
+
+    A node joins its readers only if they are all in one group, so nothing is computed twice.
+    """
     kept = {output.storage for output in graph.outputs}
     kept |= {source.base for node in graph.nodes for source in node.sources if source.base}
     reading_groups: dict[Tensor, set[Tensor]] = {}

@@ -50,7 +50,7 @@ class Transposition:
 
 
 def copied_axes(node: Tensor) -> list[CopiedAxis]:
-    """Of copying `node`'s one source, in the result's order."""
+    """List the axes of a copy of `node`'s one source, in the result's order."""
     axes, result_stride = [], 1
     for loop in loop_nest(node):
         axes.append(CopiedAxis(loop.length, loop.strides[0], result_stride))
@@ -59,7 +59,7 @@ def copied_axes(node: Tensor) -> list[CopiedAxis]:
 
 
 def transposition(node: Tensor) -> Transposition | None:
-    """None if copying `node`'s one source keeps its rows contiguous."""
+    """Describe the copy of `node`'s one source as a transposition. None if rows stay contiguous."""
     written, *rest = copied_axes(node)
     if written.source_stride == 1:
         return None

@@ -33,12 +33,12 @@ def one(
     spell: Callable[[Any], str] = str,
     joiner: str | None = None,
 ) -> Syntax[Value]:
-    """A text is one value."""
+    """Make a syntax that reads a text as one value."""
     return Syntax(metavar, lambda flag, text: [parse(flag, text)], spell, joiner)
 
 
 def listed(parse: Callable[[str, str], Value], spell: Callable[[Any], str] = str) -> Syntax[Value]:
-    """A text is values between commas."""
+    """Make a syntax that reads a text as values separated by commas."""
     return Syntax(
         "LIST", lambda flag, text: [parse(flag, i) for i in spelling.split_list(flag, text)], spell
     )
@@ -64,13 +64,13 @@ def whole(low: int, high: int) -> Callable[[str, str], int]:
 
 
 class DTypeChoice(str):
-    """One item of --dtype. It is its label, such as `f16:f32`, and has the `dtypes` in that."""
+    """One item of --dtype: a label such as `f16:f32`, with the `dtypes` that it names."""
 
     dtypes: list[DType]
 
 
 def dtypes_offering(offered: Sequence[DType]) -> Syntax[DTypeChoice]:
-    """It reads any dtype, and answers an unknown one with those that are `offered`."""
+    """Make a syntax that reads any dtype, and suggests the `offered` ones for an unknown name."""
 
     def parse(flag: str, text: str) -> DTypeChoice:
         dtypes = [DType.parse(name, offered) for name in text.split(":")]
@@ -118,7 +118,7 @@ class Option(Generic[Value]):
         return f"--{self.name.replace('_', '-')}"
 
     def values(self, given: Given) -> list[Value]:
-        """Empty if it is not given and has no default."""
+        """Read this option's values. The list is empty if it is not given and has no default."""
         value = given.get(self.name)
         with blaming(self.name):
             return self.read(self.default if value is None else value)

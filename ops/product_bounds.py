@@ -23,7 +23,7 @@ _MOST_ROWS_AHEAD = 2048
 
 
 class _Columns:
-    """Activations, a line each, and what a kernel may make of them for weights of one dtype."""
+    """Holds activations, one column per line, and how a kernel may round them for these weights."""
 
     def __init__(
         self, values: Array, radius: Array | None, weights: DType, in_four_bits: bool = False
@@ -54,7 +54,10 @@ class _Columns:
 
 
 def _rounding_error(x: Array, weights: DType) -> Array:
-    """Kernels round activations to the weights' float, or to 8 bits with a scale for each block."""
+    """The error from a kernel's rounding of activations.
+
+    Kernels round them to the weights' float, or to 8 bits with a scale for each block.
+    """
     if not weights.is_quantised:
         return np.where(np.isfinite(x), wide(weights.encoded(x)) - x, 0)
     worst = np.zeros_like(x)
@@ -84,7 +87,7 @@ def _remembered(
     compute: Callable[[Array, Array], None],
     most_ahead: int = 0,
 ) -> Expected:
-    """`compute` fills in values and bounds for the given stretches of `unit` elements.
+    """Look results up in a cache, which `compute` fills for stretches of `unit` elements.
 
     Each is computed once. The more were asked for, the more are computed ahead, in one batch.
     """
@@ -105,7 +108,10 @@ def _remembered(
 
 
 def _rectangles(columns: Array, rows: Array, most: int) -> Iterator[Array]:
-    """Places in both, a line for each of up to `most` columns that meet the same rows."""
+    """Group the places in both arrays, with a line for each column that meets the same rows.
+
+    A group has at most `most` columns.
+    """
     alike = defaultdict(list)
     for places in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(columns)) + 1):
         alike[rows[places].tobytes()].append(places)
@@ -137,7 +143,7 @@ def expect_product(node: Tensor, indexes: Array, reference: Reference) -> Expect
 
 @np.errstate(all="ignore")
 def expect_attention(node: Tensor, scale: float, indexes: Array, reference: Reference) -> Expected:
-    """The tolerance's precision is that of the running sum of values."""
+    """Compute attention's expected results. The tolerance's precision is the running sum's."""
     (q, k, v, *masks), tolerance = node.sources, reference.tolerances.get(node, Tolerance())
     (size, heads, queries, _), (_, context, kv_heads, _) = node.shape, k.shape
     unit, batch = (

@@ -33,7 +33,7 @@ class Reference:
         patches: Sequence[Patch] = (),
         summaries: dict[Tensor, Array] | None = None,
     ) -> None:
-        """Each input is its flat block, repeated. `tolerances` replace some nodes' own.
+        """Take each input as its flat block, repeated. `tolerances` replace some nodes' own.
 
         References to the same inputs may share the `summaries` that ops keep of costly work.
         """
@@ -44,7 +44,7 @@ class Reference:
         self._offsets: dict[tuple[Shape, Shape, Shape, int], tuple[Array, Array]] = {}
 
     def afresh(self) -> Reference:
-        """For a batch that is not worth keeping."""
+        """Make a reference with an empty cache, for a batch that is not worth keeping."""
         return Reference(self._blocks, self.tolerances, self._patches, self.summaries)
 
     def any_blocks(self, tensor: Tensor, count: int, chance: np.random.Generator) -> Array:
@@ -53,7 +53,7 @@ class Reference:
         return block[chance.integers(len(block), size=count)]
 
     def forget(self) -> None:
-        """After a batch that is not worth keeping."""
+        """Drop the cached values, after a batch that is not worth keeping."""
         self._known, self._offsets = {}, {}
 
     def at(self, tensor: Tensor, indexes: Array) -> Expected:
@@ -104,7 +104,7 @@ class Reference:
         return value, None
 
     def stored(self, storage: Tensor, offsets: Array, repeating: bool = False) -> Expected:
-        """The blocks of `storage` at `offsets`, which may be `repeating` a lot."""
+        """Get the blocks of `storage` at `offsets`. Set `repeating` if many offsets are equal."""
         if storage.op is None:
             return self._input(storage, offsets)
         if storage not in self._known:

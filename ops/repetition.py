@@ -23,7 +23,10 @@ class Repetition:
 
 
 def find_repetition(graph: Graph, most_elements: int) -> Repetition | None:
-    """None if no axis leaves the reference a part of at most `most_elements`."""
+    """Find an axis along which the result can repeat, so that the reference computes only a part.
+
+    Gives None if no axis leaves a part of at most `most_elements`.
+    """
 
     def weakness_and_cost(repetition: Repetition) -> tuple[bool, int]:
         # Where inputs repeat soon, a wrong index often lands on the right value.

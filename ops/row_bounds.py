@@ -39,7 +39,7 @@ class Rows:
         self.largest_radius = np.zeros(len(numbers))
 
     def sums(self, terms: Callable[[Array, Array], Sequence[Array]]) -> Array:
-        """`terms` takes values and radii."""
+        """Sum each term over each row. `terms` makes them from values and radii."""
         totals = (np.array([term.sum(axis=1) for term in terms(*x)]) for x in self._pieces())
         return np.asarray(reduce(np.add, totals))
 
@@ -47,7 +47,7 @@ class Rows:
         return np.asarray(reduce(np.maximum, (x.value.max(axis=1) for x in self._pieces())))
 
     def sum_error(self, magnitude: Array) -> Array:
-        """Of an f32 sum in any usual order, from the sum of its terms' magnitudes."""
+        """Bound the error of an f32 sum in any usual order, given its terms' total magnitude."""
         error = (32 + 2 * np.sqrt(self.length)) * 2**-24 * magnitude + self.length * 2**-149
         may_overflow = np.where(np.isfinite(magnitude), np.inf, 0)
         return np.where(magnitude < np.finfo(np.float32).max, error, may_overflow)
@@ -70,7 +70,7 @@ def summaries_of(
     summarise: Callable[[Array], Array],
     reference: Reference,
 ) -> Array:
-    """A line for each figure that `summarise` gives of some rows. The reference keeps them."""
+    """Give a line for each figure that `summarise` finds for the rows. The reference keeps them."""
     table = reference.summaries.get(node)  # its last line marks the rows that it holds
     wanted = np.unique(rows if table is None else rows[table[-1, rows] == 0])
     batch = max(1, _PIECE // length)

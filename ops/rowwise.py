@@ -40,7 +40,10 @@ class RowFormula:
 
 
 class RowOp(Op):
-    """Operands widen to f32 and tile over `domain`. On axis 0 each is whole or one element."""
+    """An op on whole rows.
+
+    Operands widen to f32 and tile over `domain`. On axis 0 each is whole or one element.
+    """
 
     tolerance = Tolerance(ulps=8)  # beside what the order of a sum allows
     collapses = False  # a row gives one result

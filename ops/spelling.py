@@ -20,7 +20,7 @@ _TIMES = re.compile("[xX\N{MULTIPLICATION SIGN}]")
 
 
 def format_count(elements: int) -> str:
-    """Exactly, and so that it can be typed back: `500M`, `1000`."""
+    """Format a count exactly, and so that it can be typed back: `500M`, `1000`."""
     for suffix, unit in reversed(SUFFIXES.items()):
         if elements % unit == 0:
             return f"{elements // unit}{suffix}"
@@ -35,7 +35,7 @@ def split_list(option: str, text: str) -> list[str]:
 
 
 def parse_count(text: str, what: str = "size") -> int:
-    """`500M`, `500Mi`, `1.5G`, `5e8`, `500_000_000`, `2^31` or `1024*1024*500`."""
+    """Read a count: `500M`, `500Mi`, `1.5G`, `5e8`, `500_000_000`, `2^31` or `1024*1024*500`."""
     if len(text) > _MAX_LENGTH:
         raise InputError(f"{what} {quoted(text)} is too long. Write it like 500M.")
     if in_bytes := _BYTES.fullmatch(text.strip()):
@@ -57,13 +57,13 @@ def parse_sizes(option: str, text: str) -> list[int]:
 
 
 def parse_counts(option: str, text: str) -> list[int]:
-    """A negative one is left for the op to refuse, with its own limits."""
+    """Read a list of counts. A negative one is left for the op to refuse, with its own limits."""
     items = _split_numbers(option, text)
     return [parse_integer(option, i) if i[0] == "-" else parse_count(i, option) for i in items]
 
 
 def parse_reals(option: str, text: str) -> list[float]:
-    """`1e-5`, or any count."""
+    """Read a list of numbers, each a real such as `1e-5` or any count."""
     items = _split_numbers(option, text)
     return [float(item) if _REAL.fullmatch(item) else parse_count(item, option) for item in items]
 
@@ -73,7 +73,7 @@ def parse_axes(option: str, text: str) -> tuple[int, ...]:
 
 
 def parse_pair(option: str, text: str) -> tuple[int, int]:
-    """`3x2`, or `3` for both axes."""
+    """Read `3x2`, or `3` for both axes."""
     parts = [part.strip() for part in _TIMES.split(text)]
     if "," in text or len(parts) > 2 or "" in parts:
         raise InputError(
@@ -113,7 +113,7 @@ def parse_switch(option: str, text: str) -> bool:
 
 
 def parse_percent(option: str, text: str) -> float:
-    """As a fraction. A bare `5` is 5%, but a bare `0.05` could be 5% or 0.05%."""
+    """Read a percentage as a fraction. A bare `5` is 5%; a bare `0.05` is refused as ambiguous."""
     found = re.fullmatch(r"\s*([0-9]{1,6}(?:[.,][0-9]{1,2})?|[0-9]?\.[0-9]{1,9})\s*(%?)\s*", text)
     if not found:
         raise InputError(f"{option} takes a percentage such as 5%, not {quoted(text)}.")
@@ -163,7 +163,7 @@ def _bytes_are_ambiguous(what: str, text: str, number: str, suffix: str) -> str:
 
 
 def _size_or_range(text: str) -> list[int]:
-    """`4K..1G` doubles and `4K..1G:4` quadruples. Both ends are always included."""
+    """Read a size or a range with both its ends. `4K..1G` doubles and `4K..1G:4` quadruples."""
     first, dots, rest = text.partition("..")
     last, colon, factor_text = rest.partition(":")
     low = parse_count(first)

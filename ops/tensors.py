@@ -43,7 +43,7 @@ class Tensor:
 
     @property
     def blocks(self) -> int:
-        """What its memory holds. Unless it is quantised, a block is an element."""
+        """The number of blocks. Unless the tensor is quantised, a block is an element."""
         return self.elements // self.dtype.block_elements
 
     @property
@@ -70,7 +70,7 @@ class Tensor:
         return self.shape == other.shape and self.is_contiguous
 
     def offsets(self, indexes: Array, within: Shape) -> Array:
-        """Where in storage this tensor, tiled to shape `within`, has its flat `indexes`."""
+        """Find the storage offsets of flat `indexes` into this tensor, tiled to shape `within`."""
         if self.shape == within and self.is_contiguous:
             return indexes
         offsets = indexes * 0
@@ -162,7 +162,7 @@ def coordinates(indexes: Array, shape: Shape) -> list[Array]:
 
 
 def format_shape(shape: Sequence[int]) -> str:
-    """As the user types it: `4096x512`."""
+    """Format a shape as the user types it: `4096x512`."""
     last = max((axis for axis, length in enumerate(shape) if length != 1), default=0)
     return "x".join(map(str, shape[: last + 1]))
 

@@ -10,7 +10,7 @@ ROUNDING = {DType.F32: 2**-24, DType.F16: 2**-11, DType.BF16: 2**-8}  # relative
 
 @dataclass(frozen=True)
 class Tolerance:
-    """The parts add up, and apply before the result is rounded to its dtype."""
+    """The error allowed in a result. Its parts add up, and apply before rounding to the dtype."""
 
     ulps: float = 0  # of f32, at the true value
     absolute: float = 0

@@ -43,7 +43,7 @@ class Work:
 
     @property
     def bits_per_weight(self) -> float | None:
-        """Of a lone op's matrices, or else of its quantised tensor."""
+        """The mean bits per element of a lone op's matrices, or else of its quantised tensor."""
         if self.op not in OPS:
             return None
         dtypes = op_of(node := self.graph.nodes[0]).dtypes(node)
@@ -56,12 +56,12 @@ class Work:
 
 
 def work_key(op: str, shape: list[int], params: Params) -> str:
-    """Equal for cases that do the same work, whatever their dtypes."""
+    """Make a key that is equal for cases that do the same work, whatever their dtypes."""
     return repr((op, shape, sorted(params.items())))
 
 
 def shapeless_key(op: str, shape: list[int], params: Params) -> str | None:
-    """Equal for element-wise work on as many elements. None if the shape is part of the work."""
+    """Make a key for element-wise work that ignores its shape, or None if the shape matters."""
     try:
         is_chain = op == "expr" and not Expression(str(params.get("expr"))).has_rows
     except InputError:  # the record may come from a release with other functions
@@ -87,7 +87,7 @@ def multiplies(op: str) -> bool:
 
 
 def spell_param(op: str, name: str, value: Any) -> str:
-    """As it is typed. The record may come from a release with other ops."""
+    """Spell a parameter as it is typed. The record may come from a release with other ops."""
     if not isinstance(value, list):
         return str(value)
     declared = {option.name: option.syntax for option in OPS[op].options()} if op in OPS else {}
@@ -95,7 +95,10 @@ def spell_param(op: str, name: str, value: Any) -> str:
 
 
 def listing(graph: Graph) -> str:
-    """On one line, without the inputs' dtypes: `t0=[6]; t1=[2]; t2=add(t0,t1); return t2`."""
+    """Write a graph on one line, without the inputs' dtypes.
+
+    For example: `t0=[6]; t1=[2]; t2=add(t0,t1); return t2`.
+    """
     names = {tensor: f"t{number}" for number, tensor in enumerate(graph.inputs + graph.nodes)}
 
     def use(tensor: Tensor) -> str:

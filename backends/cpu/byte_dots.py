@@ -12,7 +12,7 @@ from ggbench.backends.cpu.target import Target
 
 
 class ByteDots(ABC):
-    """Activations are signed. Levels of 8 bits are too, and narrower ones are not."""
+    """Multiplies signed activation bytes by levels, which are signed only if they have 8 bits."""
 
     added = 0  # to each level, by `levels`
 
@@ -21,7 +21,7 @@ class ByteDots(ABC):
         self.words = ir.VectorType(I32, lanes)
 
     def levels(self, stored: Value) -> Value:
-        """As `total` takes them."""
+        """Convert stored levels to the form that `total` takes."""
         return stored
 
     @abstractmethod
@@ -33,7 +33,7 @@ class ByteDots(ABC):
 
 
 class _Vnni(ByteDots):
-    """It takes unsigned levels."""
+    """Uses x86's VNNI instruction, which takes unsigned levels."""
 
     def __init__(self, code: Code, lanes: int, level_bits: int) -> None:
         super().__init__(code, lanes, level_bits)

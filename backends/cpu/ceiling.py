@@ -54,7 +54,7 @@ class _CpuCopyProgram(CpuProgram):
 
 
 def _memcpy(kernel: Kernel) -> None:
-    """Each thread's range goes to the C library's memcpy."""
+    """Hand each thread's range to the C library's memcpy."""
     pointers = ((memory + kernel.begin).pointer for memory in (kernel.result, *kernel.sources))
     size_bytes = (kernel.end - kernel.begin) * kernel.node.dtype.itemsize
     kernel.code.intrinsic("llvm.memcpy.p0.p0.i64", VOID, *pointers, raw(size_bytes), I1(0))

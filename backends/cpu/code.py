@@ -148,7 +148,7 @@ class Code:
 
     @contextmanager
     def cover(self, start: Index, stop: Index, step: int) -> Iterator[Index]:
-        """Steps over a range. The last one moves back, so that it ends at `stop`."""
+        """Step over a range. The last step moves back, so that it ends at `stop`."""
         with self.advance(self.variable(start), stop + (step - 1), step) as position:
             yield position.at_most(stop - step)
 

@@ -24,7 +24,7 @@ def elementwise_kernel(kernel: Kernel) -> Units:
 
 
 def compute(kernel: Kernel, operands: Sequence[Value]) -> Value:
-    """The result's stored values from the operands'."""
+    """Compute the result's stored values from those of the operands."""
     code, node, lanes = kernel.code, kernel.node, operands[0].type.count
     if not isinstance(node.op, Elementwise):  # a plain copy
         return operands[0]
@@ -110,7 +110,7 @@ class _RowWalker:
             self._edge(origins, cursor, stop)
 
     def _origins(self, row: Index) -> list[Memory]:
-        """For each operand, the address from which this row's cell p lies p strides on."""
+        """For each operand, find the address from which this row's cell p lies p strides on."""
         origins = []
         for which, memory in enumerate(self.kernel.sources):
             offset, rest = row * (-self.row.length * self.row.strides[which]), row
@@ -121,7 +121,7 @@ class _RowWalker:
         return origins
 
     def _edge(self, origins: list[Memory], cursor: Variable, stop: Index) -> None:
-        """Less than a step: short vectors, then single cells."""
+        """Compute what is too short for a full step: in short vectors, then in single cells."""
         for cells in sorted({max(1, 4 // self.cell), 1}, reverse=True):
             with self.code.advance(cursor, stop, cells) as position:
                 self._cells(origins, position, cells, stream=False)
@@ -156,7 +156,7 @@ class _RowWalker:
                 (origin + position * stride).prefetch(ahead + line)
 
     def _distance(self, which: int, rows: int) -> int:
-        """To a row of an operand at least `rows` later, along an axis that reaches so far."""
+        """The offset to an operand's row at least `rows` later, along an axis that is so long."""
         for loop in self.outer:
             if 2 * rows <= loop.length or loop is self.outer[-1]:
                 break

@@ -13,7 +13,7 @@ def get_rows_kernel(kernel: Kernel) -> Units:
     length, step = table.shape[0], table.strides[0]
 
     def chosen(number: Index) -> Memory:
-        """Ids are checked before any run. Even so, none can lead outside the table."""
+        """Find the row that an id selects, never outside the table, though ids are checked."""
         stored = code.builder.extract_element((kernel.sources[1] + number).load(1), I32(0))
         row = code.index(code.builder.zext(stored, I64)).at_most(table.shape[1] - 1)
         return kernel.sources[0] + row * table.steps[1]

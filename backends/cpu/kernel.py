@@ -53,7 +53,7 @@ class Memory:
         return replace(self, itemsize=itemsize, alignment=min(itemsize, self._align))
 
     def gather(self, offsets: Sequence[int]) -> Value:
-        """The elements at `offsets`, touching nothing outside their span."""
+        """Load the elements at `offsets`, touching nothing outside their span."""
         builder, first = self.code.builder, min(offsets)
         span = max(offsets) - first + 1
         if span <= _MAX_SHUFFLED_SPREAD * len(offsets):
@@ -74,7 +74,10 @@ class Memory:
         store.set_metadata("nontemporal", self.code.function.module.add_metadata([I32(1)]))
 
     def prefetch(self, ahead_bytes: int, level: int = 2) -> None:
-        """The first level is too small to hold a row that is fetched while another is worked on."""
+        """Prefetch memory, by default into the second-level cache.
+
+        The first level is too small to hold a row that is fetched while another is worked on.
+        """
         address = self.code.offset(self.pointer, ahead_bytes)
         for_reading, locality, as_data = I32(0), I32(4 - level), I32(1)
         self.code.intrinsic("llvm.prefetch.p0", VOID, address, for_reading, locality, as_data)
@@ -93,7 +96,7 @@ def shuffle(code: Code, first: Value, second: Value, lanes: Sequence[int]) -> Va
 
 
 def joined(code: Code, vectors: Sequence[Value]) -> Value:
-    """One after the other. Their number is a power of two."""
+    """Concatenate the vectors, whose number must be a power of two."""
     while len(vectors) > 1:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
         vectors = [shuffle(code, a, b, range(2 * a.type.count)) for a, b in pairs]
@@ -109,7 +112,7 @@ def splat(kind: ir.VectorType, value: int) -> Value:
 
 
 def fold_each(code: Code, vectors: Sequence[Value], combine: Callable[..., Value]) -> Value:
-    """Lane n is all of vector n combined. Folded together, they share their shuffles."""
+    """Reduce vector n into lane n of one vector. Folding them together shares the shuffles."""
 
     def halved(a: Value, b: Value, lanes: int) -> Value:
         return combine(*(shuffle(code, a, b, range(odd, lanes, 2)) for odd in (0, 1)))
@@ -126,12 +129,12 @@ def fold_each(code: Code, vectors: Sequence[Value], combine: Callable[..., Value
 
 
 def padded_length(count: int) -> int:
-    """A power of two. LLVM is slow to compile arithmetic on other lengths, and splits it badly."""
+    """Round up to a power of two. LLVM compiles other lengths slowly, and splits them badly."""
     return 1 << (count - 1).bit_length()
 
 
 def resized(code: Code, vector: Value, lanes: int) -> Value:
-    """Cut, or padded with zeros."""
+    """Cut a vector to `lanes`, or pad it with zeros."""
     count, zeros = vector.type.count, ir.Constant(vector.type, None)
     if count == lanes:
         return vector
@@ -168,7 +171,7 @@ class Kernel:
         return Arithmetic(self.code, self.target, lanes)
 
     def scratch(self, elements: int, itemsize: int) -> Memory:
-        """On the stack, so each thread has its own."""
+        """Reserve memory on the stack, so that each thread has its own."""
         pointer = self.code.stack(ir.ArrayType(I8, elements * itemsize))
         pointer.align = CACHE_LINE_BYTES
         return Memory(self.code, pointer, itemsize)
@@ -186,7 +189,7 @@ class Kernel:
     def staged(
         self, unit: int, batch: int, margin: int = 0
     ) -> Iterator[tuple[Memory, Index, Index]]:
-        """Batches of this call's units, each written to a buffer that then leaves in whole lines.
+        """Yield batches of this call's units, each written to a buffer that leaves in whole lines.
 
         That lets a kernel store at any alignment, and up to `margin` elements around its batch.
         A unit is `unit` elements, and `batch` of them fill whole lines. The buffer is indexed as

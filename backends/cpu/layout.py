@@ -8,7 +8,10 @@ from ggbench.ops.loops import transposition
 
 
 def layout_kernel(kernel: Kernel) -> Units:
-    """Only a lone operand, as wide as the result, can be read in an order of its own."""
+    """Choose a kernel to suit the operand's layout.
+
+    Only a lone operand, as wide as the result, can be read in an order of its own.
+    """
     if [source.itemsize for source in kernel.sources] == [kernel.result.itemsize]:
         if shuffles_rows(kernel):
             return shuffled_rows_kernel(kernel)

@@ -47,7 +47,7 @@ class Piece:
 
 
 def pieces(kernel: Kernel, length: int, width: int | None = None) -> Iterator[Piece]:
-    """The caller's loop body becomes that of a generated loop, and then the code for the rest."""
+    """Yield a row's pieces. The caller's body is emitted in a loop, and again for the rest."""
     code, width = kernel.code, width or kernel.width
     whole = length - length % width
     if whole == width:
@@ -60,7 +60,7 @@ def pieces(kernel: Kernel, length: int, width: int | None = None) -> Iterator[Pi
 
 
 def row_start(tensor: Tensor, within: Shape, row: Index) -> Index:
-    """Where `tensor`, tiled to the shape `within`, has that shape's `row`."""
+    """The offset at which `row` starts in `tensor`, tiled to the shape `within`."""
     if tensor.shape[1:] == within[1:] and tensor.is_contiguous:
         return row * tensor.shape[0]
     offset = row * 0

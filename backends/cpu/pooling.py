@@ -118,7 +118,7 @@ class _WindowWalker:
             (result + column).store(self._block(band, column))
 
     def _prefetch(self, band: _Band, column: Index) -> None:
-        """A band's rows are too many and too short for the processor to see what comes next."""
+        """Prefetch a coming band. Its rows are too many and short for the processor to foresee."""
         rows, itemsize = self.op.rows, self.source.dtype.itemsize
         pitch, new_rows = self.source.strides[1] * itemsize, min(rows.kernel, rows.stride)
         run = self.lanes * self.window.stride * itemsize
@@ -251,7 +251,10 @@ class _WindowWalker:
 
 
 class _Accumulator:
-    """Padded to a power of two: LLVM would carry any other vector through a loop lane by lane."""
+    """A vector that is carried through a loop.
+
+    It is padded to a power of two, because LLVM would carry any other length lane by lane.
+    """
 
     def __init__(
         self, code: Code, start: Value, lanes: int, combine: Callable[[Value, Value], Value]

@@ -30,7 +30,7 @@ def columns_per_matrix(node: Tensor) -> int:
 
 
 class TileWalker(ABC):
-    """A matrix is read once and cold, so each tile fetches the next while it is worked on."""
+    """Walks a matrix in tiles. It is read once and cold, so each tile prefetches the next."""
 
     def __init__(self, kernel: Kernel, height: int) -> None:
         self.kernel, self.code, self.builder = kernel, kernel.code, kernel.code.builder
@@ -48,7 +48,7 @@ class TileWalker(ABC):
 
     @abstractmethod
     def multiply(self, rows: list[Memory]) -> list[Value]:
-        """For each column, a lane for each row."""
+        """Multiply a tile of rows. Gives a vector for each column, with a lane for each row."""
 
     def generate(self) -> Units:
         kernel, code, (rows, tokens, heads, deep) = self.kernel, self.code, self.kernel.node.shape
@@ -70,7 +70,7 @@ class TileWalker(ABC):
     def fetch_ahead(
         self, rows: list[Memory], start: Index, count: int, part: int = 0, parts: int = 1
     ) -> None:
-        """As much of the next tile as `count` items of each row from `start` on, or a part of that.
+        """Prefetch the next tile's `count` items of each row from `start` on, or a part of them.
 
         Only in the order of memory, and a few lines at a time, is it as fast as a plain read.
         """
@@ -93,7 +93,7 @@ class TileWalker(ABC):
 
 
 class FloatTiles(TileWalker):
-    """A vector of sums for each row and column, in as many passes as the registers need."""
+    """Keeps a vector of sums for each row and column, in as many passes as the registers need."""
 
     def __init__(self, kernel: Kernel) -> None:
         # Fewer rows at once read faster, but short ones share the folding of their sums.

@@ -62,7 +62,7 @@ class _Turned:
         self._chunk = cache(self._turn)
 
     def word(self, byte: int) -> Value:
-        """Bytes past the end read as zero."""
+        """Give each row's word that starts at this byte. Bytes past the end read as zero."""
         builder, size = self._code.builder, self._size
         if byte + 4 > size:
             last = self.word(size - 4)
@@ -79,12 +79,12 @@ class _Turned:
         return self._code.intrinsic(name, low.type, *high, low, splat(low.type, 8 * shift))
 
     def byte(self, byte: int) -> Value:
-        """In the low bits of a word."""
+        """Give words that have this byte of each row in their low bits."""
         word = self.word(byte - byte % 4)
         return self._code.builder.lshr(word, splat(word.type, byte % 4 * 8))
 
     def _turn(self, byte: int) -> list[Value]:
-        """Four words of each row. No shuffle crosses 128 bits, which would be slower."""
+        """Transpose four words of each row. No shuffle crosses 128 bits, which would be slower."""
         code, lanes = self._code, len(self._rows)
         a, b, c, d = (
             joined(code, [(row + byte).of(4).load(4) for row in self._rows[n::4]]) for n in range(4)
@@ -134,7 +134,7 @@ class _QuantisedTiles(TileWalker):
         return self.quantised + (position // GROUP * self.columns + column) * _GROUP_WORDS
 
     def _quantise(self, x: Memory, column: Index, groups: list[Piece]) -> None:
-        """To the nearest of 255 levels. What the levels' offsets will add is worked out here."""
+        """Round activations to the nearest of 255 levels, and work out what the offsets add."""
         code, builder, each = self.code, self.builder, self.kernel.arithmetic(GROUP)
         values = [group.load(x, stride=self.x.strides[0]) for group in groups]
         largest = peaks(self.kernel, values)
@@ -186,7 +186,7 @@ class _QuantisedTiles(TileWalker):
                 total.set(arithmetic.multiply_add(minimum, summed, total.get()))
 
     def _levels(self, words: _Turned, byte: int, run: WeightRun) -> Value:
-        """Four of them, a byte each."""
+        """Extract four levels of each row, a byte each."""
         level = field_value(self.code, run.level, lambda at: words.word(byte + at), packed=4)
         return self.dots.levels(level)
 
@@ -199,7 +199,10 @@ class _QuantisedTiles(TileWalker):
         return self.builder.fmul(factor, self.arithmetic.from_whole(whole))
 
     def _activations(self, group: Memory) -> list[Value]:
-        """Each word in every lane. Arm's instruction takes a lane, and x86's an address."""
+        """Load a group's words, each spread over every lane.
+
+        Arm's instruction takes a lane, and x86's an address.
+        """
         if self.kernel.target.is_arm:
             return [spread(self.code, (group + n // 4 * 4).load(4), 4, n % 4) for n in range(8)]
         return [self._spread(group + n) for n in range(8)]

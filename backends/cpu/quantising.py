@@ -27,7 +27,10 @@ _MAGNITUDE = 0x7FFFFFFF
 
 
 def field_value(code: Code, field: Field, at: Callable[[int], Value], packed: int = 1) -> Value:
-    """From words that start with the byte `at` each place. With `packed` 4, of all their bytes."""
+    """Extract a field. `at` gives the words that start with the byte at a place.
+
+    With `packed` 4, the field is extracted from all four bytes of each word.
+    """
     builder, parts = code.builder, []
     for bits in field:
         word = at(bits.byte)
@@ -41,13 +44,13 @@ def field_value(code: Code, field: Field, at: Callable[[int], Value], packed: in
 
 
 def peaks(kernel: Kernel, groups: Sequence[Value]) -> Value:
-    """A lane for each group's largest magnitude. Compared as integers, so a NaN is not lost."""
+    """Put each group's largest magnitude in a lane. Comparing as integers keeps a NaN."""
     largest = _largest(kernel, [_magnitudes(kernel, group) for group in groups])
     return kernel.arithmetic(largest.type.count).widen(largest, DType.F32)
 
 
 def inverses(kernel: Kernel, scales: Value) -> Value:
-    """0 for a scale of 0."""
+    """Invert the scales. A scale of 0 gives 0."""
     builder, constant = kernel.code.builder, kernel.arithmetic(scales.type.count).constant
     is_zero = builder.fcmp_ordered("==", scales, constant(0))
     return builder.select(is_zero, constant(0), builder.fdiv(constant(1), scales))
@@ -70,7 +73,7 @@ def _largest(kernel: Kernel, groups: Sequence[Value]) -> Value:
 
 
 def _source(kernel: Kernel, block: Index, length: int) -> Memory:
-    """Where the operand has the result's elements from `block` times `length` on."""
+    """The operand's memory for the result's elements from `block` times `length` on."""
     (x,), (memory,) = kernel.node.sources, kernel.sources
     start = block * length
     if not x.is_contiguous:
@@ -97,7 +100,7 @@ def quantise_kernel(kernel: Kernel) -> Units:
 
 
 def _encode(kernel: Kernel, layout: BlockFormat, groups: Sequence[Value], out: Memory) -> None:
-    """Operation for operation as ggml's reference does, so that the bytes are the same."""
+    """Quantise with the same operations as ggml's reference, so that the bytes are the same."""
     code, builder, each = kernel.code, kernel.code.builder, kernel.arithmetic(GROUP)
     together, largest = kernel.arithmetic(len(groups)), peaks(kernel, groups)
     if layout.peak < 0:
@@ -128,7 +131,7 @@ def _encode(kernel: Kernel, layout: BlockFormat, groups: Sequence[Value], out: M
 
 
 def _with_signs(kernel: Kernel, groups: Sequence[Value], largest: Value) -> Value:
-    """Each peak takes the sign of the first element that reaches it. A peak of 0 has none."""
+    """Give each peak the sign of the first element that reaches it. A peak of 0 has none."""
     code, builder, together = kernel.code, kernel.code.builder, kernel.arithmetic(len(groups))
     magnitudes, words = together.narrow(largest, DType.F32), ir.VectorType(I32, GROUP)
     earliness = ir.Constant(words, [I32(2 * (GROUP - lane)) for lane in range(GROUP)])

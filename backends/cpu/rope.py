@@ -20,7 +20,7 @@ def rope_kernel(kernel: Kernel) -> Units:
 
 
 class _HeadWalker:
-    """An element becomes itself times a cosine, plus its partner times a signed sine."""
+    """Rotates heads: each element times a cosine, plus its partner times a signed sine."""
 
     def __init__(self, kernel: Kernel) -> None:
         assert isinstance(kernel.node.op, Rope)

@@ -23,7 +23,7 @@ def row_kernel(kernel: Kernel) -> Units:
 
 
 class _RowPasses:
-    """A pass for each reduction, and one that writes. Costly values wait in a buffer."""
+    """Emits a pass for each reduction, and one that writes. Costly values wait in a buffer."""
 
     def __init__(self, kernel: Kernel) -> None:
         node, op = kernel.node, kernel.node.op
@@ -60,7 +60,7 @@ class _RowPasses:
         return [memory + row_start(source, self.domain, row) for memory, source in pairs]
 
     def _reduce(self, reduction: Reduction) -> Value:
-        """The row's factor, in one lane."""
+        """Reduce the row, and give its factor in one lane."""
         total = Total(self.kernel, reduction.kind, self.width, self.length)
         buffers = self._is_worth_buffering()
         for piece in pieces(self.kernel, self.length, self.width):
@@ -84,7 +84,7 @@ class _RowPasses:
         return work >= _WORTH_BUFFERING
 
     def _pending(self) -> Sequence[Reduction]:
-        """Those that are done, but whose updates the buffer lacks."""
+        """The reductions that are done, but whose updates the buffer lacks."""
         return self.formula.reductions[self.buffered or 0 : len(self.factors)]
 
     def _value(self, piece: Piece) -> Value:
@@ -108,7 +108,7 @@ class _RowPasses:
         return piece.arithmetic.evaluate([formula], [*operands, *value])[0]
 
     def _prefetch(self, piece: Piece) -> None:
-        """Each pass but the first, which is brief, fetches its share of a coming row."""
+        """Prefetch this pass's share of a coming row. The first pass is brief, and has no share."""
         number, passes = len(self.factors) - 1, self.passes - 1
         for which, source in enumerate(self.node.sources if self.kernel.streams else ()):
             if self.strides[which] != 1 or source.shape != self.domain:
@@ -167,7 +167,7 @@ class Total:
         cell.set(self._combine(cell.get(), terms))
 
     def _combine(self, a: Value, b: Value) -> Value:
-        """A maximum may lose a NaN, which the next pass meets again."""
+        """Add, or take the maximum. That may lose a NaN, but the next pass meets it again."""
         if self._is_sum:
             return self._builder.fadd(a, b)
         return self._builder.select(self._builder.fcmp_ordered(">", b, a), b, a)

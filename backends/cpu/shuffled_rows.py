@@ -53,7 +53,7 @@ def shuffled_rows_kernel(kernel: Kernel) -> Units:
 
 
 def _write_out(kernel: Kernel, buffer: Memory, start: Index, stop: Index) -> None:
-    """Whole lines are streamed. `buffer` is indexed as the result is."""
+    """Copy `buffer`, which is indexed as the result is, to the result. Whole lines are streamed."""
     line, cursor = CACHE_LINE_BYTES // buffer.itemsize, kernel.code.variable(start)
     aligned = start.rounded_up(line).at_most(stop)
     for until, count in ((aligned, 4), (aligned, 1), (stop, line), (stop, 4), (stop, 1)):

@@ -43,7 +43,7 @@ class Target:
 
     @property
     def registers(self) -> int:
-        """Of vectors."""
+        """The number of vector registers."""
         return 32 if self.is_arm or self.has("avx512f") else 16
 
     @property

@@ -59,7 +59,7 @@ class _Seat(IntEnum):
 
 
 class ThreadPool:
-    """The caller is thread 0."""
+    """A pool of threads that run kernels. The caller is thread 0."""
 
     def __init__(self, threads: int) -> None:
         self._library = _library()

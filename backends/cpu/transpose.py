@@ -31,7 +31,7 @@ class _Tile(NamedTuple):
 
 
 class _TileWalker:
-    """A tile is turned in registers into a buffer, and leaves it as whole cache lines.
+    """Transposes each tile in registers into a buffer, which it leaves as whole cache lines.
 
     One tile is written out while the next is read, so that memory works in both directions.
     Columns run along the axis that is contiguous in the result, rows along the source's.
@@ -128,7 +128,7 @@ class _TileWalker:
         return vectors
 
     def _write_row(self, buffered: Memory, start: Index, first_column: Index) -> None:
-        """`buffered` and the result from `start` on are both indexed by column."""
+        """Copy a buffered row to the result from `start` on. Both are indexed by column."""
         code, row = self.code, self.kernel.result + start
         shift = start.rounded_up(self.line) - start if self.skew else code.index(0)
         stop = (first_column + shift + self.tile_columns).at_most(self.columns)

@@ -31,13 +31,17 @@ class Tuning:
         return self.exceeds_cache(op_of(node).bytes_moved(node))
 
     def prefetch_bytes(self, node: Tensor, source: Tensor) -> int:
-        """A view's scattered rows need it sooner, since the processor cannot foresee them."""
+        """How far ahead to prefetch a source, or 0 for not at all.
+
+        A view's scattered rows need it at a smaller size, since the processor cannot foresee them.
+        """
         is_evicted_view = self.streams(node) and not source.is_contiguous
         return _PREFETCH_BYTES if is_evicted_view or self.exceeds_cache(source.size_bytes) else 0
 
     def threads_for(self, size_bytes: int) -> int:
-        """Waking costs time for each thread and saves time over their number, hence the root.
+        """Choose how many threads should move that many bytes.
 
+        Waking costs time for each thread and saves time over their number, hence the root.
         One wake-up takes about as long as moving half a first-level cache.
         """
         return max(1, min(self.threads, math.isqrt(2 * size_bytes // self.first_level_bytes)))

@@ -55,7 +55,7 @@ class CudaProgram(CupyBasedProgram):
 
 
 def compile_to_ptx(text: str, architecture: str) -> str:
-    """Needs NVRTC, but no driver. `architecture` is a compute capability, such as "86"."""
+    """Compile with NVRTC, which needs no driver. `architecture` is a capability, such as "86"."""
     return _compile(text, architecture, machine_code=False).decode()
 
 

@@ -25,7 +25,10 @@ def elementwise_kernel(name: str, node: Tensor) -> KernelSource:
 
 
 def pack_kernel(name: str, node: Tensor, element_function: str) -> KernelSource:
-    """`element_function` defines NAME_element, from the operands' stored values to the result's."""
+    """Generate a kernel with a thread for each pack of the result.
+
+    `element_function` defines NAME_element, from the operands' stored values to the result's.
+    """
     loops, operands = loop_nest(node), range(len(node.sources))
     lanes = 16 // min(tensor.dtype.itemsize for tensor in (node, *node.sources))
     packs, rest = divmod(node.elements, lanes)

@@ -55,7 +55,7 @@ def _each_alone(name: str, node: Tensor, op: Pool, team: int) -> KernelSource:
 
 
 def _packed(name: str, node: Tensor, op: Pool, lanes: int) -> KernelSource:
-    """A pack lies wholly inside its row or wholly in the padding."""
+    """Generate a kernel that loads packs, each wholly inside its row or wholly in the padding."""
     (source,), window, width = node.sources, op.columns, node.shape[0]
     results = max(4, lanes // math.gcd(lanes, window.stride))
     span = (results - 1) * window.stride + window.kernel
@@ -108,7 +108,7 @@ def _place(node: Tensor, number: str, per_row: int) -> list[str]:
 
 
 def _nothing(op: Pool) -> float:
-    """Adding -0 changes nothing, so the compiler drops it."""
+    """The value that leaves a pooled result unchanged. The compiler drops an addition of -0."""
     return -0.0 if op.mode == "avg" else op.start
 
 

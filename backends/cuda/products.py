@@ -29,7 +29,10 @@ def to_batch(node: Tensor) -> list[str]:
 
 
 def float_product_kernel(name: str, node: Tensor) -> KernelSource:
-    """With several columns a team takes four rows, which share the loads of the activations."""
+    """Generate a product of a float matrix and activations.
+
+    With several columns a team takes four rows, which share the loads of the activations.
+    """
     (weights, x), (rows, columns, *_) = node.sources, node.shape
     length, height = weights.shape[0], 1 if columns == 1 else 4
     lanes = pack_lanes([weights], length)

@@ -92,7 +92,7 @@ class _Stretches:
         return unrolled("n", self.loads, lines + body)
 
     def _fetch(self, turn: str) -> list[str]:
-        """What lies outside the matrix reads as zeros, and so has a scale of 0."""
+        """Load one turn's weights. What lies outside the matrix reads as 0, and so has scale 0."""
         address = f"in0 + (first + row) * {self.weights.steps[1]} + byte"
         return self._each_load(
             [
@@ -103,7 +103,10 @@ class _Stretches:
         )
 
     def _quantise(self) -> list[str]:
-        """Eight threads share a group. Peaks compare as integers, so that a NaN is not lost."""
+        """Quantise the activations, with eight threads to a group.
+
+        Peaks are compared as integers, so that a NaN is not lost.
+        """
         larger = "narrow_f32({0}) > narrow_f32(peak) ? {0} : peak"
         load = load_pack("own", self.x, f"(in1 + (index)c * {self.x.strides[1]})", "column", 4)
         rounding = [
@@ -131,7 +134,7 @@ class _Stretches:
         ]
 
     def _multiply(self) -> list[str]:
-        """Warps whose shares lie alike within whole words run the same code."""
+        """Multiply each warp's share. Warps whose shares lie alike in whole words share code."""
         period = next(
             warps
             for warps in (1, 2, 4)
@@ -178,14 +181,14 @@ class _Stretches:
 
 
 def _word(byte: int, count: int) -> str:
-    """With `count` of the row's bytes, from `byte` on, in its low bits."""
+    """Write an expression with `count` of the row's bytes, from `byte` on, in its low bits."""
     number, shift = divmod(byte, 4)
     above = f" | words[{number + 1}] << {32 - 8 * shift}" if shift + count > 4 else ""
     return f"(words[{number}] >> {8 * shift}{above})"
 
 
 def _field(field: Field, start: int, packed: int) -> str:
-    """Of one weight, or of `packed` neighbours with a byte each."""
+    """Write an expression for the field of one weight, or of `packed` neighbours, a byte each."""
     terms = []
     for bits in field:
         word = _word(start + bits.byte, packed)

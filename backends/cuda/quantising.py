@@ -19,7 +19,10 @@ _NO_BITS = Bits(0, 0, 0)
 
 
 def quantise_kernel(name: str, node: Tensor) -> KernelSource:
-    """A thread for each block. Operation for operation as ggml's reference, for the same bytes."""
+    """Generate a kernel with a thread for each block.
+
+    It does the same operations as ggml's reference, so that the bytes are the same.
+    """
     (x,), layout, size = node.sources, FORMATS[node.dtype], node.dtype.block_bytes
     value, per_row = f"widen_{x.dtype}(x.lanes[lane])", node.shape[0] // GROUP
     scaled, peak = f"{value} * factor", value if layout.peak < 0 else f"fabsf({value})"
@@ -52,7 +55,10 @@ def dequantise_kernel(name: str, node: Tensor) -> KernelSource:
 
 
 def decoding_kernel(name: str, node: Tensor, dtype: DType, to_row: Sequence[str]) -> KernelSource:
-    """A thread for each pack of the result. `to_row` moves `in0` to the source of its `row`."""
+    """Generate a kernel that decodes blocks, with a thread for each pack of the result.
+
+    `to_row` moves `in0` to the source of its `row`.
+    """
     layout, lanes, length = FORMATS[dtype], 16 // node.dtype.itemsize, node.shape[0]
 
     def factor(byte: int, fields: list[Field]) -> str:
@@ -79,7 +85,10 @@ def _field_of_run(fields: Sequence[Field], block: str) -> str:
     """The field of the run that the variable `run` names."""
 
     def of_run(part: Sequence[Bits], what: Callable[[Bits], int]) -> str:
-        """Its values are packed into constants, eight to each, which is cheaper than a load."""
+        """Write an expression that picks the value for the variable `run`.
+
+        The values are packed into constants, eight to each, which is cheaper than a load.
+        """
         if len(set(values := [what(bits) for bits in part])) == 1:
             return str(values[0])
         low, high = (int.from_bytes(bytes(values[at : at + 8]), "little") for at in (0, 8))

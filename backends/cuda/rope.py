@@ -23,7 +23,10 @@ _HEADS_PER_THREAD = 4
 
 
 def rope_kernel(name: str, node: Tensor) -> KernelSource:
-    """Each thread has two packs, a and b: one from each half for neox, and else neighbours."""
+    """Generate rope's kernel, in which each thread has two packs, a and b.
+
+    For neox they come one from each half. Otherwise they are neighbours.
+    """
     op, x, (length, heads, tokens, _) = node.op, node.sources[0], node.shape
     assert isinstance(op, Rope)
     lanes, is_neox = pack_lanes([x], length, op.half), op.mode == "neox"

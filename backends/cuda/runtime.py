@@ -64,7 +64,10 @@ def architectures(cupy: Any, ordinal: int) -> tuple[int, int | None]:
 
 @contextmanager
 def using(ordinal: int) -> Iterator[None]:
-    """Choosing a card makes a context on it, so go back only to one that the caller was using."""
+    """Make a card current for the block.
+
+    Choosing a card makes a context on it, so go back only to one that the caller was using.
+    """
     cuda = load_cupy().cuda
     callers = cuda.runtime.getDevice() if cuda.driver.ctxGetCurrent() else None
     cuda.runtime.setDevice(ordinal)
@@ -140,7 +143,7 @@ class CupyCard(Card):
         self._events = self.cuda.Event(), self.cuda.Event()
 
     def allocate(self, size_bytes: int) -> Any:
-        """Past CuPy's pool, which would keep freed blocks and hide later deltas."""
+        """Allocate without CuPy's pool, which would keep freed blocks and hide later changes."""
         try:
             return self.cuda.Memory(size_bytes)
         except self.runtime.CUDARuntimeError as error:
@@ -172,7 +175,10 @@ class CupyBasedProgram(Program):
         self.memory = self.card.allocate(self.plan.size_bytes)
 
     def record(self, calls: Sequence[Program]) -> Step | None:
-        """As a CUDA graph. The stream blocks, so work on the default one ends the recording."""
+        """Record the calls as a CUDA graph, or give None if they cannot be recorded.
+
+        The stream blocks, so work on the default one ends the recording.
+        """
         try:
             with self.card.cuda.Stream() as stream:
                 stream.begin_capture()

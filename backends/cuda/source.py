@@ -119,7 +119,7 @@ _EXPRESSIONS = {
 
 @dataclass(frozen=True)
 class KernelSource:
-    """Its arguments are the addresses of the node and then of the node's sources."""
+    """A kernel's CUDA source. Its arguments are the addresses of the node and then its sources."""
 
     name: str
     text: str
@@ -135,14 +135,14 @@ def stored_type(dtype: DType) -> str:
 
 
 def index_type(node: Tensor, threads: int) -> str:
-    """32-bit arithmetic is several times cheaper on a card, so it is used where it is safe."""
+    """Choose 32-bit indexes where that is safe: on a card they are several times cheaper."""
     return "int" if max(threads, *(t.elements for t in (node, *node.sources))) <= 2**30 else "i64"
 
 
 def kernel(
     name: str, node: Tensor, blocks: int, body: Sequence[str], before: str = ""
 ) -> KernelSource:
-    """The pointers are `out`, `in0`, `in1` and so on. In place, two of them are equal."""
+    """Wrap a body in a kernel with the pointers `out`, `in0`, `in1`... In place, two are equal."""
     assert blocks <= MAX_BLOCKS
     parameters = [f"{stored_type(node.dtype)}* out"]
     parameters += [f"const {stored_type(s.dtype)}* in{n}" for n, s in enumerate(node.sources)]
@@ -177,7 +177,7 @@ def unrolled(counter: str, count: int, body: Sequence[str]) -> list[str]:
 
 
 def float_literal(value: float) -> str:
-    """Rounded to f32 here, as the CPU's constants are."""
+    """Write a float literal, rounded to f32 here as the CPU's constants are."""
     packed = struct.pack("<f", value)
     if math.isfinite(value):
         return f"({struct.unpack('<f', packed)[0]:.8e}f)"
@@ -185,7 +185,7 @@ def float_literal(value: float) -> str:
 
 
 def table(name: str, values: Array) -> str:
-    """As the bits of f32."""
+    """Declare a device array that holds the values as the bits of f32."""
     words = bits(DType.F32.encoded(values)).tolist() or [0]
     return f"__device__ const u32 {name}[] = {{{', '.join(map(hex, words))}}};"
 
@@ -205,7 +205,7 @@ def formula_lines(formulas: Sequence[Term], operands: Sequence[str]) -> tuple[li
 
 
 def device_function(name: str, formula: Term, operands: int) -> str:
-    """From f32 to f32."""
+    """Write a device function that computes the formula, from f32 operands to an f32 result."""
     names = [f"x{k}" for k in range(operands)]
     lines, (value,) = formula_lines([formula], names)
     parameters = ", ".join(f"[[maybe_unused]] float {each}" for each in names)
@@ -224,7 +224,7 @@ def within_warp(total: str, combined: str, members: int) -> list[str]:
 
 
 def row_start(tensor: Tensor, within: Shape, row: str = "row") -> str:
-    """Where `tensor`, tiled to the shape `within`, has that shape's `row`."""
+    """Write the offset at which `row` starts in `tensor`, tiled to the shape `within`."""
     if tensor.shape[1:] == within[1:] and tensor.is_contiguous:
         return f"{row} * {tensor.dtype.items(tensor.shape[0])}"
     terms = [
@@ -236,13 +236,13 @@ def row_start(tensor: Tensor, within: Shape, row: str = "row") -> str:
 
 
 def pack_lanes(tensors: Sequence[Tensor], *lengths: int) -> int:
-    """16 bytes of the narrowest tensor if that divides the lengths, and else one element."""
+    """Choose a pack's lanes: 16 bytes of the narrowest tensor if that divides the lengths, or 1."""
     lanes = 16 // min(tensor.dtype.itemsize for tensor in tensors)
     return 1 if any(length % lanes for length in lengths) else lanes
 
 
 def load_pack(pack: str, tensor: Tensor, row: str, column: str, lanes: int) -> list[str]:
-    """From the row at the pointer `row`, whose length is a multiple of `lanes`, or 1."""
+    """Load a pack from the pointer `row`. The row's length is a multiple of `lanes`, or 1."""
     step = tensor.strides[0] * (tensor.shape[0] > 1)
     declaration = f"Pack<{stored_type(tensor.dtype)}, {lanes}> {pack};"
     if step == 1:
@@ -252,7 +252,7 @@ def load_pack(pack: str, tensor: Tensor, row: str, column: str, lanes: int) -> l
 
 
 def store_pack(node: Tensor, address: str, lanes: int, value: str) -> list[str]:
-    """`value` is an f32 that depends on `lane`."""
+    """Store a pack at `address`. `value` is an f32 expression that depends on `lane`."""
     lines = [
         f"Pack<{stored_type(node.dtype)}, {lanes}> result;",
         *unrolled("lane", lanes, [f"result.lanes[lane] = narrow_{node.dtype}({value});"]),

@@ -48,7 +48,7 @@ def _tiled(name: str, node: Tensor, turn: Transposition) -> KernelSource:
     body.append(f"const index r_left = {read.length} - r0, w_left = {written.length} - w0;")
 
     def sweep(along: str, across: str, length: int, pitch: int, lines: list[str]) -> list[str]:
-        """A thread keeps its place along the lines, so each turn only adds a constant to `at`."""
+        """Sweep a tile. A thread keeps its place in a line, so a turn adds a constant to `at`."""
         # A side's other strides are multiples of its length, so that decides its alignment.
         lanes = pack_lanes([node], length)
         per_line, pointer = _TILE // lanes, "in0" if along == "r" else "out"

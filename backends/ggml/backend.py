@@ -75,7 +75,10 @@ class GgmlBackend(Backend):
         return _limits(node, device) if self._named else []
 
     def advice(self, graph: Graph, device: Device, threads: int) -> str | None:
-        """Its other threads spin meanwhile, so the CPU time does not show this."""
+        """Warn if ggml will leave a large tensor of one row to a single core.
+
+        Its other threads spin meanwhile, so the CPU time does not show this.
+        """
         split = (node for node in graph.nodes if not op_of(node).multiplies)
         rowless = (node.elements for node in split if node.elements == node.shape[0])
         if device.is_card or threads == 1 or max(rowless, default=0) < _ROWLESS_WARNING_ELEMENTS:
@@ -86,7 +89,7 @@ class GgmlBackend(Backend):
         )
 
     def scratch_bytes(self, graph: Graph, device: Device) -> int:
-        """Weights to be repacked are written at once, from a copy."""
+        """Include room for a copy of the weights, from which repacked ones are written at once."""
         copied = (
             t.size_bytes for t in graph.weights if t.dtype.is_quantised and not device.is_card
         )
@@ -139,7 +142,7 @@ def _limits(node: Tensor, device: Device) -> list[str]:
 
 
 def _cuda_device(ordinal: int, name: str, own_free_bytes: Callable[[], int]) -> Device:
-    """From the driver: asking ggml would open a context on every card."""
+    """Describe a card by asking the driver. Asking ggml would open a context on every card."""
     driver, integrated_attribute, l2_size_attribute = system.cuda_driver(), 18, 38
     card, integrated, cache_bytes = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
     total_bytes, pci_bus_id = ctypes.c_size_t(), ctypes.create_string_buffer(32)
@@ -221,7 +224,7 @@ class GgmlProgram(Program):
 
     @property
     def overwritten(self) -> Collection[Tensor]:
-        """In place, ggml's allocator may take any input of a chain."""
+        """The inputs that a run destroys. In place, ggml's allocator may take any of a chain's."""
         if self.plan.overwritten and self._is_a_chain:
             return [each for each in self.plan.graph.inputs if each not in self.plan.graph.weights]
         return self.plan.overwritten
@@ -249,7 +252,10 @@ class GgmlProgram(Program):
         self.run = self._runner(graph.handle)
 
     def _place_with_guards(self) -> Collection[Tensor]:
-        """All but what a chain computes: there the memory that ggml's allocator saves must show."""
+        """Place the tensors between guards, except those that a chain computes.
+
+        ggml's allocator places those, because the memory that it saves must show.
+        """
         library, plan, made = self._library, self.plan, self._graph.tensors
         if self._is_a_chain:
             own = [each for each in plan.graph.inputs if each not in self.overwritten]
@@ -274,12 +280,12 @@ class GgmlProgram(Program):
         return {*apart, *in_place}
 
     def record(self, calls: Sequence[Program]) -> Step:
-        """One graph holds all the calls, as one holds a whole token in llama.cpp."""
+        """Join all the calls in one graph, as llama.cpp does for a whole token."""
         graphs = [call._graph for call in calls if isinstance(call, GgmlProgram)]
         return self._runner(self._graph.joined(graphs))
 
     def _runner(self, graph: int) -> Step:
-        """A failed run leaves poison for the verifier."""
+        """Make a step that computes the graph. A failed run leaves poison for the verifier."""
         library = self._library
         compute = (
             library.backend_graph_compute_async if self.card else library.backend_graph_compute
@@ -326,9 +332,9 @@ class GgmlProgram(Program):
 
 
 def _attach_threads(library: Library, device: int, backend: int, threads: int) -> Step:
-    """As llama.cpp does. Without a pool, a build that lacks OpenMP starts threads in every call.
+    """Give the backend a thread pool, as llama.cpp does, and return the step that frees it.
 
-    Gives the step that frees the pool.
+    Without a pool, a build that lacks OpenMP starts threads in every call.
     """
     pointer = ctypes.c_void_p
     if set_threads := library.optional(

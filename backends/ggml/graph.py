@@ -61,7 +61,7 @@ class GgmlGraph:
             self._library.free(context)
 
     def new_context(self, tensors: int, more_bytes: int = 0) -> int:
-        """It is freed with this graph."""
+        """Make a ggml context, which is freed with this graph."""
         size = tensors * self._library.tensor_overhead() + more_bytes
         self._contexts.append(self._library.init(InitParams(size, None, True)))
         return self._contexts[-1]
@@ -86,7 +86,7 @@ class GgmlGraph:
 def repacking(
     library: Library, device: int, graph: Graph, weights: Sequence[Tensor]
 ) -> dict[Tensor, int]:
-    """For each of `weights`, the first extra buffer type that its uses accept, as in llama.cpp.
+    """Give each of `weights` the first extra buffer type that its uses accept, as llama.cpp does.
 
     ggml answers only for weights that lie in such a buffer already, and writing one after a no
     would crash. So the question is put to a graph of its own, whose memory is never touched.
@@ -103,6 +103,9 @@ def repacking(
 
 
 def _suits_repacking(product: Tensor) -> bool:
-    """ggml says yes to the others too, and then misreads a view, or aborts on a fourth axis."""
+    """Whether a product can use repacked weights.
+
+    ggml accepts the others too, and then misreads a view, or aborts on a fourth axis.
+    """
     x = product.sources[1]
     return x.is_contiguous and x.shape[3] == 1

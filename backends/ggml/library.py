@@ -29,7 +29,7 @@ class _Feature(ctypes.Structure):
 
 
 class _DeviceProperties(ctypes.Structure):
-    """Releases without `device_id` end just before it, and leave it null."""
+    """ggml's device properties. Releases without `device_id` end before it, and leave it null."""
 
     _fields_ = (
         ("name", c_char_p),
@@ -107,7 +107,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
 
 
 def _log(level: int, text: bytes, _: object) -> None:
-    """ggml's own would also print a line for each tensor that it repacks."""
+    """Print ggml's log without debug lines, of which there is one for each repacked tensor."""
     if level != _DEBUG_LEVEL:
         os.write(2, text)
 
@@ -116,7 +116,7 @@ _LOG = ctypes.CFUNCTYPE(None, c_int, c_char_p, _P)(_log)
 
 
 class MissingFunctionError(UnavailableError, AttributeError):
-    """The build is older than the function, or the type."""
+    """The build is too old to have a function or a type."""
 
 
 class Library:
@@ -178,7 +178,7 @@ class Library:
         return int(dtype.in_gguf)
 
     def extra_buffer_types(self, device: int) -> list[int]:
-        """Those in which the device keeps weights in a layout of its own."""
+        """List the buffer types in which the device keeps weights in a layout of its own."""
         listing = self.optional(device, "backend_dev_get_extra_bufts", ctypes.POINTER(_P), _P)
         kinds = listing(device) if listing else None
         return list(itertools.takewhile(bool, kinds)) if kinds else []
@@ -211,7 +211,7 @@ class Library:
         ]
 
     def _load_modules(self) -> None:
-        """Dynamic backends lie beside libggml, or in bin/ while libggml is in src/ or lib/."""
+        """Load dynamic backends from beside libggml, or from bin/ if it is in src/ or lib/."""
         for folder in (self.path.parent, self.path.parent.parent / "bin"):
             if not self.backend_dev_count() and any(folder.glob("*ggml-cpu*")):
                 self.backend_load_all_from_path(os.fsencode(folder))

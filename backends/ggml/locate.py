@@ -47,7 +47,10 @@ def default_library() -> Path:
 
 
 def build_type(library: Path) -> str | None:
-    """Known only in a CMake build tree. Visual Studio's and Xcode's name a folder after it."""
+    """Find the build type, which is known only in a CMake build tree.
+
+    Visual Studio's and Xcode's trees name a folder after it.
+    """
     for folder in library.parents[:4]:
         if (cache := folder / "CMakeCache.txt").is_file():
             text = cache.read_text(errors="replace")
@@ -61,7 +64,7 @@ def build_type(library: Path) -> str | None:
 
 
 def libraries_below(root: Path, name: str) -> list[Path]:
-    """At most one for each folder, nearest first. `name` may hold wildcards."""
+    """Find libraries, nearest first and at most one in each folder. `name` may hold wildcards."""
     found, folders = [], [root]
     for number, folder in enumerate(folders):
         if number == _MAX_FOLDERS:
@@ -73,6 +76,6 @@ def libraries_below(root: Path, name: str) -> list[Path]:
 
 
 def _build_contents(library: Path) -> frozenset[bytes]:
-    """libggml itself is a thin registry, often the same in builds whose kernels differ."""
+    """Hash all of a build's libraries. libggml alone is often the same when kernels differ."""
     parts = library.parent.glob(system.library_pattern("ggml*"))
     return frozenset(hashlib.sha256(part.read_bytes()).digest() for part in parts if part.is_file())

@@ -57,7 +57,7 @@ class Builder(Lowering[str]):
 
 
 class _BinaryBuilder(Builder):
-    """Only ggml's second operand tiles, so a smaller first one is repeated."""
+    """Builds a binary op. Only ggml's second operand tiles, so a smaller first one is repeated."""
 
     def call(self, library: Library, context: int, node: Tensor, operands: list[int]) -> int:
         if node.sources[0].shape != node.shape:
@@ -175,7 +175,7 @@ class _EmbeddingBuilder(Builder):
 
 
 class _RowsBuilder(Builder):
-    """Of the ops that walk the rows of their first operand."""
+    """Builds the ops that walk the rows of their first operand."""
 
     dtypes: ClassVar[Sequence[DType]] = FLOATS
 
@@ -282,7 +282,7 @@ class _CastBuilder(Builder):
 
 
 def _decoding(node: Tensor) -> Tolerance | None:
-    """Scales may be applied in any order."""
+    """Allow for decoding a quantised source, whose scales may be applied in any order."""
     return Tolerance(ulps=2) if node.sources[0].dtype.is_quantised else None
 
 
@@ -308,7 +308,7 @@ class _ProductBuilder(Builder):
         return Tolerance(per_input=max(2**-6, running_sum), four_bit_activations=on_blackwell)
 
     def scratch_bytes(self, node: Tensor, device: Device) -> int:
-        """The converted activations; on a card, for a prompt, the converted weights too."""
+        """Count the converted activations, and for a prompt on a card the converted weights too."""
         weights, x = node.sources
         return x.size_bytes + (4 * weights.elements if device.is_card and x.shape[1] > 8 else 0)
 

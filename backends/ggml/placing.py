@@ -23,7 +23,7 @@ class GuardedBuffers:
         self.guard_bytes = 0
 
     def place(self, tensors: Mapping[Tensor, int], usage: int) -> None:
-        """`tensors` holds ggml's tensor for each of ours."""
+        """Put the tensors in buffers. `tensors` holds ggml's tensor for each of ours."""
         library = self._library
         room = library.backend_buft_get_max_size(self._kind) - self._padding_bytes - GUARD_BYTES
         together: dict[Tensor, int] = {}
@@ -39,7 +39,7 @@ class GuardedBuffers:
             self._fill_buffer(together, usage)
 
     def place_over(self, result: int, donor: int) -> None:
-        """For an op in place."""
+        """Put the result in the donor's memory, for an op that runs in place."""
         library = self._library
         library.backend_tensor_alloc(self._buffers[donor], result, library.get_data(donor))
 
@@ -48,7 +48,7 @@ class GuardedBuffers:
             self._library.backend_buffer_free(buffer)
 
     def _size(self, made: int) -> int:
-        """With the padding that a card's kernels read past a quantised tensor."""
+        """A tensor's bytes, with the padding that a card's kernels read past a quantised one."""
         return int(self._library.backend_buft_get_alloc_size(self._kind, made))
 
     def _fill_buffer(self, tensors: Mapping[Tensor, int], usage: int) -> None:

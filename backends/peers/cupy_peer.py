@@ -45,7 +45,7 @@ class CupyBackend(CupyBasedBackend, ufuncs.UfuncBackend):
 
 
 def _has_cublas() -> bool:
-    """Our extras leave it out: it is several times the size of all the rest."""
+    """Whether cuBLAS is there. Our extras omit it: it is several times the size of all the rest."""
     try:
         importlib.import_module("cupy_backends.cuda.libs.cublas")
     except ImportError:

@@ -133,7 +133,7 @@ class TorchCompileBackend(TorchBackend):
         return "torch.compile rewrites formulas, and need not keep their special values"
 
     def bytes_moved(self, graph: Graph) -> int:
-        """As if it fuses all, which it tries to."""
+        """Count the bytes as if the compiler fuses everything, which it tries to do."""
         return fuse(graph).bytes_moved
 
     def prepare(self, plan: Plan, device: Device, threads: int) -> ArrayProgram:
@@ -153,7 +153,10 @@ class TorchCompileBackend(TorchBackend):
 
 
 def _traced(graph: Graph, device: Device) -> Callable[..., None]:
-    """Plain torch calls, from the inputs and then the results. None of our own code is left."""
+    """Trace a graph into plain torch calls, with none of our own code left.
+
+    The function takes the inputs and then the results.
+    """
 
     def compute(*arrays: torch.Tensor) -> None:
         values = dict(zip(graph.inputs, arrays, strict=False))
@@ -182,7 +185,10 @@ def _dtype(tensor: Tensor) -> Any:
 
 
 def _bind(function: Callable[..., None], plan: Plan, array: Callable[[Layout], Any]) -> Step:
-    """Views of one buffer would look aliased to the compiler, so each gets a storage of its own."""
+    """Bind the function to the tensors, each with a storage of its own.
+
+    Views of one buffer would look aliased to the compiler.
+    """
     tensors = *plan.graph.inputs, *plan.graph.results
     own = {(plan.offset(t), t.shape): torch.from_dlpack(array(Layout.of(t))) for t in tensors}
     return partial(function, *(own[plan.offset(t), t.shape] for t in tensors))

@@ -36,7 +36,7 @@ Forms: TypeAlias = Callable[[Callable[[Layout], torch.Tensor], Tensor], list[Ste
 
 class TorchLowering(Lowering[Forms]):
     def final_dtype(self, node: Tensor) -> DType:
-        """In which torch leaves a result that nothing reads, not slowed by a conversion."""
+        """The dtype in which torch leaves a result that nothing reads, to spare a conversion."""
         return node.dtype
 
 
@@ -69,7 +69,7 @@ class _TorchPool(TorchLowering):
 
 
 class _TorchGate(TorchLowering):
-    """Two operators, so the activation is rounded."""
+    """Runs a gate as two operators, so the activation is rounded in between."""
 
     def tolerance(self, node: Tensor, device: Device) -> Tolerance:
         assert isinstance(node.op, Gated)
@@ -146,7 +146,7 @@ def _pool_forms(op: Pool, out: torch.Tensor, x: torch.Tensor) -> list[Step]:
         return [in_sequence([form, convert]) for form in _pool_forms(op, narrow, x)]
     if op.is_1d and x.is_contiguous():  # rows as channels, which is what torch's threads share
         x, out = (tensor.view(1, -1, 1, tensor.shape[-1]) for tensor in (x, out))
-    elif not x.is_contiguous():  # lest torch take the strides for channels-last
+    elif not x.is_contiguous():  # or torch may take the strides for channels-last
         packed = torch.empty(x.shape, dtype=x.dtype, device=x.device)
         return [
             in_sequence([partial(packed.copy_, x), form]) for form in _pool_forms(op, out, packed)

@@ -174,7 +174,7 @@ class TorchCardProgram(_TorchSteps):
         self.bind(self.card.allocate(self.plan.size_bytes))
 
     def record(self, calls: Sequence[Program]) -> Step | None:
-        """As a CUDA graph. The outer stream comes back even if the recording fails."""
+        """Record the calls as a CUDA graph. The outer stream is restored even if that fails."""
         graph = torch.cuda.CUDAGraph()
         try:
             with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph):

@@ -43,7 +43,7 @@ def flash_attn(array: Arrays, node: Tensor) -> list[Step]:
         )
 
     def as_more_queries() -> None:
-        """The heads that share a cache read it once."""
+        """Fold the heads that share a cache into more queries, so that they read it once."""
         folded = q.reshape(1, k.shape[1], -1, q.shape[-1])
         out.copy_(attend(folded, group).reshape(q.shape).transpose(1, 2))
 

@@ -17,7 +17,7 @@ Arrays: TypeAlias = Callable[[Layout], torch.Tensor]
 
 
 def rms_norm(array: Arrays, node: Tensor) -> list[Step]:
-    """The operator has no `out`, so the second form spares torch that copy."""
+    """Offer two forms. torch's operator has no `out`, and the second form spares that copy."""
     op = node.op
     assert isinstance(op, RmsNorm)
     (out, x), length = map(array, row_layouts(node)), node.shape[0]
@@ -82,7 +82,7 @@ def get_rows(array: Arrays, node: Tensor) -> list[Step]:
 
 
 def rope(array: Arrays, node: Tensor) -> list[Step]:
-    """torch has no rope. Models write it in products and sums, or as a complex product."""
+    """Write rope, which torch lacks, as models do: in products and sums, or a complex product."""
     op = node.op
     assert isinstance(op, Rope)
     out, x, positions = (array(Layout.of(each)) for each in (node, *node.sources))
@@ -112,7 +112,7 @@ def rope(array: Arrays, node: Tensor) -> list[Step]:
 
 
 def pairs(op: Rope, x: Any) -> tuple[Any, Any]:
-    """The first elements of rope's pairs, and the second."""
+    """Split x into the first elements of rope's pairs and the second elements."""
     if op.mode == "neox":
         return x[..., : op.half], x[..., op.half : op.n_dims]
     return x[..., 0 : op.n_dims : 2], x[..., 1 : op.n_dims : 2]

@@ -32,7 +32,7 @@ Build: TypeAlias = Callable[[ModuleType, Arrays, Tensor], Step]  # from NumPy or
 
 
 def _broadcast(array: Arrays, node: Tensor) -> list[Any]:
-    """The result, then the operands."""
+    """Make arrays that broadcast together: the result, and then the operands."""
     result, operands = broadcast_layouts(node)
     return [array(layout) for layout in (result, *operands)]
 
@@ -58,7 +58,7 @@ def _relu(xp: ModuleType, array: Arrays, node: Tensor) -> Step:
 
 
 def _written_out(per_input: float = 0) -> Lowering[Build]:
-    """With no ufunc for it, users write the formula out, in f32."""
+    """Lower an op that has no ufunc as users would: by writing its formula out, in f32."""
 
     def build(xp: ModuleType, array: Arrays, node: Tensor) -> Step:
         op = node.op
@@ -71,7 +71,7 @@ def _written_out(per_input: float = 0) -> Lowering[Build]:
 
 
 def _compose(xp: ModuleType, formula: Term, *operands: Any) -> Any:
-    """Only temporaries that are still needed stay alive, as in a line of NumPy."""
+    """Evaluate a formula, keeping only the temporaries still needed, as a line of NumPy does."""
 
     def apply(term: Term, arguments: list[Callable[[], Any]]) -> Callable[[], Any]:
         if term.primitive == "constant":
@@ -138,7 +138,7 @@ def _embedding(xp: ModuleType, array: Arrays, node: Tensor) -> Step:
 
 
 def _product(xp: ModuleType, array: Arrays, node: Tensor) -> Step:
-    """NumPy's BLAS has only f32, so other weights are widened in every call. cuBLAS has f16."""
+    """Multiply matrices. NumPy's BLAS has only f32, so each call widens others. cuBLAS has f16."""
     out, weights, x = map(array, product_layouts(node))
     turned = weights.swapaxes(-1, -2)
     if xp.__name__ == "cupy" and node.sources[0].dtype is DType.F16:
@@ -189,7 +189,7 @@ class UfuncBackend(Backend):
     lowerings = LOWERINGS
 
     def scratch_bytes(self, graph: Graph, device: Device) -> int:
-        """One step's temporaries are gone before the next's are made."""
+        """The most that any step needs, since its temporaries are gone before the next step."""
         return max((self._lowering(n).scratch_bytes(n, device) for n in graph.nodes), default=0)
 
 

@@ -146,7 +146,7 @@ def axis_options(about: str, op: type[Op] | None) -> list[Option[Any]]:
 
 
 def dtype_option(op: type[Op] | None) -> Option[Any]:
-    """Its help and its errors offer only what the op takes."""
+    """Make a --dtype option whose help and errors offer only the dtypes that the op takes."""
     option, dtypes = AXES["dtype"].option, op.main_dtypes() if op else FLOATS
     option = replace(option, syntax=dtypes_offering(dtypes))
     if not any(dtype.is_quantised for dtype in dtypes):
@@ -156,7 +156,7 @@ def dtype_option(op: type[Op] | None) -> Option[Any]:
 
 
 def work_options(op: type[Op] | None) -> list[Option[Any]]:
-    """Of an op, or of an expression."""
+    """List the options that describe an op's work, or an expression's if `op` is None."""
     shapes: list[Option[Any]] = (
         [] if op and op.operands[0].default_shape is None else [SIZE, SHAPES]
     )

@@ -31,7 +31,7 @@ class Request:
 
     @property
     def max_time_s(self) -> float | None:
-        """None unless the rounds are left to us, and there is something to decide."""
+        """The time limit, or None if the rounds were given or there is nothing to compare."""
         if "rounds" in self.given or not self.pairs:
             return None
         return self.method.max_time_s or max(_MAX_TIME_S, _MAX_TIME_PER_PAIR_S * len(self.pairs))
@@ -47,7 +47,7 @@ class Request:
 
     @cached_property
     def works(self) -> list[str]:
-        """Equal for the cases that may be compared."""
+        """A key for each case, which is equal for the cases that may be compared."""
         if not self.builds_only:
             return [case.work.key for case in self.cases]
         return [

@@ -41,7 +41,7 @@ def read_suite(
     command: str | None = None,
     only_dtypes: Collection[DType] = (),
 ) -> Request:
-    """A case's keys override the top of the file, and what is `given` overrides both."""
+    """Read a suite. A case's keys override the top of the file, and `given` overrides both."""
     document, cases = _load(BUILT_IN.get(name) or Path(name)), []
     tables = document.pop("case", None) or document.pop("cases", None)
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
@@ -86,7 +86,7 @@ def _cases(op: type[Op] | None, options: Given) -> list[Case]:
 
 
 def _narrowed(op: type[Op] | None, own: Given, dtypes: Collection[DType]) -> list[str]:
-    """The case's own dtypes that are among those wanted, and the others if its op takes them."""
+    """Keep the case's dtypes that are wanted, and add the other wanted ones that its op takes."""
     labels = dtype_option(op).values(own)
     kept = [label for label in labels if any(dtype in dtypes for dtype in label.dtypes)]
     takes = () if any(":" in label for label in labels) else op.main_dtypes() if op else FLOATS
@@ -111,7 +111,7 @@ def _load(path: Path) -> dict[str, Any]:
 
 
 def _op(table: dict[str, Any]) -> type[Op] | None:
-    """Takes the key out of the table. None is an expression."""
+    """Remove the `op` key from the table and return that op, or None for an expression."""
     name = op_named(str(table.pop("op", "expr" if "expr" in table else "")))
     if not name:
         raise InputError("key 'op' is missing. Add one, such as op = \"add\".")
@@ -127,7 +127,7 @@ def _case_options(op: type[Op] | None) -> list[Option[Any]]:
 
 
 def _keys(table: Given, allowed: Iterable[Option[Any]]) -> dict[str, object]:
-    """By the options' names, which a key may spell with hyphens."""
+    """Check a table's keys and turn them into option names. A key may be spelled with hyphens."""
     names, options = {option.name: option.flag[2:] for option in allowed}, {}
     for key, value in table.items():
         if (name := key.replace("-", "_")) not in names:
@@ -139,7 +139,7 @@ def _keys(table: Given, allowed: Iterable[Option[Any]]) -> dict[str, object]:
 
 
 def _usable(op: type[Op] | None, common: Given) -> dict[str, object]:
-    """Less what this op has no use for: a suite's dtypes leave alone an op that lacks them."""
+    """Keep the common keys that this op can use. Dtypes that it does not take are dropped."""
     names = {option.name for option in _case_options(op)}
     usable = {name: value for name, value in common.items() if name in names}
     labels = AXES["dtype"].option.values(usable) if "dtype" in usable else []
@@ -148,7 +148,7 @@ def _usable(op: type[Op] | None, common: Given) -> dict[str, object]:
 
 
 def _takes(op: type[Op] | None, label: str) -> bool:
-    """Other mistakes are left for the op to name."""
+    """Whether a suite's dtype applies to the op. Other mistakes are left for the op to report."""
     dtypes = op.main_dtypes() if op else FLOATS
     if label in QUANTISED:
         return label in dtypes and not (op and op.name == "cast")  # which needs FROM:TO
@@ -162,7 +162,7 @@ def _merged(under: Given, over: Given) -> dict[str, object]:
 
 @contextmanager
 def _at(place: str, keys: Collection[str] = ()) -> Iterator[None]:
-    """Says where in the file an error lies, with its key if that is among `keys`."""
+    """Add to an error its place in the file, and its key if that is among `keys`."""
     try:
         yield
     except InputError as error:

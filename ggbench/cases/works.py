@@ -26,7 +26,7 @@ _DEFAULT_ROWS = "4096x4096"
 
 
 def read_works(op: type[Op] | None, given: Given) -> list[Work]:
-    """Of an op, or of the expression that is given."""
+    """List the works that the options describe, for an op or else for the given expression."""
     return _op_works(op, given) if op else _expression_works(given)
 
 
@@ -39,7 +39,7 @@ def require_case_count(count: int) -> None:
 
 
 def product(*lists: Sequence[Any]) -> list[tuple[Any, ...]]:
-    """An empty list leaves its place to None."""
+    """List every combination of the lists' values. An empty list contributes None."""
     require_case_count(math.prod(len(values) or 1 for values in lists))
     return list(itertools.product(*(values or [None] for values in lists)))
 
@@ -108,7 +108,7 @@ def _extents(given: Given) -> Sequence[Shape | int]:
 def _shaped(
     build: Callable[[Shape], Work], extent: Shape | int | None, default: str, is_elementwise: bool
 ) -> Work:
-    """The work on a shape, on a size, or else on the default shape."""
+    """Build the work on the given shape or size, or else on the default shape."""
     usual = parse_shape(SHAPES.flag, default)
     if extent is None:
         return build(usual)
@@ -131,7 +131,7 @@ def _shaped(
 
 
 def _dtypes(op: type[Op] | None, given: Given, operands: int) -> list[list[DType]]:
-    """`f16` is for every operand, and `f16:f32` has one for each."""
+    """List each choice's dtypes by operand. `f16` is for all, and `f16:f32` has one for each."""
     lists = [choice.dtypes for choice in dtype_option(op).values(given)]
     for dtypes in (dtypes for dtypes in lists if len(dtypes) not in (1, operands)):
         raise InputError(

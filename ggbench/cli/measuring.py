@@ -115,7 +115,7 @@ def _measure(
 def run_to_its_end(
     measurement: Measuring, listener: ProgressListener, destination: Destination
 ) -> Run:
-    """If it is cut short, what it has found is shown."""
+    """Run a measurement with its progress shown. If it is cut short, show what it has found."""
     try:
         with listener.showing():
             return measurement.run()

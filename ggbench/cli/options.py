@@ -116,7 +116,7 @@ def taking(panels: Mapping[str, Sequence[Option[Any]]]) -> Callable[[Command], C
 
 
 def _parameter(each: Option[Any], panel: str) -> inspect.Parameter:
-    """Its default is None, so that a suite can tell what was given."""
+    """Make typer's parameter for an option. It defaults to None, so a suite sees what was given."""
     annotation: object = Annotated[bool | None, flag(each.flag, each.help, panel)]
     if each.syntax.metavar:
         text = f"{each.help} [default: {each.default}]" if each.default else each.help

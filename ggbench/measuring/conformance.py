@@ -25,7 +25,7 @@ _MAX_WORKERS = 8
 
 
 def targets(given: Given, listener: Listener) -> Iterator[Job]:
-    """A job on each backend, for its device and threads. By default, ours that work here."""
+    """Yield a job per backend, for its device and threads. The default is ours that work here."""
     by_default = not any(
         given.get(name) for name in ("backend", "ggml_lib", "kernel_file", "device")
     )
@@ -57,7 +57,10 @@ def check(
 
 
 def outcomes_on(target: Job, trials: Sequence[Trial], seed: int) -> Generator[Outcome]:
-    """In order. Our CPU kernels' time goes into compiling, so several workers share them."""
+    """Run the trials on a backend, and yield their outcomes in order.
+
+    Our CPU kernels spend their time compiling, so several workers share those trials.
+    """
     shared = target.entry.is_ours and not target.on.is_card
     count = min(limits.default_threads(), _MAX_WORKERS, len(trials)) if shared else 1
     probers = [Prober(Listener()) for _ in range(count)]

@@ -84,7 +84,7 @@ class Measurement:
             yield from [(group, group.members)] * self._request.method.rounds
 
     def _until_decided(self) -> Iterator[tuple[Group, Sequence[int]]]:
-        """One round of each group in turn, so that a disturbance costs each only a little."""
+        """Yield a round of each group in turn, so that a disturbance costs each only a little."""
         # Our own limit never cuts the first rounds, and the user's leaves two for an interval.
         is_users_limit = "max_time_s" in self._request.given
         least = _FEWEST_FOR_INTERVAL if is_users_limit else FEWEST_ROUNDS
@@ -99,7 +99,7 @@ class Measurement:
             yield from ((group, self.recording.undecided(group)) for group in self._confirming())
 
     def _confirming(self) -> Iterator[Group]:
-        """Time is up, but the verdict hangs on what seems to have moved."""
+        """Yield extra rounds after time is up, to confirm changes that the verdict depends on."""
         for group in self._schedule.groups:
             for decision in self._open_in(group):
                 if decision.is_suspect:
@@ -137,7 +137,7 @@ class Measurement:
         self._counts[group] += 1
 
     def _cheap(self, call_s: float) -> int:
-        """As many samples as leave most of the time for later rounds."""
+        """Choose a number of samples small enough to leave most of the time for later rounds."""
         share_s = (self._request.max_time_s or 0) / (4 * FEWEST_ROUNDS * len(self._jobs))
         count = int(min(share_s, _TIMED_PER_ROUND_S) / max(call_s, 2 * MIN_SAMPLE_S))
         return min(max(count, _FEWEST_SAMPLES), MOST_SAMPLES)

@@ -29,7 +29,7 @@ class Recording:
     def __init__(
         self, schedule: Schedule, slower: float | None = None, is_thorough: bool = False
     ) -> None:
-        """`slower` is the threshold of a gate. `Decision` says what it is to be thorough."""
+        """`slower` is the threshold of a gate. `Decision` explains `is_thorough`."""
         self._schedule, self._id, request = schedule, new_id(), schedule.request
         self._created, self._environment = datetime.now(UTC), capture_environment()
         self.results: list[dict[int, Result]] = [{} for _ in schedule.jobs]  # by round
@@ -70,7 +70,7 @@ class Recording:
         return [index for index in group.members if index in needed]
 
     def planned(self) -> Run:
-        """Every case with its memory, before any has run."""
+        """Make a run that lists every case with its memory, before any is measured."""
         return self._run(range(len(self._schedule.asked)), complete=False)
 
     def so_far(self, complete: bool = False) -> Run:
@@ -108,7 +108,7 @@ class Recording:
         return bool(self.results[index]) or index in self.errors
 
     def _case(self, index: int) -> CaseRecord:
-        """A case that was wrong or failed in any round shows no time."""
+        """Make a case's record. One that was wrong or failed in any round shows no time."""
         job, results = self._schedule.jobs[index], self.results[index]
         if error := self.errors.get(index):
             return replace(_planned(job), status=error.status, reason=error.reason)
@@ -142,7 +142,7 @@ class Recording:
 
 
 def _with_files(job: Job, loaded: dict[str, str]) -> Job:
-    """A file keeps its first hash, so that a change during the run shows."""
+    """Add the loaded files to a job. Each keeps its first hash, so a change in mid-run shows."""
     files = job.files | {path: digest for path, digest in loaded.items() if path not in job.files}
     together = hashlib.sha256(repr(sorted(files.values())).encode()).hexdigest()[:12]
     versions = job.versions | {"loaded code sha256": together}
@@ -194,7 +194,10 @@ def _measured(job: Job, results: Mapping[int, Result]) -> CaseRecord:
 
 
 def _with_ceiling(case: CaseRecord, copy: CaseRecord | None) -> CaseRecord:
-    """From the rounds that the two had together. A share above 1 stands as it is."""
+    """Add the copy's bandwidth as the case's ceiling, from the rounds that both ran in.
+
+    The case's share of the ceiling is not capped at 1.
+    """
     if copy is None or not (shared := set(case.heats) & set(copy.heats)):
         return case
 

@@ -23,7 +23,7 @@ class Round:
         kept: Mapping[int, dict[str, bytes]],
         start_worker: Callable[[Entry], Worker],
     ) -> None:
-        """`samples` is their number, or gives it from the seconds of the slowest call."""
+        """`samples` is a count, or a function that gives one from the slowest call's seconds."""
         self._jobs, self._method, self._choose_samples = jobs, method, samples
         self.samples = 0
         self._number, self._kept, self._start_worker = number, kept, start_worker

@@ -69,7 +69,7 @@ class KeyValue(NamedTuple):
         return cls(value, struct.pack(f"<I{_NUMBERS[kind]}", kind, value))
 
     def picking(self, places: list[int]) -> "KeyValue":
-        """An array of numbers, with only the items at those places."""
+        """Copy this array of numbers, keeping only the items at those places."""
         kind = struct.unpack_from("<I", self.encoded, 4)[0]
         items = tuple(self.value[place] for place in places)
         layout = f"<IIQ{len(items)}{_NUMBERS[kind]}"
@@ -82,12 +82,12 @@ class Header:
     tensors: Mapping[str, StoredTensor]
 
     def value(self, key: str) -> Any:
-        """None if it has none. A key that starts with a dot is the architecture's."""
+        """Look up a key, or give None. A leading dot stands for the architecture's prefix."""
         entry = self.entries.get(self.architecture + key if key.startswith(".") else key)
         return entry.value if entry else None
 
     def number(self, key: str) -> int:
-        """A whole number, or the largest of the layers'. 0 if it has none."""
+        """Look up a whole number, or the largest if each layer has one. A missing key gives 0."""
         value = self.value(key)
         values = value if isinstance(value, tuple) else [value]
         return max((each for each in values if type(each) is int and each > 0), default=0)
@@ -116,7 +116,7 @@ class Header:
         return replace(self, tensors=tensors)
 
     def encoded(self) -> bytes:
-        """All that precedes the weights in one file."""
+        """Encode everything that precedes the weights in a single GGUF file."""
         parts = [b"GGUF", struct.pack("<IQQ", 3, len(self.tensors), len(self.entries))]
         parts += [_encoded_text(key) + entry.encoded for key, entry in self.entries.items()]
         offset = 0
@@ -129,13 +129,13 @@ class Header:
 
 
 def layer_of(tensor_name: str) -> tuple[int | None, str]:
-    """The number of its layer, and its name within that."""
+    """Split a tensor's name into its layer's number, if any, and its name within the layer."""
     found = re.fullmatch(r"blk\.([0-9]{1,9})\.(.*)", tensor_name)
     return (int(found[1]), found[2]) if found else (None, tensor_name)
 
 
 def read_header(file: IO[bytes], title: str) -> tuple[Header, int]:
-    """With the size that the whole file must have. This reads little more than the header."""
+    """Read the header, and little more. Also give the size that the whole file must have."""
     data = file.read(_FIRST_READ_BYTES)
     if not data.startswith(b"GGUF"):
         raise InputError(f"{title} {_what_else(data)}")
@@ -178,7 +178,7 @@ def _encoded_text(text: str) -> bytes:
 
 
 class _Parser:
-    """Reading past the end raises struct.error."""
+    """Parses a GGUF header from bytes. Reading past their end raises struct.error."""
 
     def __init__(self, title: str, data: bytes) -> None:
         self._title, self._data, self._at, self._items = title, data, 4, 0
@@ -211,7 +211,7 @@ class _Parser:
         return header, header.padded(self._at) + max(ends, default=0)
 
     def _types(self, places: list[tuple[tuple[int, ...], int, int]]) -> dict[int, StoredType]:
-        """A type that is newer than the `gguf` package gets its size from the offsets."""
+        """Map type codes to types. One newer than the `gguf` package is sized from the offsets."""
         kinds = {
             int(kind): StoredType(kind.name.lower(), int(kind), *sizes)
             for kind, sizes in GGML_QUANT_SIZES.items()
@@ -234,7 +234,7 @@ class _Parser:
         return KeyValue(value, self._data[start : self._at])
 
     def _value(self, kind: int, depth: int = 0) -> Any:
-        """None for what is long."""
+        """Read one value. A long one is skipped, and gives None."""
         if kind in _NUMBERS:
             return self._number(_NUMBERS[kind])
         if kind == _STRING:
@@ -259,7 +259,7 @@ class _Parser:
         return None
 
     def _skip_texts(self, count: int) -> Any:
-        """A vocabulary has hundreds of thousands, so this loop is most of the time."""
+        """Skip an array of texts. A vocabulary has so many that this takes most of the time."""
         data, at, length_at = self._data, self._at, struct.Struct("<Q").unpack_from
         for _ in range(count):
             if (length := length_at(data, at)[0]) > MAX_TEXT_BYTES:

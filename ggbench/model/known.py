@@ -25,7 +25,7 @@ class KnownModel:
 
     @property
     def keys(self) -> dict[str, int | float]:
-        """The architecture's."""
+        """The header keys that belong to the architecture, without its prefix."""
         keys: dict[str, int | float] = {
             "context_length": self.context,
             "embedding_length": self.width,
@@ -80,7 +80,7 @@ class KnownModel:
         }
 
     def header(self) -> "Header":
-        """With its matrices in f16, and with no words in its vocabulary."""
+        """Build the model's header, with f16 matrices and an empty vocabulary."""
         from ggbench.model.header import F16, F32, Header, KeyValue, StoredTensor
 
         values = {"general.architecture": self.architecture, "tokenizer.ggml.model": "none"}

@@ -54,7 +54,7 @@ class LlamaCard:
 
 @dataclass(frozen=True)
 class Placement:
-    """How a model is run, but for its file."""
+    """Everything about how a model is run, except its file."""
 
     device: str | None  # None leaves that to llama.cpp, and "none" is the processor alone
     threads: int
@@ -77,7 +77,7 @@ class LlamaCpp:
 
     @classmethod
     def find(cls, name: str | None, folder: Path | None, timeout_s: float | None) -> "LlamaCpp":
-        """In a build, or else on the PATH. A build must have its own llama-bench."""
+        """Find the programs in a build, or on the PATH. A build must have its own llama-bench."""
         top = folder.parent if folder and folder.is_file() else folder
         own = os.pathsep.join(str(top / each) for each in _PROGRAM_FOLDERS) if top else None
         if top and not top.is_dir():
@@ -93,7 +93,7 @@ class LlamaCpp:
 
     @cached_property
     def ggml(self) -> Path | None:
-        """Its ggml library, unless that is linked statically."""
+        """The path of this build's ggml library, or None if that is linked statically."""
         folder = self.programs[BENCH].parent
         beside = (folder, folder.parent / "lib", folder.parent / "lib64")
         return next(
@@ -102,7 +102,7 @@ class LlamaCpp:
 
     @cached_property
     def mixes(self) -> dict[str, tuple[str, int]]:
-        """The quantiser's types by their names in capitals: each one's own name, and its number."""
+        """Map each quantiser type's name, in capitals, to its own name and its number."""
         done = self._run(QUANTIZE, ["--help"], may_fail=True)
         if not (listed := _LISTED_TYPE.findall(done.stdout + done.stderr)):
             raise LlamaError(f"{QUANTIZE} lists no types: {_cause(done)}. Install it again.")
@@ -110,11 +110,11 @@ class LlamaCpp:
 
     @property
     def cards(self) -> list[LlamaCard]:
-        """An accelerator such as BLAS has no memory of its own."""
+        """The devices with memory of their own, which leaves out accelerators such as BLAS."""
         return [device for device in self._devices if device.free_bytes]
 
     def types_under(self, mix: str, file: ModelFile) -> dict[str, str]:
-        """The tensors that the mix gives another type, with that."""
+        """Find the new type of each tensor that the mix converts."""
         done = self._run(QUANTIZE, ["--dry-run", file.path, mix], file)
         return dict(_NEW_TYPE.findall(done.stderr))
 
@@ -137,7 +137,7 @@ class LlamaCpp:
         return tuple(word for pair in chosen.items() if pair[0] != "-c" for word in pair)
 
     def memory(self, file: ModelFile, placement: Placement, context: int) -> list[DeviceMemory]:
-        """The host comes last. The program rounds down to whole MiB."""
+        """Ask for the memory used on each device, host last. It is rounded down to whole MiB."""
         fit = partial(self._fit, file, placement, context)
         try:
             done = fit(["--fit-print", "on", "--no-repack"])  # it would leave repacked weights out
@@ -175,7 +175,7 @@ class LlamaCpp:
         depths: Sequence[int],
         repetitions: int,
     ) -> list[dict[str, Any]]:
-        """llama-bench's record of each test, at each depth in turn."""
+        """Run llama-bench, and return its record of each test at each depth in turn."""
         # Its lists are separated by commas, so those within one value are spelled otherwise.
         separators = {"-ts": "/", "-ot": ";"}
         arguments = placement.arguments
@@ -198,7 +198,10 @@ class LlamaCpp:
 
     @cached_property
     def _has_automatic_attention(self) -> bool:
-        """Older releases leave flash attention off in llama-bench, though on in their server."""
+        """Whether llama-bench can choose flash attention by itself.
+
+        Older releases leave it off in llama-bench, though on in their server.
+        """
         return (
             "<on|off|auto>" in self._run(BENCH, ["--help"]).stdout.partition("--flash-attn")[2][:20]
         )

@@ -105,7 +105,7 @@ class ModelMeasurement:
         return [each for both in sides if not recording.errors.keys() & both for each in both]
 
     def _tests_of(self, scenarios: Iterable[Scenario]) -> list[BenchTest]:
-        """Those that are compared follow one another, in a new order each time."""
+        """List the tests in a new order each time, keeping together those that are compared."""
         recording = self._recording
         alive = (recording.recipes[each] for each in scenarios if each not in recording.errors)
         tests = [*{test for recipe in alive for test in recipe.tests}]
@@ -133,7 +133,7 @@ class ModelMeasurement:
             self._warn(run.warnings)
 
     def _warn(self, texts: Sequence[str]) -> None:
-        """The listener has heard them already."""
+        """Record warnings that the listener has already heard."""
         self._recording.warnings += [each for each in texts if each not in self._recording.warnings]
 
     def _save(self, complete: bool) -> Run:

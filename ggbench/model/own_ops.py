@@ -26,7 +26,7 @@ _FEWEST_COLD_BYTES = 64 << 10  # less would need many thousands of copies, and c
 
 
 class _Renaming(Listener):
-    """Says in the progress what is being timed."""
+    """A listener that names `subject` in the progress as what is being timed."""
 
     def __init__(self, listener: Listener, subject: str) -> None:
         self._listener, self._subject = listener, subject
@@ -39,7 +39,7 @@ class _Renaming(Listener):
 
 
 def device_of(scenario: Scenario) -> str | None:
-    """By ggbench's name for it. None if the model lies on several."""
+    """ggbench's name for the device that holds the model, or None if it lies on several."""
     *cards, _ = (each for each in scenario.memory if each.total_bytes or each.device == "Host")
     if not cards:
         return "cpu"
@@ -49,7 +49,7 @@ def device_of(scenario: Scenario) -> str | None:
 
 
 def read_ceiling(device: str, threads: int, listener: Listener) -> Run | None:
-    """None where we have no kernel that reads."""
+    """Time a plain read of the device's memory, or give None if we have no kernel for that."""
     if device != "cpu" and not device.startswith("cuda:"):
         return None
     entry = registry.CPU_COPY if device == "cpu" else registry.CUDA_COPY
@@ -61,7 +61,7 @@ def read_ceiling(device: str, threads: int, listener: Listener) -> Run | None:
 
 
 def race_matrices(scenario: Scenario, peers: list[str], listener: Listener) -> Run:
-    """The build's ggml is the baseline of each."""
+    """Time the model's matrix products on each backend, with the build's ggml as the baseline."""
     device = device_of(scenario) or "cpu"
     ours = "cuda" if device.startswith("cuda:") else "cpu"
     given = {
@@ -80,7 +80,7 @@ def race_matrices(scenario: Scenario, peers: list[str], listener: Listener) -> R
 
 
 def matrices(header: Header) -> Iterator[tuple[Work, str, int]]:
-    """Each distinct product of one token, with its tensors' names and its number of calls."""
+    """Yield each distinct product for one token, with its tensors' names and number of calls."""
     dtypes = {dtype.lower(): dtype for dtype in DType if dtype is not DType.I32}
     calls: dict[tuple[DType, tuple[int, ...]], dict[str, int]] = defaultdict(dict)
     for name, (count, size_bytes) in matrix_reads(header).items():

@@ -64,7 +64,7 @@ def _read_bytes(cut: Cut) -> int:
 
 
 def _layer_weights(cut: Cut) -> float:
-    """That a token meets in one layer."""
+    """The mean number of weights that a token meets in one layer."""
     tensors, total = cut.header.tensors, 0
     for name, (count, size_bytes) in matrix_reads(cut.header).items():
         if layer_of(name)[0] is not None:

@@ -34,7 +34,7 @@ class Ingredient(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    """Each time is the sum of its ingredients' times, by their factors."""
+    """Says how to estimate a time: add up the ingredients' times, each multiplied by its factor."""
 
     total: Sequence[Ingredient]
     with_empty_cache: Sequence[Ingredient]
@@ -75,7 +75,7 @@ class RecipePlanner:
                     self.refusals[scenario] = CaseError("failed", str(error))
 
     def plan(self, budget_s: float) -> Recipes:
-        """It starts from the fewest layers, and adds as many as the time allows.
+        """Choose the recipes. Start from the fewest layers, and add as many as the time allows.
 
         Scenarios of one batch get the same kind of recipe, so that its errors cancel.
         """
@@ -131,7 +131,7 @@ class RecipePlanner:
         return Recipe(ingredients, ingredients)
 
     def _with_depth(self, empty: Recipes, layers: int) -> Recipes:
-        """Attention does not depend on the weights' types, so the first mix serves all."""
+        """Add attention's time. It does not depend on the weights, so the first mix serves all."""
         whole, own = self._cache_bytes(self._layers.count), self._cache_bytes(layers)
         is_resolved = whole and own and own >= 16 << 20  # since llama.cpp rounds to MiB
         factor = whole / own if whole and own and is_resolved else self._layers.count / layers
@@ -197,7 +197,7 @@ class RecipePlanner:
 
     @functools.cached_property
     def _lengths(self) -> list[int]:
-        """The whole model, and then ever shorter stand-ins that llama.cpp takes."""
+        """List the layer counts to try: the whole model's, then ever fewer that llama.cpp takes."""
         whole = self._layers.count
         if self._ladder is None:
             return [whole]

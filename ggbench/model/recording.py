@@ -55,7 +55,7 @@ class ModelRecording:
         self._run.model.notes = [*dict.fromkeys(_notes(model, scenarios))]
 
     def times_s(self, scenario: Scenario) -> dict[int, float]:
-        """Of one batch, in each round that ran all its tests."""
+        """The time of one batch, for each round that ran all of the scenario's tests."""
         if scenario in self.errors or (recipe := self.recipes.get(scenario)) is None:
             return {}
         rounds = set.intersection(*(set(self.results[test]) for test in recipe.tests))
@@ -88,7 +88,10 @@ class ModelRecording:
         )
 
     def _sum_s(self, ingredients: Sequence[Ingredient], number: int) -> float:
-        """A disturbance in a test that is subtracted must not make the whole faster than a part."""
+        """Add up the ingredients' times in one round, to no less than any part that is added.
+
+        A disturbance in a test that is subtracted could otherwise make the whole too fast.
+        """
         terms = [
             (factor, statistics.median(self.results[test][number].samples_s[batch, depth]))
             for test, batch, depth, factor in ingredients
@@ -97,7 +100,7 @@ class ModelRecording:
         return max(math.fsum(factor * time_s for factor, time_s in terms), *parts_s)
 
     def _attention_share(self, recipe: Recipe, times_s: dict[int, float]) -> float | None:
-        """None if the noise hides it."""
+        """The share of the time that goes to attention, or None if the noise hides it."""
         shares = (self._sum_s(recipe.with_empty_cache, n) / time_s for n, time_s in times_s.items())
         logs = [math.log(share) for share in shares]
         if not any(each.depth for each in recipe.total):
@@ -214,7 +217,7 @@ class ModelRecording:
 
 
 def race_key(scenario: Scenario) -> object:
-    """Equal for the scenarios that one race of matrices serves."""
+    """A key that is equal for the scenarios that can share one timing of the matrices."""
     return scenario.header, scenario.llama, device_of(scenario), scenario.placement.threads
 
 
@@ -241,7 +244,7 @@ def empty_run(model: Model, method: Method, label: str | None, command: str) -> 
 
 
 def own_sizes(model: Model, command: str) -> Run:
-    """All that a header says without llama.cpp."""
+    """Make a run of the sizes that the header gives without llama.cpp's help."""
     estimate = Estimate(
         dtype=OWN_TYPES,
         kv_dtype="f16",

@@ -59,7 +59,7 @@ class ModelReport(JobReport):
 
     @cached_property
     def sections(self) -> dict[str, list[Estimate]]:
-        """Those of one batch and context are compared."""
+        """The estimates under a heading for each batch and context. Those in one are compared."""
         found: dict[str, list[Estimate]] = {}
         for each in self.run.estimates:
             batch = "Generating" if each.batch == 1 else f"A prompt of {each.batch:,} tokens"
@@ -213,7 +213,7 @@ class ModelReport(JobReport):
         return Table.of(columns, keys=len(keys))
 
     def _answers(self) -> Iterator[str]:
-        """Sections with the same answer share a sentence."""
+        """Yield the report's conclusions. Sections with the same answer share a sentence."""
         answers: dict[str, list[str]] = {}
         for title, estimates in self.sections.items():
             fitting = [each for each in estimates if each.fits and each.tokens_per_s]

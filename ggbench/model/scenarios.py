@@ -39,7 +39,7 @@ class Scenario:
 
     @property
     def cache_bytes_read(self) -> int:
-        """llama.cpp allocates a cache for whole pages of tokens."""
+        """The bytes of cache that the context fills. llama.cpp allocates whole pages of tokens."""
         allocated = -(-self.context // _CACHE_PAGE) * _CACHE_PAGE
         return sum(each.kv_bytes for each in self.memory) * self.context // allocated
 
@@ -66,7 +66,7 @@ def read_mixes(model: Model, given: Given) -> list[str]:
 
 
 def read_lengths(model: Model, given: Given, has_card: bool) -> list[tuple[int, int]]:
-    """Each batch with each context."""
+    """Pair each batch with each context that holds it."""
     trained = model.header.number(".context_length") or options.USUAL_CONTEXT
     batches = options.BATCH.values(given)
     usual_context = max([min(options.USUAL_CONTEXT, trained), *batches])
@@ -130,7 +130,7 @@ def read_scenarios(
 
 
 def mix_named(text: str, llama: LlamaCpp) -> tuple[str, int]:
-    """The quantiser's own name for it, and its number."""
+    """Look up a mix, and give the quantiser's own name and number for it."""
     spelled = {name: dtype for dtype in FLOATS for name in dtype.other_names.split()}
     name = spelled.get(text.lower(), text).upper()
     if name not in llama.mixes or name == "COPY":
@@ -142,14 +142,17 @@ def mix_named(text: str, llama: LlamaCpp) -> tuple[str, int]:
 
 
 def read_bytes(header: Header) -> int:
-    """Of the weights, for one token. 0 if layers run several times, which the header hides."""
+    """The bytes of weights that one token reads.
+
+    It is 0 if layers run several times, because the header hides how often.
+    """
     if any("loop" in key for key in header.entries if key.startswith(header.architecture)):
         return 0
     return sum(count * size for count, size in matrix_reads(header).values())
 
 
 def matrix_reads(header: Header) -> dict[str, tuple[int, int]]:
-    """For each tensor that a token reads whole: how many of its matrices, and the bytes of one."""
+    """For each tensor that a token reads whole, give the matrices read and the bytes of one."""
     experts, used = header.number(".expert_count"), header.number(".expert_used_count")
     drafting = {layer_of(name)[0] for name in header.tensors if ".nextn." in name} - {None}
     is_tied = "output.weight" not in header.tensors
@@ -168,7 +171,7 @@ def matrix_reads(header: Header) -> dict[str, tuple[int, int]]:
 
 
 def _device(llama: LlamaCpp, asked: str | None) -> str | None:
-    """As llama.cpp calls it."""
+    """Translate the device that was asked for into llama.cpp's name for it."""
     if asked is None:
         return None
     if asked.lower() == "cpu":
@@ -199,7 +202,7 @@ def _under_mix(header: Header, mix: str, llama: LlamaCpp, scratch: Scratch) -> H
 
 
 def _new_type(name: str, llama: LlamaCpp, scratch: Scratch) -> StoredType:
-    """A type that is newer than the `gguf` package: a tiny model shows its number and its size."""
+    """Learn the number and size of a type that `gguf` lacks, by quantising a tiny model."""
     tiny = KnownModel("llama", 1, 256, 2, 2, 256, 256).header()
     with closing(scratch.sparse(tiny)) as source, closing(scratch.empty()) as target:
         llama.quantise_embedding(name, source, target)

@@ -18,7 +18,7 @@ _ALIKE_WITHIN = 0.25
 
 @dataclass(frozen=True)
 class Ladder:
-    """The stand-ins have `first` layers, and then whole periods more."""
+    """The lengths that a stand-in may have: `first` layers, plus any number of whole periods."""
 
     first: int
     period: int
@@ -40,7 +40,7 @@ class Layers:
         self.count = len(self._kinds) - header.number(".nextn_predict_layers")
 
     def shortened(self, count: int, first: int = 0) -> Header:
-        """With only that many layers.
+        """Make the header of this model with only `count` layers.
 
         A mix gives some layers finer types. So all but the last `first` get an even sample of
         the model's types, and those get the commonest, as they do in the shortest stand-in.

@@ -32,7 +32,7 @@ class Model:
 
     @property
     def whole_file(self) -> Path | None:
-        """Of several files, llama.cpp takes the first."""
+        """The file to give llama.cpp, if the model is whole. Of several, it takes the first."""
         return self.files[0] if self.is_whole else None
 
 
@@ -50,7 +50,7 @@ def find_model(text: str) -> Model:
 
 
 def _from_files(location: str, open_file: Opener) -> Model:
-    """Of a split model, any one file leads to the others."""
+    """Read a model from its files. If it is split, any one file leads to the others."""
     is_whole = open_file is _open_here
 
     def read(part: str) -> Header:

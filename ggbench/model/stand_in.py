@@ -26,7 +26,7 @@ _MATRIX_PEAK, _EMBEDDING_PEAK = 2**-4, 1.0
 
 
 class ModelFile:
-    """A file as llama.cpp's programs are to open it."""
+    """An open file, with the path by which llama.cpp's programs are to open it."""
 
     def __init__(self, file: IO[bytes], path: str, folder: Path | None = None) -> None:
         """`path` is relative to `folder`."""
@@ -34,7 +34,7 @@ class ModelFile:
 
     @classmethod
     def of_user(cls, path: Path) -> "ModelFile":
-        """llama-bench splits a path at its commas, so it is given as little of one as will do."""
+        """Open a user's file. llama-bench splits a path at commas, so it gets the shortest one."""
         file = path.open("rb")
         if "," in path.name and sys.platform != "win32":
             return cls(file, f"/dev/fd/{file.fileno()}")
@@ -45,7 +45,7 @@ class ModelFile:
 
 
 class Scratch:
-    """Its files have no name, so none is left behind however this process ends."""
+    """Makes temporary files without names, so none is left behind however this process ends."""
 
     def __init__(self, folder: Path, seed: int = 0) -> None:
         create_folder(folder, "Choose another --scratch folder.")
@@ -64,7 +64,7 @@ class Scratch:
         return ModelFile(file, f"/dev/fd/{file.fileno()}")
 
     def sparse(self, header: Header) -> ModelFile:
-        """Enough to ask for sizes. It takes no more disk than its header."""
+        """Write a sparse file, enough to ask for sizes. It takes no more disk than its header."""
         made = self.empty()
         made.file.write(header.encoded())
         made.file.truncate(header.file_bytes)
@@ -72,7 +72,10 @@ class Scratch:
         return made
 
     def filled(self, header: Header, on_progress: Callable[[float], None]) -> ModelFile:
-        """For timing. With zeros, every token would go to the same experts."""
+        """Write a file with random weights, for timing.
+
+        With zeros, every token would go to the same experts.
+        """
         if (size_bytes := header.file_bytes) > self.free_bytes:
             raise InputError(
                 f"a stand-in of {format_bytes(size_bytes)} does not fit in {self._folder}, which "

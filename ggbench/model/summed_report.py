@@ -112,6 +112,6 @@ class SummedReport(ModelReport):
 
 
 def _share(parts: Sequence[EstimatePart], estimate: Estimate) -> float | None:
-    """Of what was timed."""
+    """The share of the estimate's timed seconds that these parts take."""
     seconds = math.fsum(part.seconds or 0 for part in parts)
     return seconds / math.fsum(part.seconds or 0 for part in estimate.parts) if seconds else None

@@ -29,11 +29,11 @@ class Budget:
     host: HostMemory
 
     def fits(self, jobs: Sequence[Job]) -> bool:
-        """Whether these can be alive together."""
+        """Whether these jobs can all be set up at the same time."""
         return not exclusive_clash(jobs) and self._shortage(jobs) is None
 
     def admit(self, job: Job) -> Job:
-        """The same job, refused if it does not fit even alone."""
+        """Return the job, with a refusal if it does not fit even alone."""
         if not job.refusal and job.copies > _MAX_COPIES:
             reason = (
                 f"to be cold it needs {job.copies:,} copies, and the limit is {_MAX_COPIES:,}. "

@@ -61,24 +61,27 @@ class Job:
         return self.case.plan_on(self.entry)
 
     def tolerances(self, backend: Backend) -> dict[Tensor, Tolerance]:
-        """Fusing makes new nodes of those that it leaves alone, so both graphs need theirs."""
+        """The backend's tolerances for the graph before and after fusion.
+
+        Fusion makes new nodes even of those that it leaves alone, so both graphs need theirs.
+        """
         return backend.tolerances(self.plan.graph, self.on) | backend.tolerances(
             self.graph, self.on
         )
 
     @property
     def working_set_bytes(self) -> int:
-        """Less than the plan where a run reads only a part of an input."""
+        """The bytes that a call touches: fewer than planned if it reads only part of an input."""
         return min(self.plan.size_bytes, self.plan.graph.bytes_moved)
 
     @property
     def cache_bytes(self) -> int | None:
-        """The device's last level."""
+        """The size of the device's last-level cache."""
         return self.on.cache_bytes if self.on.is_card else system.last_level_bytes(self.threads)
 
     @property
     def copies(self) -> int:
-        """Of the tensors, beside the case's own: so many that each is evicted by its next turn."""
+        """How many extra copies of the tensors it takes to evict each one before its next turn."""
         if self.case.settings.cache == "warm":
             return 0
         cache_bytes = self.cache_bytes or self.on.cache_bytes_at_most
@@ -89,7 +92,7 @@ class Job:
 
     @property
     def settings(self) -> Settings:
-        """The case's, with the choices that were left to us made."""
+        """The case's settings, with the choices that were left to us filled in."""
         settings = structs.replace(self.case.settings, backend=self.entry.name)
         if self.device:
             settings.device = self.device.id

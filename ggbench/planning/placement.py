@@ -78,7 +78,7 @@ def standing_limit(job: Job, prober: Prober) -> str | None:
 
 
 def _first_that_runs(case: Case, prober: Prober) -> tuple[Job, str | None]:
-    """What `auto` means, and a note on why."""
+    """Resolve `auto` to the first backend that can run the case, with a note on why."""
     device, threads = case.settings.device, case.settings.threads
     refused: list[Job] = []
     on_host = device.lower() == "cpu" if device else threads is not None

@@ -47,7 +47,10 @@ class Prober:
         *arguments: Arguments.args,
         **keywords: Arguments.kwargs,
     ) -> Answer:
-        """After a failure the next question goes to a new worker, so a crash costs one answer."""
+        """Call a method in the backend's worker.
+
+        After a failure the next question goes to a new worker, so a crash costs one answer.
+        """
         if (worker := self._workers.get(entry)) is None:
             # Nothing is timed here, and threads that spin would take other workers' cores.
             restful = replace(
@@ -63,6 +66,6 @@ class Prober:
             raise
 
     def close(self) -> None:
-        """A later question starts a new worker."""
+        """Stop the workers. A later question starts a new one."""
         while self._workers:
             self._workers.popitem()[1].close()

@@ -83,7 +83,10 @@ def form_groups(
 
 
 def _copies(jobs: Sequence[Job]) -> dict[int, Case]:
-    """For each runnable job, a copy with its device, threads and working set. Some share one."""
+    """Give each runnable job a copy case with its device, threads and working set.
+
+    Some jobs share one.
+    """
     distinct: dict[object, Case] = {}
     copies = {}
     for index, job in enumerate(jobs):
@@ -97,7 +100,7 @@ def _copies(jobs: Sequence[Job]) -> dict[int, Case]:
 
 
 def _plain_traffic(job: Job) -> Tensor:
-    """A copy, or for an op that mostly reads, a read: sums of long rows."""
+    """Build a copy as large as the job's traffic, or sums of long rows if its op mostly reads."""
     elements = max(2, job.working_set_bytes // 4)
     if not mostly_reads(job.case.work.op):
         return cont(tensor("f32", [elements // 2]))

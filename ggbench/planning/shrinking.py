@@ -29,7 +29,7 @@ class _Count:
 
 
 def largest_that_fits(case: Case, entry: Entry, room_bytes: float) -> str | None:
-    """Advice on the option that was raised the most, or else on the next that helps."""
+    """Suggest an option's largest value that fits, trying the most raised option first."""
     for count in sorted(_counts(case.work), key=lambda count: (-count.growth, -count.value)):
         value, size_bytes = count.value, case.plan_on(entry).size_bytes
         for _ in range(_MOST_TRIES):
@@ -69,6 +69,6 @@ def _counts(work: Work) -> Iterator[_Count]:
 
 
 def _rounded_down(count: int) -> int:
-    """To a number that is easy to type, and that holds whole blocks of any dtype if it is large."""
+    """Round down to a number that is easy to type and, if large, fits any dtype's whole blocks."""
     unit = next((unit for unit in (1 << 20, 1 << 10, 1 << 8) if count >= 10 * unit), 1)
     return count // unit * unit

@@ -41,7 +41,7 @@ class Archive:
 
     @cached_property
     def runs(self) -> list[Run]:
-        """Oldest first."""
+        """The runs in the folder, oldest first."""
         found = []
         paths = filter(Path.is_file, self.folder.glob("*.[jJ][sS][oO][nN]"))
         # A run's own file comes last, and so wins over an export, which has lost its home folders.
@@ -65,7 +65,7 @@ class Archive:
         return self.runs[-count:]
 
     def chosen(self, names: Sequence[str], everything: bool) -> list[Run]:
-        """By default the latest."""
+        """Find the named runs, or all of them. The default is the latest run."""
         if names and everything:
             raise InputError("--all already takes every run. Name runs or pass --all, not both.")
         if everything:
@@ -74,7 +74,10 @@ class Archive:
         return list({run.id: run for run in found}.values())
 
     def match(self, runs: Sequence[str | Run], given: Given, for_a_gate: bool = False) -> Matching:
-        """By default the two latest. `given` has the baseline, the drift and the filters."""
+        """Pair up the cases of these runs, by default the two latest.
+
+        `given` has the baseline, the drift and the filters.
+        """
         baseline = read_baseline(given, also=_RUN_KEYS)
         named = (self.find_all(run) if isinstance(run, str) else [run] for run in runs)
         found = [*chain.from_iterable(named)] or self.latest(2)
@@ -89,7 +92,7 @@ class Archive:
         return match_runs(narrowed(found, given), baseline, DRIFT.value(given) or 0, may_be_empty)
 
     def require_no_damage_since(self, run: Run) -> None:
-        """A file that was skipped may be the very run that was meant by `latest`."""
+        """Raise if a damaged file is at least as new as `run`: it may be the real `latest`."""
         for path, error in self._damaged.items():
             if is_id(path.stem) and path.stat().st_mtime >= self._saved_at.get(run.id, 0):
                 raise InputError(f"the gate cannot tell which run is the latest: {error}")
@@ -116,7 +119,7 @@ class Archive:
         return only_run(self.find_all(name), name)
 
     def find_all(self, name: str) -> list[Run]:
-        """By path, `latest`, id, label or the start of an id. Only a file may give several."""
+        """Find runs by path, `latest`, id, label or id prefix. Only a file may give several."""
         path = expand_home(Path(name))
         if os.path.isfile(path) and (path.suffix or len(path.parts) > 1):  # noqa: PTH113
             return read_runs(path, self._warn)

@@ -33,7 +33,7 @@ SECONDS = "s"  # a table chooses one unit for all its times
 
 @dataclass(frozen=True)
 class Figure:
-    """One with neither `combine` nor `derive` is known from the plan."""
+    """Declares a figure of a case. One with neither `combine` nor `derive` comes from the plan."""
 
     column: str | Callable[[Cases], str] = ""
     unit: str = ""
@@ -72,7 +72,7 @@ def _billions_a_second(count: int | None, case: "CaseRecord") -> float | None:
 
 
 def _have_one_op(cases: Cases) -> bool:
-    """Among several ops, a column that only one of them needs would crowd the table."""
+    """Whether the cases share one op. With several, a column for only one would crowd the table."""
     return len({case.op for case in cases}) == 1
 
 

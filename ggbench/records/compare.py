@@ -23,7 +23,7 @@ from ggbench.records.settings import AXES, Spelled, no_such_baseline
 
 @dataclass(frozen=True)
 class Matching:
-    """Indexes count through the cases of all the runs, in order."""
+    """The cases of some runs, paired up. Indexes count through all the runs' cases, in order."""
 
     runs: list[Run]
     cases: list[CaseRecord]
@@ -44,7 +44,7 @@ class Matching:
 
     @property
     def newly_broken(self) -> list[int]:
-        """Wrong or failed cases of later runs that have no baseline."""
+        """The wrong or failed cases, in later runs, that have no baseline."""
         later = (index for index in self.one_sided if self.origins[index])
         return [index for index in later if self.cases[index].status in ("wrong", "failed")]
 
@@ -56,7 +56,7 @@ class Matching:
 def match_runs(
     runs: Sequence[Run], baseline: Spelled, drift: float, may_be_empty: bool = False
 ) -> Matching:
-    """The baselines are the cases with the `baseline` values, or else those of the first run."""
+    """Pair each case with a baseline: one with the `baseline` values, or else in the first run."""
     cases = [case for run in runs for case in run.cases]
     origins = [number for number, run in enumerate(runs) for _ in run.cases]
     if baseline:
@@ -117,7 +117,7 @@ def _missing(
 
 
 def _match(cases: Sequence[CaseRecord], baselines: list[int], others: list[int]) -> list[Pair]:
-    """Equal settings first. What remains on both sides is paired by the fewest differences."""
+    """Pair the cases with equal settings first, and then the rest by the fewest differences."""
     settings = {index: cases[index].spelled for index in (*baselines, *others)}
     works = _works(cases, baselines, others)
     by_work: dict[str, list[int]] = {}
@@ -140,7 +140,11 @@ def _match(cases: Sequence[CaseRecord], baselines: list[int], others: list[int])
 
 
 def _works(cases: Sequence[CaseRecord], baselines: list[int], others: list[int]) -> dict[int, str]:
-    """Each case's work. One row that has no like may take that of as many elements in rows."""
+    """Give each case the key of its work, by which it is paired.
+
+    A case of one row that has no counterpart may take the key of a case on the other side that has
+    as many elements in several rows.
+    """
     works = {index: cases[index].work for index in (*baselines, *others)}
     shared = {works[index] for index in baselines} & {works[index] for index in others}
     keys = {
@@ -156,7 +160,10 @@ def _works(cases: Sequence[CaseRecord], baselines: list[int], others: list[int])
 
 
 def _distance(a: Spelled, b: Spelled) -> tuple[int, bool, int]:
-    """Another backend brings its own build, device and threads, which only break ties."""
+    """Rank how far apart two cases' settings are.
+
+    Another backend brings its own build, device and threads, so those only break ties.
+    """
     differing = differences(a, b)
     other_backend = "backend" in differing
     counted = differing - {"build", "device", "threads"} if other_backend else differing

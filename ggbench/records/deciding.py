@@ -21,7 +21,7 @@ _USUAL_NOISE, _PATIENCE = 0.04, 30  # of a round; and the rounds that cost one s
 
 
 def error_rate(rounds: int) -> float:
-    """If time runs out between two checkpoints, the later one's share is used."""
+    """The error rate allowed after that many rounds. Between checkpoints it is the later one's."""
     return next(
         (share for count, share in CHECKPOINTS.items() if count >= rounds), CHECKPOINTS[MOST_ROUNDS]
     )
@@ -39,7 +39,7 @@ class Decision:
     policy: Policy = field(default_factory=Policy)  # with a threshold, only that needs deciding
     is_thorough: bool = False  # a gain needs deciding too, and every difference is a suspect
     rounds: dict[int, float] = field(default_factory=dict)  # each one's log ratio, by its number
-    first_rounds: dict[int, float] | None = None  # of a suspect
+    first_rounds: dict[int, float] | None = None  # the rounds set aside, for a suspect
     is_done: bool = False
 
     def add(self, number: int, log_ratio: float) -> None:
@@ -58,7 +58,7 @@ class Decision:
 
     @property
     def counted(self) -> dict[int, float]:
-        """The fresh rounds, once there are enough of them."""
+        """The rounds to judge by: the first ones, until there are enough fresh ones."""
         few = len(self.rounds) < FEWEST_ROUNDS
         return self.first_rounds if self.first_rounds and few else self.rounds
 
@@ -74,7 +74,7 @@ class Decision:
 
     @property
     def ruling(self) -> Ruling:
-        """As if a difference needed no confirming."""
+        """The ruling on the ratio so far, ignoring that a difference may need confirming."""
         ratio = self.ratio
         return judge(ratio.value, ratio.interval, self.policy)
 
@@ -103,7 +103,10 @@ class Decision:
 
     @property
     def urgency(self) -> float:
-        """Highest for what seems to have moved past the threshold, and has had few rounds."""
+        """How badly this comparison needs another round.
+
+        It is highest if the ratio seems to be past the threshold and there have been few rounds.
+        """
         logs = [*(self.first_rounds or {}).values(), *self.rounds.values()]
         if len(logs) < 2:
             return math.inf
@@ -115,7 +118,10 @@ class Decision:
         return min(1, beyond / math.sqrt(variance / len(logs))) - len(logs) / _PATIENCE
 
     def rounds_needed(self) -> int | None:
-        """Roughly, in all, if the ratio and the noise are as they seem. None once it is decided."""
+        """Estimate the total rounds needed to decide, or give None if it is decided.
+
+        This assumes that the ratio and the noise are as they seem so far.
+        """
         ratio, so_far = self.ratio, len(self.rounds) + len(self.first_rounds or ())
         if self.is_unconfirmed:
             return 2 * len(self.counted) + FEWEST_ROUNDS

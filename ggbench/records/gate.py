@@ -62,7 +62,7 @@ class Gate:
         comparisons: Sequence[Comparison],
         known: Sequence[Finding] = (),
     ) -> GateResult:
-        """Only `pairs` are judged. `known` are findings about cases outside any pair."""
+        """Judge the comparisons of `pairs`. `known` are findings about cases outside any pair."""
         comparisons = [c for c in comparisons if (c.baseline, c.case) in pairs]
         broken = [Finding("broken", b, a) for a, b in pairs if _broke(cases[a], cases[b])]
         named = {finding.case for finding in broken}
@@ -110,7 +110,7 @@ class Gate:
 
 
 def troubled(cases: Sequence[CaseRecord]) -> list[Finding]:
-    """Within one run these fail a gate, whichever side they are on."""
+    """Find the faulty or oversized cases. Within one run they fail a gate, on either side."""
     statuses = *_FAULTS, "too_large"
     return [Finding("broken", index) for index, case in enumerate(cases) if case.status in statuses]
 

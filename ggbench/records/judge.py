@@ -39,7 +39,7 @@ class Ruling:
 def judge(
     ratio: float, interval: tuple[float, float] | None, policy: Policy, is_confirmed: bool = True
 ) -> Ruling:
-    """A difference that still awaits its confirming rounds proves nothing."""
+    """Give a ratio its verdict. A difference that still awaits confirming is inconclusive."""
     low, high = interval or (0, float("inf"))
     verdict: Verdict | None
     if interval is None:

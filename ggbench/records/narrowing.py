@@ -22,7 +22,10 @@ FILTERS: dict[Option[Any], Callable[[CaseRecord], object]] = {
 
 
 def narrowed(runs: Sequence[Run], given: Given) -> list[Run]:
-    """A value that no case has is an error, since a gate would pass on what it never saw."""
+    """Keep only the cases that pass the filters.
+
+    A value that no case has is an error, since a gate would pass on what it never saw.
+    """
     for option, value_of in FILTERS.items():
         if not (wanted := option.values(given)):
             continue

@@ -53,7 +53,10 @@ def compare_in_run(
     heats: list[int] | None = None,
     error_rate: float | None = None,
 ) -> Comparison | None:
-    """From `heats`, or all the rounds that the two had together; None if there are none."""
+    """Compare two cases over the rounds that both ran in, or give None if there are none.
+
+    `heats`, if given, lists the numbers of the only rounds to use.
+    """
     baseline, case = (dict(zip(cases[i].heats, cases[i].samples_s, strict=True)) for i in pair)
     if not (shared := [heat for heat in heats or baseline if heat in baseline and heat in case]):
         return None
@@ -67,8 +70,9 @@ def unconfirmed(suspect: Comparison) -> Comparison:
 
 
 def gated_pairs(cases: Sequence[Settings], pairs: Sequence[Pair]) -> list[Pair]:
-    """With builds or kernels in a run, a gate is about those, and not about dtypes or peers.
+    """Choose the pairs that a gate judges.
 
+    If a run has builds or kernels, the gate is about those, and not about dtypes or peers.
     Each is judged beside its closest rival: another build, else its own backend, else any.
     """
 

@@ -19,7 +19,7 @@ MAX_FILE_BYTES = 512 << 20
 
 
 class _Header(msgspec.Struct):
-    """Enough to tell a run, an export of runs, and the JSON that other commands print."""
+    """The fields that tell apart a run, an export of runs, and other commands' JSON."""
 
     schema: int
     id: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
@@ -87,7 +87,7 @@ def _decode(text: str, path: Path) -> list[Run]:
 
 
 def _check(run: Run) -> None:
-    """What the types cannot say."""
+    """Check the rules of a saved run that its types cannot express."""
     for place, case in _places(run):
         if (case.status == "ok") != bool(case.samples_s):
             raise msgspec.DecodeError(f"`$.{place}.samples_s` does not fit status {case.status!r}")

@@ -49,7 +49,7 @@ class Axis:
 
 
 class Settings(Struct, kw_only=True):
-    """None is a choice that is left to us, or one that the case does not have."""
+    """The settings of a case. None means that we may choose, or that the setting does not apply."""
 
     dtype: Annotated[
         str,
@@ -140,7 +140,7 @@ class Settings(Struct, kw_only=True):
 
     @property
     def spelled(self) -> Spelled:
-        """Less those that are None, but no build is a value like any other."""
+        """The settings as text. Those that are None are left out, but a missing build is ''."""
         values = ((axis.option, getattr(self, name)) for name, axis in AXES.items())
         given = {option.name: option.syntax.spell(v) for option, v in values if v is not None}
         return {name: given.get(name, "") for name in AXES if name in given or name == "build"}
@@ -155,7 +155,7 @@ BASELINE = Option(
 
 
 def read_baseline(given: Given, also: Collection[str] = ()) -> dict[str, str]:
-    """The keys in `also` keep their value as it was typed."""
+    """Read the baseline option. The keys in `also` keep their value as it was typed."""
     baseline = {}
     with blaming(BASELINE.name):
         for spelling, text in BASELINE.values(given):

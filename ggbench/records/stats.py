@@ -35,7 +35,7 @@ def round_log_ratio(baseline: Sequence[float], case: Sequence[float]) -> float:
 
 
 def mean_ratio(logs: Sequence[float], error_rate: float = ERROR_RATE) -> Ratio:
-    """Over rounds. Samples of one process are not independent; rounds are."""
+    """Average the rounds' log ratios. Rounds are independent; samples of one process are not."""
     logs = _undisturbed(logs)
     if len(logs) < 2:
         return Ratio(logs[0], None)
@@ -48,7 +48,7 @@ def paired_ratio(
     case: Sequence[Sequence[float]],
     error_rate: float = ERROR_RATE,
 ) -> Ratio:
-    """From rounds measured together."""
+    """Estimate the time ratio of two cases that were measured in the same rounds."""
     return mean_ratio(
         [round_log_ratio(*rounds) for rounds in zip(baseline, case, strict=True)], error_rate
     )

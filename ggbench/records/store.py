@@ -13,7 +13,7 @@ from ggbench.records.run import Run
 
 
 def new_id() -> str:
-    """Random, so that commands running at once, or on other machines, never share a file."""
+    """Make a random id, so that commands run at once or on other machines never share a file."""
     return secrets.token_hex(6)
 
 
@@ -31,7 +31,7 @@ class Store:
 
     @classmethod
     def for_saving(cls, folder: Path, unseen_in: Path | None = None) -> "Store":
-        """If it must be made in that checkout, git is told to ignore it."""
+        """Create the folder if need be. A new one inside `unseen_in` is hidden from git."""
         folder = expand_home(folder)
         hides = unseen_in and not folder.exists() and folder.resolve().is_relative_to(unseen_in)
         create_folder(folder, "Choose another --results-dir, or pass --no-save.")

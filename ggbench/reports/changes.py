@@ -56,7 +56,7 @@ class Change:
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """None too if it is too wide to mean anything."""
+        """The interval of the speed ratio, or None if it is unknown or too wide to be of use."""
         if (ends := self.comparison.interval) is None or ends[1] > WIDEST_INTERVAL * ends[0]:
             return None
         return 1 / ends[1], 1 / ends[0]
@@ -79,7 +79,7 @@ class Change:
         return f"{significant(ratio)} times slower" if ratio >= 10 else f"{ratio - 1:.1%} slower"
 
     def bar(self, low: float, high: float) -> tuple[float, float]:
-        """The part of the interval that fits an axis. One round rules nothing out."""
+        """Clip the interval to an axis. After only one round it fills the whole axis."""
         if (ends := self.comparison.interval) is None:
             return low, high
         return max(low, 1 / ends[1]), min(high, 1 / ends[0])
@@ -110,7 +110,7 @@ class Change:
 def changes(
     rows: Sequence[Row], comparisons: Sequence[Comparison], gate: GateResult | None = None
 ) -> list[Change]:
-    """With a gate, the worst come first."""
+    """Name the two sides of each comparison. With a gate, the worst changes come first."""
     naming = Naming(rows)
     found = [
         Change(comparison, *naming.pair(comparison.baseline, comparison.case))
@@ -123,7 +123,7 @@ def changes(
 
 
 def result_blocks(rows: Sequence[Row], found: Sequence[Change]) -> list[Block]:
-    """Among many ops, a case that is compared stands in the comparisons' table only."""
+    """Lay out the results. With many ops, a compared case is only in the table of comparisons."""
     if len(found) <= FEW_COMPARISONS:
         sentences = [change.sentence() for change in found]
         return [
@@ -152,7 +152,7 @@ def result_blocks(rows: Sequence[Row], found: Sequence[Change]) -> list[Block]:
 
 
 def bottom_line(found: Sequence[Change], tabled: Sequence[Change] = ()) -> list[str]:
-    """A line for each contrast, unless it is one row among the `tabled`, which says it all."""
+    """Sum up each contrast in a line, unless it is a single row among the `tabled` changes."""
     if len(found) <= FEW_COMPARISONS:
         return []
     lines = []
@@ -166,7 +166,7 @@ def bottom_line(found: Sequence[Change], tabled: Sequence[Change] = ()) -> list[
 
 
 def tabled_changes(rows: Sequence[Row], found: Sequence[Change]) -> list[Change]:
-    """A run of many ops and several builds is about the builds. Other contrasts get no table."""
+    """Choose the changes to table. With many ops and several builds, only the builds' count."""
     if len({row.run_name for row in rows}) > 1 or len({*map(names.TRAITS["op"], rows)}) == 1:
         return [*found]
     pairs = gated_pairs([row.case for row in rows], [change.pair for change in found])
@@ -225,7 +225,7 @@ def _by_contrast(found: Sequence[Change]) -> dict[str, list[Change]]:
 
 
 def change_blocks(rows: Sequence[Row], found: Sequence[Change], with_times: bool) -> list[Block]:
-    """Their table, with a note if it holds times that cannot be trusted."""
+    """Build the table of changes, with a note if it holds times that cannot be trusted."""
     cases = [row.case for row in rows]
     uneven = [with_times and times_disagree(cases, change.comparison) for change in found]
     times = [[rows[index].case.median_s or 0 for index in change.pair] for change in found]
@@ -266,7 +266,7 @@ def change_blocks(rows: Sequence[Row], found: Sequence[Change], with_times: bool
 
 
 def _compared_figures(cases: Sequence[CaseRecord], found: Sequence[Change]) -> dict[str, Figure]:
-    """Those that a table of the two sides of some comparison would show."""
+    """The comparable figures that a table of some comparison's two sides would show."""
     shown = (with_columns([cases[index] for index in change.pair]) for change in found)
     return {name: figure for each in shown for name, figure in each.items() if figure.is_compared}
 
@@ -280,7 +280,7 @@ def _counts(found: Sequence[Change]) -> str:
 
 
 def at_worst(found: Sequence[Change]) -> str:
-    """What is known without a verdict."""
+    """Say how much slower the changes can be at worst, which is known even without a verdict."""
     if not all(change.interval for change in found):
         return "too noisy to say more"
     slowest = max(change.comparison.interval[1] for change in found if change.comparison.interval)

@@ -62,7 +62,10 @@ def _counts(outcomes: Sequence[Outcome]) -> str:
 
 
 def _matrices(outcomes: Sequence[Outcome]) -> list[Table]:
-    """Many ops take a few floats, and a few ops many quantised types. Of those, only the tried."""
+    """Tabulate the floats by op, and the quantised types that were tried by dtype.
+
+    Many ops take a few floats, and a few ops take many quantised types.
+    """
     tried = {outcome.dtype for outcome in outcomes if outcome.status != "unsupported"}
     floats = [outcome for outcome in outcomes if outcome.dtype not in QUANTISED]
     quantised = [o for o in outcomes if o.dtype in QUANTISED and o.dtype in tried]

@@ -19,7 +19,7 @@ _MAX_COMMANDS = 3
 
 
 def joint_commands(pairs: Sequence[tuple[CaseRecord, CaseRecord]], threads: int) -> list[str]:
-    """One for each op with its parameters, or none unless they measure both sides of every pair.
+    """Write a command for each op and its parameters, or none if they cannot cover every pair.
 
     `threads` is what a command uses by default.
     """
@@ -34,7 +34,10 @@ def joint_commands(pairs: Sequence[tuple[CaseRecord, CaseRecord]], threads: int)
 
 
 def _are_told_apart(baseline: CaseRecord, case: CaseRecord) -> bool:
-    """If only the code changed in between, a command would measure today's code alone."""
+    """Whether one command can measure both cases.
+
+    If only the code changed between them, a command would measure today's code alone.
+    """
     differing = differences(baseline.spelled, case.spelled) - {"build"}
     return bool(differing) or baseline.library_path != case.library_path
 

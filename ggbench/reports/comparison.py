@@ -27,7 +27,7 @@ class ComparisonReport:
 
     @cached_property
     def run_names(self) -> list[str]:
-        """A short label where it is unique, else the run's place in time."""
+        """Name each run by its label if that is short and unique, or else by its place in time."""
         runs = self.matching.runs
         labels = Counter(run.label for run in runs)
         in_time = sorted(range(len(runs)), key=lambda n: runs[n].created)

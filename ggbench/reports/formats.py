@@ -22,13 +22,13 @@ class Sheet:
 
 class Renderable(Protocol):
     def blocks(self, for_sharing: bool) -> list[Block]:
-        """For people. What is shared must stand alone, and name no home folder."""
+        """The report for people. If it is shared, it must stand alone and name no home folder."""
 
     def document(self) -> object:
-        """For JSON."""
+        """The data that is written as JSON."""
 
     def sheet(self) -> Sheet:
-        """For CSV."""
+        """The table that is written as CSV."""
 
 
 @dataclass(frozen=True)

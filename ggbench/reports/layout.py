@@ -35,7 +35,7 @@ class Table:
 
     @classmethod
     def of(cls, columns: dict[Column, list[str]], keys: int = 0) -> "Table":
-        """Less the columns that are empty."""
+        """Build a table from its columns, leaving out those that are empty."""
         filled = {column: cells for column, cells in columns.items() if any(cells)}
         return cls(list(filled), [list(row) for row in zip(*filled.values(), strict=True)], keys)
 

@@ -47,7 +47,7 @@ def facts(run: Run) -> dict[str, str]:
 
 
 def differences(runs: Sequence[Run]) -> dict[str, list[str | None]]:
-    """Each fact that is not the same in all runs, with its value in each."""
+    """Find the facts that differ between the runs, and give each one's value in every run."""
     each = [facts(run) for run in runs]
     values = {name: [one.get(name) for one in each] for one in each for name in one}
     # A library that one run did not use is no difference between the machines.

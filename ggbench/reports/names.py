@@ -108,7 +108,7 @@ def work_names(rows: Sequence[Row]) -> list[str]:
 
 
 def measured(cases: Sequence[CaseRecord]) -> str:
-    """`add f32,f16 500M cpu`."""
+    """Sum up what was measured in a few words, such as `add f32,f16 500M cpu`."""
 
     def summary(values: Iterable[str], noun: str) -> str:
         distinct = list(dict.fromkeys(values))

@@ -104,7 +104,7 @@ def _conclusion(report: RunReport | ComparisonReport) -> list[str]:
 
 
 def _chart(found: Sequence[Change], contrasts: list[str]) -> Section:
-    """Drawn by the browser, so that its text stays readable at any width."""
+    """Describe a chart for the browser to draw, so that its text is readable at any width."""
     largest = sorted(found, key=lambda change: -abs(math.log(change.speed)))[:MOST_CHARTED_CHANGES]
     shown = [change for change in found if change in largest]
     low, high, ticks = speed_scale(shown)

@@ -39,7 +39,7 @@ _STYLE: dict[Any, object] = {
 
 
 def results_picture(rows: Sequence[Row], kind: str, changes: Sequence[Change] = ()) -> bytes:
-    """For one op, a sweep or bars of time and memory. For several, their ratios or bandwidths."""
+    """Plot one op as a sweep or as bars of time and memory, or several by ratio or bandwidth."""
     timed = [row for row in rows if row.case.status == "ok"]
     if len({names.op_name(row.case) for row in timed}) > 1:
         return _render(partial(_ratios, changes) if changes else _bandwidths, rows, kind)
@@ -113,7 +113,7 @@ def _label_rows(axes: Axes, labels: Sequence[str]) -> None:
 
 
 def _colours(rows: Sequence[Row]) -> list[str]:
-    """By the settings that vary."""
+    """Give each row a colour, which is the same for rows with the same settings."""
     settings = [trait for trait in names.varying(rows) if trait not in ("op", "shape")]
     kinds = [names.name(row, settings) for row in rows]
     return [f"C{list(dict.fromkeys(kinds)).index(kind) % 10}" for kind in kinds]
@@ -141,7 +141,7 @@ def _ratios(changes: Sequence[Change], figure: Figure, rows: Sequence[Row]) -> N
 
 
 def _interval_bar(axes: Axes, y: int, ends: Span, edges: Span, colour: str = "black") -> None:
-    """An end that lies at or beyond an edge of the axis becomes an arrow there."""
+    """Draw an interval. An end at or beyond an edge of the axis becomes an arrow there."""
     axes.hlines(y, max(ends[0], edges[0]), min(ends[1], edges[1]), color=colour, linewidth=2)
     if ends[0] <= edges[0]:
         axes.plot(edges[0], y, "<", color=colour, clip_on=False)
@@ -150,7 +150,7 @@ def _interval_bar(axes: Axes, y: int, ends: Span, edges: Span, colour: str = "bl
 
 
 def _time_interval(case: CaseRecord) -> Span:
-    """It always holds the median. One round rules nothing out."""
+    """The interval of a case's time, widened to hold the median. One round leaves it unbounded."""
     low, high = stats.time_interval(case.samples_s) or (0, math.inf)
     return min(low, case.median_s or low), max(high, case.median_s or high)
 
@@ -162,7 +162,10 @@ def _bandwidth_interval(case: CaseRecord) -> Span:
 
 
 def _edge(values: Sequence[float], intervals: Sequence[Span]) -> float:
-    """Of an axis that starts at 0. Few rounds can give an interval that would dwarf the values."""
+    """The upper end of an axis that starts at 0.
+
+    An interval that would dwarf the values, as after few rounds, is ignored.
+    """
     largest = max(values, default=1)
     return 1.15 * max([largest, *(high for _, high in intervals if high <= 2 * largest)])
 
@@ -170,7 +173,7 @@ def _edge(values: Sequence[float], intervals: Sequence[Span]) -> float:
 def _measured_bars(
     axes: Axes, rows: Sequence[Row], figures: Mapping[Row, tuple[float, Span, str]]
 ) -> None:
-    """`figures` holds the value, the interval and the label of each row that has a time."""
+    """Draw a bar for each row. `figures` has the value, interval and label of each timed row."""
     edge = _edge([each[0] for each in figures.values()], [each[1] for each in figures.values()])
     for y, (row, colour) in enumerate(zip(rows, _colours(rows), strict=True)):
         if row not in figures:
@@ -185,7 +188,7 @@ def _measured_bars(
 
 
 def _bandwidths(figure: Figure, rows: Sequence[Row]) -> None:
-    """Times of different ops would not fit one axis, but their bandwidths do."""
+    """Plot the bandwidths of different ops, whose times would not fit one axis."""
     axes, figures = figure.subplots(), {}
     for row in rows:
         if rate := row.case.bandwidth_gbs:

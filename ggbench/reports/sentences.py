@@ -19,7 +19,7 @@ def method_sentence(run: Run) -> str:
 
 
 def whose_kernels(cases: Sequence[CaseRecord]) -> list[str]:
-    """People come for ggml, and could take our figures for its."""
+    """Say which kernels are our own. People come for ggml, and could take our figures for its."""
     ours = [name for name, entry in BACKENDS.items() if entry.is_ours]
     if not (used := dict.fromkeys(c.backend for c in cases if c.backend in ours and not c.build)):
         return []

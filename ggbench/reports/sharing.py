@@ -7,7 +7,7 @@ _ANY_HOME = r"/(?:home|Users)/[^/\s'\"]+|/root|[A-Za-z]:\\Users\\[^\\'\"]+"
 
 
 def without_homes(text: str) -> str:
-    """Each home folder as `~`, and not only ours: a run may come from another machine."""
+    """Replace every home folder with `~`, not only ours: a run may come from another machine."""
     if "/" not in text and "\\" not in text:
         return text
     own = str(Path.home()).rstrip("/\\")
@@ -16,7 +16,7 @@ def without_homes(text: str) -> str:
 
 
 def data_without_homes(data: object) -> object:
-    """The same for every string in JSON data."""
+    """Apply `without_homes` to every string in JSON data."""
     if isinstance(data, list | tuple):
         return [data_without_homes(item) for item in data]
     if isinstance(data, dict):

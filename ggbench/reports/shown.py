@@ -52,7 +52,7 @@ class ShownComparison(_Shown):
 
     @property
     def cases(self) -> list[CaseRecord]:
-        """Of all the runs, in order."""
+        """The cases of all the runs, in order."""
         return self._matching.cases
 
     @property

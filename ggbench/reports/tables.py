@@ -47,7 +47,7 @@ def status_word(case: CaseRecord) -> str:
 
 
 def marked(text: str, mark: str, is_marked: bool, any_marked: bool) -> str:
-    """With the mark, or else with a space that keeps the digits aligned."""
+    """Append the mark, or a space that keeps the digits aligned with marked cells."""
     if is_marked:
         return text + mark
     return f"{text} " if any_marked else text
@@ -79,7 +79,7 @@ def title(rows: Sequence[Row]) -> str:
 
 
 def _identity(rows: Sequence[Row]) -> list[Field]:
-    """Dtype and backend, and any other setting that differs between the rows."""
+    """The columns that name a row: dtype, backend, and any other setting that differs."""
 
     def differs(value: Callable[[CaseRecord], object]) -> bool:
         return len(_distinct(rows, value)) > 1
@@ -149,7 +149,7 @@ def trouble_notes(troubled: Sequence[Row], among: Sequence[Row]) -> list[str]:
 
 
 def notes(rows: Sequence[Row], shown: Sequence[Row]) -> list[str]:
-    """About the figures in the table of the `shown` rows, and about any row's trouble."""
+    """Write notes on the figures in the table of the `shown` rows, and on any row's trouble."""
     lines = [UNEVEN_NOTE] if any(row.is_uneven for row in shown) else []
     if any(_is_cached(row.case) for row in shown):
         lines.append("* The tensors fit in the last-level cache: this is not memory's bandwidth.")

@@ -74,7 +74,10 @@ class BuildCache:
 
     @cached_property
     def _setting(self) -> str:
-        """All but the sources that decides the machine code. ggml builds for this processor."""
+        """Hash everything but the sources that decides the machine code.
+
+        That includes the processor, because ggml builds for the one that it finds.
+        """
         programs = (shutil.which(os.environ.get(key, usual)) for key, usual in _COMPILERS.items())
         installed = [(path, Path(path).stat().st_mtime_ns) for path in programs if path]
         variables = [os.environ.get(name) for name in _VARIABLES]
@@ -150,7 +153,7 @@ def _libraries(build: Path) -> list[Path]:
 
 
 def _synchronise(folder: Path, files: dict[str, bytes]) -> None:
-    """What stays the same keeps its date, and so is not compiled again."""
+    """Make the folder hold just these files. Unchanged ones keep their date, to spare compiling."""
     wanted = {folder / name: content for name, content in files.items()}
     for path in sorted(folder.rglob("*"), reverse=True):
         if path.is_file() and path not in wanted:
@@ -170,7 +173,10 @@ def _keep_latest(folder: Path, count: int) -> None:
 
 
 def _first_error(log: Path) -> str:
-    """With paths as they are in ggml's folder. CMake's own errors go on below their first line."""
+    """Quote the first error in a build log, with paths relative to ggml's folder.
+
+    It takes three lines, because CMake's own errors go on below their first.
+    """
     text = log.read_text(encoding="utf-8").replace(
         f"{(log.parent / 'source/ggml').as_posix()}/", ""
     )

@@ -57,7 +57,7 @@ class Checkout:
         return self._sources(Side(name=name, revision=revision, commit=self._commit(revision)))
 
     def where_they_parted(self, base: str, change: str | None, name: str) -> Sources:
-        """The last commit of `base` that the change has. None stands for the working tree."""
+        """Read the last commit of `base` that `change` has. None stands for the working tree."""
         tip, heads = self._commit(base), [self._commit("HEAD" if change is None else change)]
         if change is None:
             with suppress(InputError):  # the working tree already holds a merge that is under way
@@ -100,7 +100,7 @@ class Checkout:
         return Sources(side, files)
 
     def working_tree(self, name: str) -> Sources:
-        """With its uncommitted edits, and the new files that git does not ignore."""
+        """Read the sources with uncommitted edits, and new files that git does not ignore."""
         options = "-z", "--cached", "--others", "--exclude-standard"
         paths = _names(_git(self.ggml, "ls-files", *options, "--", *_BUILT_FROM))
         files = {p: (self.ggml / p).read_bytes() for p in paths if (self.ggml / p).is_file()}

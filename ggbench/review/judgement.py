@@ -19,7 +19,7 @@ class Judgement:
 
     @cached_property
     def race_shifts(self) -> dict[Pair, Shift]:
-        """The race verifies too, and at other shapes than the checks."""
+        """The changes of status that timing found. It verifies too, at other shapes than checks."""
         cases = self.run.cases
         pairs = pair_up([case.work for case in cases], [case.spelled for case in cases], {})
         sides = self.review.base.name, self.review.change.name

@@ -32,7 +32,7 @@ class ReviewMeasurement(Measurement):
         trials: Sequence[Trial],
         targets: Sequence[Job],
     ) -> None:
-        """`targets` are the base's and the change's, for the `trials`."""
+        """`targets` are the jobs, of the base and of the change, on which the `trials` run."""
         super().__init__(schedule, listener, store, review.threshold, is_thorough=True)
         self._review, self._trials, self._targets = review, trials, targets
         self.recording.sections["review"] = review
@@ -53,7 +53,7 @@ class ReviewMeasurement(Measurement):
         self._started = time.monotonic()
 
     def _check(self, trials: Sequence[Trial]) -> list[Trial]:
-        """Gives those that both sides fail."""
+        """Run the trials on both builds, and return those that both fail."""
         shared = []
         base, change = (outcomes_on(t, trials, self._request.method.seed) for t in self._targets)
         with closing(base), closing(change):

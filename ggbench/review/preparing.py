@@ -32,7 +32,7 @@ _SHORT_SPINS = {"GOMP_SPINCOUNT": "30000", "KMP_BLOCKTIME": "1"}
 
 @dataclass(frozen=True)
 class Question:
-    """What to review, but for the two builds."""
+    """Everything that defines a review, except the two builds."""
 
     suite: str
     threshold: float
@@ -41,7 +41,7 @@ class Question:
     fails_if_inconclusive: bool = False
 
     def request(self, builds: dict[str, Path], listener: Listener) -> Request:
-        """With no builds, this only finds what is wrong with the options."""
+        """Make the request to time the builds. With no builds, this only checks the options."""
         for name in ("device", "threads"):
             AXES[name].option.value(self.given)
         usual = {
@@ -94,7 +94,7 @@ def _resting_soon(case: Case) -> Case:
 
 @dataclass(frozen=True)
 class Builds:
-    """The base's, and then the change's."""
+    """The two builds under review. Each list has the base first, and then the change."""
 
     sides: list[Side]
     folders: list[Path]

@@ -56,7 +56,7 @@ class Review(Struct, kw_only=True):
 
 
 def shift(before: str, after: str) -> Shift | None:
-    """From a case's status on each side."""
+    """Name the change between a case's status before and after, if there is one to report."""
     if after in _FAULTS:
         if before == after:
             return "shared fault"

@@ -74,7 +74,7 @@ class ReviewReport(JobReport):
         return self.changes_that_are("too slow", "looks too slow", "slower", "faster")
 
     def changes_that_are(self, *states: str) -> list[Change]:
-        """The slowest first."""
+        """List the changes that are in any of these states, slowest first."""
         own = (c for c in self.changes if self.judgement.state(c.comparison) in states)
         named = (replace(c, shared=self._case_name(c.comparison.case)) for c in own)
         return sorted(named, key=lambda change: change.speed)
@@ -155,7 +155,7 @@ class ReviewReport(JobReport):
         return f"{100 * self.judgement.review.threshold:g}%"
 
     def _versions(self) -> dict[str, str]:
-        """What the two builds share is said once."""
+        """List the builds' versions, naming only once what the two share."""
         own = {case.build: case.versions for case in self.run.cases}
         versions = dict(self.run.environment.versions)
         for build, each in own.items():

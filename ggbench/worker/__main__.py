@@ -42,7 +42,10 @@ def serve() -> None:
 
 
 def nurse(modules: list[str]) -> None:
-    """Returns in each fork. It loads no backend, so it has no context and no threads to inherit."""
+    """Import the modules, then fork a worker on each request. This returns in each fork.
+
+    It loads no backend, so a fork inherits no context and no threads.
+    """
     from ggbench.backends import system
 
     system.die_with_parent()

@@ -30,7 +30,7 @@ class _Unrounded:
 
 
 def relative_error(program: Program, graph: Graph, seed: int) -> float | None:
-    """The norm of the difference over that of the exact result. This replaces the inputs.
+    """Measure the norm of the error over that of the exact result. This replaces the inputs.
 
     None if we cannot encode a dtype, if the reference would be slow, or if a result is not finite.
     """
@@ -58,7 +58,7 @@ def relative_error(program: Program, graph: Graph, seed: int) -> float | None:
 
 
 def _in_f64(graph: Graph) -> dict[Tensor, Tensor]:
-    """A twin of each tensor. The inputs' are f32, and nothing after them is rounded."""
+    """Copy each tensor of the graph, with f32 inputs and no rounding after them."""
     twins = {
         tensor: tensor if tensor.dtype.kind is Kind.INTEGER else replace(tensor, dtype=DType.F32)
         for tensor in graph.inputs
@@ -76,7 +76,7 @@ def _in_f64(graph: Graph) -> dict[Tensor, Tensor]:
 
 
 def _ordinary_values(graph: Graph, exact: dict[Tensor, Tensor], seed: int) -> dict[Tensor, Array]:
-    """Normal ones. Ids, masks, and operands that must stay in an op's domain keep their own."""
+    """Draw normal values. Ids, masks, and operands with a limited domain keep their own."""
     chance, ranges = np.random.default_rng(seed), usual_ranges(graph)
     has_domain = any(isinstance(node.op, Elementwise) for node in graph.nodes)
     values = {exact[t]: block for t, block in input_blocks(graph, seed, None).items()}

@@ -7,7 +7,10 @@ from ggbench.records.case import CardRound
 
 
 class CardWatch:
-    """Make it before the program, so that it sees the card without our context."""
+    """Watches a card's memory and condition.
+
+    Make it before the program, so that it sees the card without our context.
+    """
 
     def __init__(self, device: Device) -> None:
         self._sensor = Sensor(device.pci_bus_id)
@@ -16,7 +19,7 @@ class CardWatch:
         self._conditions: list[Condition] = []
 
     def take_baseline(self, program: Program) -> None:
-        """Libraries load kernels on first use, so rehearse once and give the memory back."""
+        """Note the free memory after a trial run, because libraries load kernels on first use."""
         assert program.card
         self._meter = self._outside or Meter(program.card.source, program.card.free_bytes)
         program.allocate()
@@ -28,7 +31,7 @@ class CardWatch:
         self._baseline = self._least_free = self._free_bytes()
 
     def read_memory(self) -> None:
-        """Only while no other worker sets up: the reading covers the whole card."""
+        """Note the whole card's free memory. Call this only while no other worker sets up."""
         self._least_free = min(self._least_free, self._free_bytes())
 
     def read_condition(self) -> None:

@@ -12,7 +12,7 @@ _STALLING_FLUSHES = 8
 
 
 class CardTimer(Timer):
-    """A sample is one batch of calls, which is challenged as a whole.
+    """Times calls on a card. A sample is one batch of calls, which is challenged as a whole.
 
     Launching a short call takes Python longer than the card needs for it. So a batch of those is
     recorded once and then replayed, as llama.cpp replays a token.
@@ -31,7 +31,7 @@ class CardTimer(Timer):
             self._set_batch([*self._calls_of_batch] * 2)
 
     def sample(self, own: bool = True, challenged: bool = True) -> float:
-        """Seconds per call. The program's own tensors get a last call, which is the lone one."""
+        """Time a batch, in seconds per call. Then time a lone call on the program's own tensors."""
         if self.calls_per_sample == 1 and not self._copies:
             self.latency_s = super().sample(challenged=challenged)
             return self.latency_s
@@ -51,7 +51,7 @@ class CardTimer(Timer):
         return elapsed_s / self.calls_per_sample
 
     def kernel_sample(self) -> float | None:
-        """Seconds by the card's own events, in a call of its own: events would slow a sample."""
+        """Time an extra call with the card's own events, which would slow a sample."""
         card = self._program.card
         if card is None or not card.has_events:
             return None
@@ -93,7 +93,10 @@ class CardTimer(Timer):
         return elapsed_s
 
     def _records_faithfully(self, program: Program) -> bool:
-        """A user's kernel may put its work on a stream of its own, which a recording leaves out."""
+        """Whether a recording of the program gives the same answer as a plain run.
+
+        A user's kernel may put its work on a stream of its own, which a recording leaves out.
+        """
         if (replay := self._program.record([program])) is None:
             return False
         answers = []

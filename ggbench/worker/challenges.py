@@ -89,7 +89,7 @@ class Challenges:
 
     @property
     def noted(self) -> bytes:
-        """Equal in two rounds only if they had the same challenges and the same answers."""
+        """The answers as bytes. Two rounds' are equal only if challenges and answers were too."""
         return self._answered.to_bytes(8) + self._answers.tobytes()
 
     def repeat(self, program: Program) -> None:
@@ -103,7 +103,7 @@ class Challenges:
         self.patches = []
 
     def answers(self) -> Iterator[tuple[Tensor, Array, Array, list[Patch]]]:
-        """For each site of each challenge: the result, indexes, their values and the patches."""
+        """Yield the result, indexes, values and patches for each site of each challenge."""
         for number in range(max(0, self._answered - len(self._answers)), self._answered):
             sites, patches = self._challenge(number)
             noted = self._answers[number % len(self._answers)]
@@ -161,7 +161,7 @@ class Challenges:
         if self._changes[tensor] == "signs":
             values = held * chance.choice([-1, 1], length)
         elif self._changes[tensor] == "mask":
-            # A row's first column always stays open, lest the whole row be hidden.
+            # A row's first column always stays open, so that no row is wholly hidden.
             is_first = (start + np.arange(length)) % tensor.shape[0] == 0
             hides = (chance.random(length) < 0.25) & ~is_first
             values = np.where(hides, -np.inf, np.where(held < -0.5, 0, -1))

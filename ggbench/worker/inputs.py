@@ -42,7 +42,7 @@ def input_blocks(
     fill: Sequence[float] | None,
     periods: Mapping[Tensor, int] | None = None,
 ) -> dict[Tensor, Array]:
-    """`periods` gives the length of some blocks, in elements."""
+    """Make each input's repeating block. `periods` gives some blocks' lengths, in elements."""
     has_domain = any(isinstance(node.op, Elementwise) for node in graph.nodes)
     ranges = _ranges_in_domain(graph) if has_domain and not fill else usual_ranges(graph)
     blocks = _blocks(graph, ranges, seed, periods or {})
@@ -117,7 +117,7 @@ def random_blocks(dtype: DType, count: int, chance: np.random.Generator) -> Arra
 
 
 def _distinct(span: ValueRange, count: int, chance: np.random.Generator) -> Array:
-    """Ids repeat only when all are taken, so that the bytes which they select are known."""
+    """Draw ids that repeat only when all are taken, so that the bytes they select are known."""
     choices = int(span.high - span.low)
     return int(span.low) + chance.choice(choices, min(choices, count), replace=False)
 
@@ -163,7 +163,10 @@ def _ranges_in_domain(graph: Graph) -> Ranges:
 
 
 def _share_out_of_domain(graph: Graph, ranges: Ranges) -> float:
-    """Summed over the nodes. Subnormals count for little: cancellation makes some anywhere."""
+    """Sum, over the nodes, the share of values that leave their domain.
+
+    Subnormals count for little, because cancellation makes some anywhere.
+    """
     short = dict.fromkeys(graph.variables, _SEARCH_LENGTH)
     reference, total = Reference(_blocks(graph, ranges, 0, short)), 0.0
     samples: dict[int, Array] = {}

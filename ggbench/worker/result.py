@@ -8,7 +8,7 @@ from ggbench.records.case import CardRound
 
 @dataclass(frozen=True)
 class Result:
-    """It exists only if the results were right."""
+    """What a worker measured in one round. It is made only if the results were right."""
 
     readings: dict[str, Any]  # by the name of a figure in `records/case.py`; None if unknown
     settled: bool = True  # whether its threads came to rest between turns

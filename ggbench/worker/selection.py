@@ -50,7 +50,7 @@ def unlike_first_periods(
 
 
 def unlike_block(program: Program, tensor: Tensor, block: Array) -> Pieces:
-    """Where an input does not hold its repeated `block`."""
+    """Yield the places where an input differs from its repeated `block`, with their values."""
     repeated = np.tile(block, max(1, min(tensor.blocks, _CACHED_BLOCKS // 4) // len(block)))
     for start in range(0, tensor.blocks, len(repeated)):
         actual = program.read(tensor, start, min(len(repeated), tensor.blocks - start))
@@ -67,7 +67,7 @@ def sample(
     poison: Array,
     rows_collapse: bool,
 ) -> Pieces:
-    """Both ends, seeded windows, any poison, and probes.
+    """Yield a sample of a tensor: both ends, seeded windows, any poison, and probes.
 
     The probes meet every row. In place they are also what finds a stretch left unwritten.
     """
@@ -92,13 +92,13 @@ def sample(
 
 
 def is_equal(first: Array, second: Array) -> bool:
-    """Bit for bit. Wide words are compared faster, and leave fewer flags to scan."""
+    """Compare bit for bit, in wide words, which are faster and leave fewer flags to scan."""
     word = "u8" if first.nbytes % 8 == 0 else "u1"
     return np.array_equal(first.view("u1").view(word), second.view("u1").view(word))
 
 
 def _heads(program: Program, tensor: Tensor, repetition: Repetition) -> Pieces:
-    """A few spans at a time: a column of their starts, and a line with each one's first period."""
+    """Yield a few spans at a time: a column of their starts, and each one's first period."""
     period, span = repetition.period, repetition.span
     together = max(1, _CACHED_BLOCKS // span)
     for first in range(0, tensor.blocks, together * span):

@@ -49,7 +49,7 @@ class Session:
         *arguments: Arguments.args,
         **keywords: Arguments.kwargs,
     ) -> Answer:
-        """Whatever goes wrong is a CaseError."""
+        """Call one of the session's methods, and turn whatever goes wrong into a CaseError."""
         try:
             return method(self, *arguments, **keywords)
         except WrongResultError as error:
@@ -82,7 +82,7 @@ class Session:
         return trials_of_limits(self.backend, job, known)
 
     def complete(self, job: Job) -> Job:
-        """The job with what the backend says of it."""
+        """Fill in what the backend says of the job, such as its threads or a refusal."""
         backend, graph = self.backend, job.plan.graph
         threads = backend.threads_used(graph, job.threads)
         if reason := backend.unsupported(graph, job.on):
@@ -145,7 +145,7 @@ class Session:
             self._watch.read_memory()
 
     def run_bare(self, calls: int) -> float:
-        """For a profiler: the calls and nothing between them. Gives the mean seconds."""
+        """Make the calls with nothing between them, for a profiler. Gives the mean seconds."""
         start = time.perf_counter()
         for _ in range(calls):
             self._program.run()
@@ -153,7 +153,7 @@ class Session:
         return (time.perf_counter() - start) / calls
 
     def get_ready(self) -> float:
-        """About how many seconds one call takes."""
+        """Prepare for timing, and return roughly how many seconds one call takes."""
         if self._job.copies:
             self._host_peak_bytes = self._resident.stop()  # the copies do not count
             self._copies = [self._verifier.twin(self._program) for _ in range(self._job.copies)]
@@ -173,7 +173,7 @@ class Session:
             suspensions = system.Suspensions.count
             kernel_s = timer.kernel_sample()
             if is_last:
-                self._verifier.poison(self._program)  # lest an earlier call's result be verified
+                self._verifier.poison(self._program)  # so that no earlier result is verified
             sample_s = timer.sample(own=is_last, challenged=challenged)
         self._samples_s.append(sample_s)
         if kernel_s:
@@ -259,7 +259,10 @@ def _hash(path: Path) -> str:
 
 
 def _input_blocks(job: Job, method: Method, coverage: Coverage) -> dict[Tensor, Array]:
-    """A chain's take a search to find, and long periods take time. Others are quick to make."""
+    """Make the inputs' blocks, and keep the costly ones for later rounds.
+
+    A chain's blocks take a search to find, and long periods take time.
+    """
     make = partial(input_blocks, job.graph, method.seed, method.fill, coverage.input_periods)
     if len(job.graph.nodes) == 1 and not coverage.repetition:
         return make()
@@ -268,7 +271,7 @@ def _input_blocks(job: Job, method: Method, coverage: Coverage) -> dict[Tensor, 
 
 
 def _spell(value: float) -> HeadValue:
-    """JSON has no number for these."""
+    """Spell infinities and NaN as text, because JSON has no number for them."""
     if math.isfinite(value):
         return value
     return "nan" if math.isnan(value) else "inf" if value > 0 else "-inf"

@@ -19,7 +19,7 @@ CLOCK_RESOLUTION_S = time.get_clock_info("perf_counter").resolution
 
 
 class Timer:
-    """Every sample holds one challenged call. The clock stands still around it."""
+    """Times a program. Each sample holds one challenged call, around which the clock is paused."""
 
     latency_s: float | None = None  # on a card: of the last sample's lone call
     is_replayed = False
@@ -46,7 +46,7 @@ class Timer:
         return self._cpu_s / self._wall_s if self._wall_s else None
 
     def rotate_through(self, copies: Sequence[Program]) -> None:
-        """From now on they take the calls in turn, and evict the program's own tensors."""
+        """Send later calls to the copies in turn, which evicts the program's own tensors."""
         calls = map(operator.call, itertools.cycle([copy.run for copy in copies]))
         self._copies, self._rotation = copies, calls.__next__  # with no Python frame
 
@@ -64,7 +64,7 @@ class Timer:
         self._cpu_clock = system.cpu_clock()  # now that its threads exist
 
     def sample(self, own: bool = True, challenged: bool = True) -> float:
-        """Seconds per call. Unless it must be the program's `own`, a copy gets the challenge."""
+        """Time a sample, in seconds per call. Unless `own` is set, a copy gets the challenge."""
         program, calls = self._program, self.calls_per_sample
         own = own or not self._copies or self._restore is not None
         if not (own and challenged):
@@ -93,7 +93,7 @@ class Timer:
         return elapsed_s / calls
 
     def kernel_sample(self) -> float | None:
-        """Seconds by a card's own events."""
+        """Time one call with a card's own events. Without a card this gives None."""
         return None
 
     def gains_from_repeats(self) -> bool:

@@ -69,7 +69,7 @@ def run_trial(backend: Backend, job: Job, values: Values, seed: int) -> float:
 def trials_of_limits(
     backend: Backend, job: Job, known: Collection[Limit]
 ) -> dict[Limit, list[Trial]]:
-    """For each node with limits to try, the small conformance cases that meet those and no other.
+    """For each node with limits to try, list the small conformance cases that meet only those.
 
     A list is empty unless its cases meet them all, and for a limit that is `known` already.
     """

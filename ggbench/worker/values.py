@@ -47,7 +47,7 @@ def _near(level: float, of: Tensor, ordinary: Array, chance: Generator) -> Array
 
 
 def _uneven(of: Tensor, ordinary: Array, chance: Generator) -> Array:
-    """Each stretch of 32 has its own size, and all bits are in use."""
+    """Scale each stretch of 32 values differently, so that all their bits are in use."""
     if of.dtype.is_quantised:
         return ordinary
     count = len(ordinary)
@@ -56,13 +56,13 @@ def _uneven(of: Tensor, ordinary: Array, chance: Generator) -> Array:
 
 
 def _special(of: Tensor, ordinary: Array, chance: Generator) -> Array:
-    """Infinities, NaN, zeros and subnormals among the others."""
+    """Scatter infinities, NaN, zeros and subnormals among the ordinary values."""
     places = chance.integers(len(ordinary), size=len(ordinary) // 8)
     return _special_at(places, of, ordinary.copy(), chance)
 
 
 def _extreme(of: Tensor, ordinary: Array, chance: Generator) -> Array:
-    """Every pattern of the upper 16 bits, and the special values."""
+    """Make every pattern of the upper 16 bits, and the special values."""
     length = min(of.elements, 65536 + len(_SPECIAL) * 3)
     patterns = np.resize(chance.permutation(65536), length)
     if of.dtype is DType.F32:
@@ -77,7 +77,7 @@ def _special_at(places: Array, of: Tensor, block: Array, chance: Generator) -> A
 
 
 def _zeros(of: Tensor, ordinary: Array, chance: Generator) -> Array:
-    """Every third stretch is zero bytes, as a cache is before its first use."""
+    """Fill every third stretch with zero bytes, as a cache is before its first use."""
     block = ordinary.copy()
     stretch = np.arange(len(block)) * of.dtype.block_elements // _STRETCH
     block[stretch % 3 == 1] = np.zeros(1, block.dtype)
@@ -85,19 +85,19 @@ def _zeros(of: Tensor, ordinary: Array, chance: Generator) -> Array:
 
 
 def _small(of: Tensor, ordinary: Array, chance: Generator) -> Array:
-    """As small as a real model's, whose blocks often have a subnormal scale."""
+    """Make values as small as a real model's, whose blocks often have a subnormal scale."""
     if of.dtype.is_quantised:
         return _by_size(of.dtype, 101, chance, share=0.05)
     return of.dtype.encoded(wide(ordinary) / 2**8)
 
 
 def _large(of: Tensor, ordinary: Array, chance: Generator) -> Array:
-    """As large as a real model's outliers. Beside small weights, f16 still holds their sums."""
+    """Make values as large as a model's outliers. With small weights, their sums still fit f16."""
     return of.dtype.encoded(wide(ordinary) * 2**10)
 
 
 def _outliers(of: Tensor, ordinary: Array, chance: Generator) -> Array:
-    """In the hundreds, as some of a real model's keys and values are."""
+    """Make values in the hundreds, as some of a real model's keys and values are."""
     if of.dtype.is_quantised:
         return blocks_of_size(of.dtype, 101, (32, 256), chance)
     return of.dtype.encoded(wide(ordinary) * 2**6)
@@ -108,7 +108,7 @@ def _beyond_f16(of: Tensor, ordinary: Array, chance: Generator) -> Array:
 
 
 def _any_scale(of: Tensor, ordinary: Array, chance: Generator) -> Array:
-    """Each stretch has its own magnitude, and some are zero."""
+    """Give each stretch of values its own magnitude, and make some stretches zero."""
     if of.dtype.is_quantised:
         return _zeros(of, _by_size(of.dtype, 101, chance, share=1), chance)
     least, most = (-10, 7) if of.dtype is DType.F16 else (-30, 14)
@@ -128,25 +128,25 @@ def _by_size(dtype: DType, count: int, chance: Generator, share: float) -> Array
 
 
 def _short_of_a_level(of: Tensor, exact: Array, chance: Generator) -> Array:
-    """Rounding gives the exact activations back, and truncating loses a whole level of each."""
+    """Shrink exact activations a little: rounding restores them, but truncating loses a level."""
     is_peak = np.arange(len(exact)) % 16 == 0
     return of.dtype.encoded(wide(exact) * np.where(is_peak, 1, 1 - 2**-14))
 
 
 def _peaks(of: Tensor, exact: Array, chance: Generator) -> Array:
-    """Every activation takes the highest level, which overflows a sum that is too narrow."""
+    """Give every activation the highest level, which overflows a sum that is too narrow."""
     return np.full_like(exact, abs(exact).max())
 
 
 def _far(of: Tensor, ordinary: Array, chance: Generator) -> Array:
-    """Positions of a long context. Shifting a cache turns it by negative ones."""
+    """Draw positions of a long context, with negative ones as when a cache is shifted."""
     positions = chance.integers(-_FARTHEST_POSITION, _FARTHEST_POSITION, of.elements)
     positions[:2] = 0, -1
     return of.dtype.encoded(positions)
 
 
 def _any_mask(of: Tensor, causal: Array, chance: Generator) -> Array:
-    """Each row sees a window with holes, as for sliding layers or several sequences.
+    """Make a mask whose rows see windows with holes, as for sliding layers or several sequences.
 
     Its biases are whole numbers, which bf16 holds too. In some rows all are far below zero.
     """

@@ -52,7 +52,7 @@ class Coverage:
 
 @dataclass
 class _Tally:
-    """Of one result, in blocks."""
+    """Counts the compared and the wrong blocks of one result."""
 
     compared: int = 0
     wrong: int = 0
@@ -72,7 +72,7 @@ class Verifier:
         seed: Sequence[int],
         calls: int,
     ) -> None:
-        """`seed` is the run's, and then the round's. `calls` is how many will be challenged."""
+        """`seed` holds the run's seed and the round's. `calls` is how many will be challenged."""
         self._plan, self._blocks, self._tolerances, self._seed = plan, blocks, tolerances, seed
         self.coverage = coverage
         self.challenges = Challenges(asked, plan, blocks, seed[:1], calls)
@@ -88,7 +88,7 @@ class Verifier:
             program.fill(guard, _guard_nans(guard, number))
 
     def twin(self, program: Program) -> Program:
-        """A copy with the same inputs, and without the padding that a card's guards have."""
+        """Copy the program with the same inputs, but without the padding of a card's guards."""
         end = max(offset + tensor.size_bytes for tensor, offset in self._plan.offsets.items())
         twin = program.twin(replace(self._plan, size_bytes=end, guard_bytes=0))
         self.poison(twin)
@@ -96,7 +96,10 @@ class Verifier:
         return twin
 
     def check_twin(self, twin: Program) -> None:
-        """Its first results. In place it has run on its own results, and is never timed."""
+        """Verify the first results of a copy of the program.
+
+        In place there is no check: the copy has run on its own results, and is never timed.
+        """
         for tensor in () if self._plan.overwritten else self._plan.graph.results:
             count = min(tensor.blocks, self._window(tensor))
             self._require_right(tensor, np.arange(count), twin.read(tensor, 0, count), [])
@@ -108,7 +111,7 @@ class Verifier:
         self.challenges.repeat(program)
 
     def poison(self, program: Program) -> None:
-        """In place this spoils an input, so restore that afterwards."""
+        """Fill the results with NaNs. In place this spoils an input, so restore it afterwards."""
         for tensor, nans in self._poisons.items():
             program.fill(tensor, nans)
 
@@ -145,7 +148,10 @@ class Verifier:
         return wide(values).ravel()[:count]
 
     def _summaries(self) -> dict[Tensor, Array] | None:
-        """To share between comparisons. Those of short rows would outgrow the tensors."""
+        """Make a store for row summaries that comparisons share, or give None for short rows.
+
+        The summaries of short rows would outgrow the tensors.
+        """
         return {} if self._plan.graph.longest_reduction >= _SHORT_ROW else None
 
     def _window(self, tensor: Tensor) -> int:
@@ -173,7 +179,7 @@ class Verifier:
     def _check_result(
         self, program: Program, tensor: Tensor, summaries: dict[Tensor, Array] | None
     ) -> bool:
-        """Whether every element is known to be right."""
+        """Check one result, and return whether every element is known to be right."""
         most, repetition = self.coverage.most_elements, self.coverage.repetition
         window, tally = self._window(tensor), _Tally()
 
@@ -292,7 +298,7 @@ class Verifier:
             self.bound_used = max(self.bound_used, float(shares.max()))
 
     def _clear_suspects(self, program: Program, rerun: Callable[[], object]) -> None:
-        """A NaN that the program wrote stays the same under the other poison."""
+        """Run again with another poison, to tell a NaN that was written from one left unwritten."""
         others = {tensor: _nans(tensor, POISONS[1]) for tensor in self._suspects}
         for tensor, nans in others.items():
             program.fill(tensor, nans)

@@ -103,7 +103,7 @@ class FlashAttn(Op):
     def challenge(
         self, node: Tensor, index: int, reference: Reference, chance: np.random.Generator
     ) -> list[Patch]:
-        """One token among thousands counts for nothing, so the query is turned towards it.
+        """Turn the query towards one token, which among thousands would count for nothing.
 
         It gets a new key and value, and the mask lowers it. Another token gets the same key, and
         the mask hides that one. Faults gather at the ends of a cache, so those are tried most.
@@ -148,7 +148,7 @@ class FlashAttn(Op):
         return node.sources[1].shape[1]
 
     def flops(self, node: Tensor) -> int:
-        """Of the two products, less the pairs that a causal mask hides."""
+        """Count the flops of the two products, less the pairs that a causal mask hides."""
         (size, heads, queries, _), context = node.shape, node.sources[1].shape[1]
         hidden = math.comb(min(queries, context), 2) if node.sources[3:] else 0
         return 4 * size * heads * (queries * context - hidden)

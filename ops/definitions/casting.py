@@ -24,7 +24,7 @@ ENCODED = DType.Q8_0, DType.Q4_0  # the others need a search, whose result nothi
 
 @dataclass(eq=False)
 class Conversion(Op):
-    """The dtypes are a setting and no parameter, so that casts of one shape are compared."""
+    """Converts between dtypes. They are a setting, not a parameter, so that casts are compared."""
 
     name = "cast"
 
@@ -44,7 +44,7 @@ class Conversion(Op):
 
 
 class Quantise(Conversion):
-    """With a tolerance, a value that lies between two levels may take either."""
+    """Converts floats to blocks. With a tolerance, a value between two levels may take either."""
 
     operands = (Operand("x", draw=lambda node: uneven_rows(node.dtype.block_elements, tilt=0.3)),)
 
@@ -83,7 +83,7 @@ class Dequantise(Conversion):
 
 
 class Cast(Conversion, Elementwise):
-    """Between floats. It also declares the command for the other two."""
+    """Converts between floats. It also declares the command for the two other conversions."""
 
     summary = "Convert to another dtype, given as --dtype FROM:TO."
     examples = "--shape 4096x4096 --dtype f32:f16,f32:q8_0", "--dtype q4_K:f32,q6_K:f32"

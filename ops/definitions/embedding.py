@@ -64,7 +64,7 @@ class TimestepEmbedding(Op):
         return DType.F32, (self.dim, t.elements)
 
     def frequencies(self) -> Array:
-        """In f64."""
+        """The frequency of each cosine and sine pair, in f64."""
         import numpy as np
 
         exponents: Array = -np.arange(self.half) / max(1, self.half)
@@ -101,7 +101,7 @@ class TimestepEmbedding(Op):
 
     @classmethod
     def typical(cls, x: Tensor) -> list[Tensor]:
-        """A result of x's shape: the timesteps themselves have no rows."""
+        """Make a result of x's shape, since the timesteps themselves have no rows."""
         dim, timesteps, *_ = x.shape
         return [] if x.base else [cls(dim, 10000)(tensor(x.dtype, [timesteps]))]
 

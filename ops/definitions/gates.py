@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Gated(Elementwise):
-    """Its tolerance, or a peer's, is the activation's."""
+    """An activation of a, times b. Its tolerance, also on a peer, is that of the activation."""
 
     activation: ClassVar[type[Unary]]
     operands = (

@@ -32,7 +32,7 @@ _IRRATIONAL_STEPS = 0.6180339887, 0.4142135624, 0.7320508076  # their multiples 
 
 @dataclass(frozen=True)
 class Window:
-    """Along one axis."""
+    """The size, stride and padding of a pooling window along one axis."""
 
     kernel: int = 1
     stride: int = 1
@@ -47,7 +47,7 @@ class Window:
         return range(first, max(first, (length + self.padding - self.kernel) // self.stride + 1))
 
     def tile(self, positions: Array) -> tuple[Array, Array]:
-        """Which of side-by-side windows each position lies in, and where in that."""
+        """Find which of the side-by-side windows each position lies in, and where within it."""
         return divmod(positions + self.padding, max(self.kernel, self.stride))
 
     def covered(self, length: int) -> int:
@@ -70,7 +70,7 @@ def _telling_values(node: Tensor) -> Pattern:
 
 
 def _levelled(op: Pool, x: Tensor, taps: int, offsets: Array, chance: np.random.Generator) -> Array:
-    """Each tile of a window's size has its own level and sign, and a slope or one peak within."""
+    """Draw values in window-sized tiles, each with its own level and sign, and a slope or peak."""
     import numpy as np
 
     column, row, third, fourth = (offsets // s % n for s, n in zip(x.strides, x.shape, strict=True))
@@ -119,7 +119,7 @@ def _parameters(syntax: Syntax[Any], kernel: str) -> tuple[Option[Any], ...]:
 
 
 class Pool(Op):
-    """Max starts from -FLT_MAX and keeps a NaN.
+    """The base of the pooling ops. A maximum starts from -FLT_MAX and keeps a NaN.
 
     The 1-D average divides by the elements in bounds, the 2-D average by the kernel's area.
     """
@@ -241,7 +241,7 @@ class Pool(Op):
 
     @classmethod
     def typical(cls, x: Tensor) -> list[Tensor]:
-        """Both ways to fill a vector: with neighbouring windows, and with one window's row."""
+        """Cover both ways to fill a vector: with neighbouring windows, and with a window's row."""
         width, rows = x.shape[0], Window(min(2, x.shape[1]))
         if _MAX_SWEPT_WIDTH < width < 256:
             return []

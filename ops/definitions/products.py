@@ -24,7 +24,7 @@ _GROUP = Option("group", COUNTS, "How many batches on axis 2 share each matrix."
 
 
 def exact_activations(unit: float, weights: DType) -> Pattern:
-    """Whole multiples of half, one or two `unit`, with 127 of them in any 32 neighbours.
+    """Draw whole multiples of half, one or two `unit`, with 127 of them in any 32 neighbours.
 
     f16, bf16 and every 8-bit block hold these exactly, so a kernel that rounds loses nothing.
     The unit changes from block to block, so that taking another block's scale shows.
@@ -172,8 +172,9 @@ class MulMat(Op):
 
 
 def mul_mat(weights: Tensor, x: Tensor) -> Tensor:
-    """Of `weights` `[k, m, p, q]` and f32 `x` `[k, n, p·r, q·s]`, f32 `[m, n, p·r, q·s]`.
+    """Multiply `weights` `[k, m, p, q]` by f32 `x` `[k, n, p·r, q·s]`.
 
+    The result is f32 `[m, n, p·r, q·s]`.
     Batch u of `x` uses the matrix u // r.
     """
     return MulMat()(weights, x)

@@ -28,7 +28,7 @@ _MASK = Option("mask", WORDS, "A causal mask's dtype, or none. Axes 2 and 3 shar
 
 
 def uneven_rows(length: int, tilt: float = 1, whole: bool = False) -> Pattern:
-    """Each row has its own spread, and a level of up to `tilt` times that."""
+    """Make a pattern in which each row has its own spread, and a level up to `tilt` times that."""
 
     def values(offsets: Array, chance: np.random.Generator) -> Array:
         import numpy as np
@@ -46,13 +46,16 @@ def _first_operand(default_shape: str) -> Operand:
 
 
 def _summands(node: Tensor) -> Pattern:
-    """Long rows hold whole numbers, whose sum is exact. Its level stays within f16's range."""
+    """Draw rows whose sums stay in f16's range. Long rows hold whole numbers, which sum exactly."""
     length = node.sources[0].shape[0]
     return uneven_rows(length, tilt=4 / math.sqrt(length), whole=length > 8192)
 
 
 def causal_mask(node: Tensor) -> Pattern:
-    """The last row sees every column. What is seen has a small bias, lest its value be ignored."""
+    """Make a causal mask, whose last row sees every column.
+
+    Visible places get a small bias, so that a kernel which ignores the mask's values is caught.
+    """
     length, rows, _, _ = node.sources[-1].shape
 
     def values(offsets: Array, chance: np.random.Generator) -> Array:
@@ -113,7 +116,10 @@ class _Normalisation(RowOp):
     def _factors(
         self, rows: Rows, squares: Array, doubt: Array, more: Array | float = 0
     ) -> list[Array]:
-        """1 / root, and its ends. `doubt` sums squared radii, and `more` widens the mean square."""
+        """Compute 1 / root, and the two ends of its interval.
+
+        `doubt` is the sum of the squared radii, and `more` widens the mean square.
+        """
         import numpy as np
 
         least = np.maximum(np.sqrt(squares) - np.sqrt(doubt), 0) ** 2

@@ -68,7 +68,7 @@ class Rope(Op):
         return self.n_dims // 2
 
     def frequencies(self) -> Array:
-        """Of each pair, in f64."""
+        """The frequency of each pair, in f64."""
         import numpy as np
 
         exponents: Array = -np.arange(self.half) / self.half
@@ -164,6 +164,6 @@ def rope(
     mode: str = "normal",
     freq_base: float = 10000.0,
 ) -> Tensor:
-    """Of `x` `[head size, heads, tokens]`, with i32 `positions` `[tokens]`."""
+    """Rotate pairs in `x` `[head size, heads, tokens]` by the i32 `positions` `[tokens]`."""
     require_tensors("rope", x)
     return Rope(x.shape[0] if n_dims is None else n_dims, mode, freq_base)(x, positions)

@@ -99,5 +99,5 @@ class GetRows(Op):
 
 
 def get_rows(x: Tensor, ids: Tensor) -> Tensor:
-    """Of `x` `[n, R]`, the rows that i32 `ids` `[r]` select, as f32 `[n, r]`."""
+    """Select the rows of `x` `[n, R]` that i32 `ids` `[r]` name, as f32 `[n, r]`."""
     return GetRows()(x, ids)
