@@ -115,7 +115,7 @@ def _wrap(text: str) -> str:
 
 
 def _text_table(table: Table) -> str:
-    from rich.cells import cell_len
+    from rich.cells import cell_len  # rich's own tables would add 50 ms to every command
 
     rows = [[column.name for column in table.columns]]
     if any(column.unit for column in table.columns):
