@@ -5,8 +5,6 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperGroup
 
-from ggbench.cli.stray_words import stray_word_error
-
 
 class PanelGroup(TyperGroup):
     def format_commands(self, ctx: Any, formatter: Any) -> None:
@@ -21,6 +19,8 @@ class PanelCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         typed = [*args]
         if stray := super().parse_args(ctx, args):
+            from ggbench.cli.stray_words import stray_word_error  # it would slow every start
+
             metavars = {flag: p.metavar for p in self.get_params(ctx) for flag in p.opts}
             raise stray_word_error(typed, stray, metavars)
         return stray
