@@ -41,6 +41,18 @@ class Term:
     def __truediv__(self, other: Term | float) -> Term:
         return call("div", self, other)
 
+    def __radd__(self, other: float) -> Term:
+        return call("add", other, self)
+
+    def __rsub__(self, other: float) -> Term:
+        return call("sub", other, self)
+
+    def __rmul__(self, other: float) -> Term:
+        return call("mul", other, self)
+
+    def __rtruediv__(self, other: float) -> Term:
+        return call("div", other, self)
+
     def __neg__(self) -> Term:
         return call("neg", self)
 

@@ -41,9 +41,15 @@ class Figure:
     is_standard: bool = False  # its column is shown even if no case has a value
     shown: Callable[[Cases], bool] = lambda cases: True  # otherwise, whether it is worth a column
     note: str = ""  # stands under a table that has its column
+    note_if_missing: str = ""  # follows that, if a measured case has no value
     combine: Callable[[list[Any]], Any] | None = None  # from the readings of the rounds
     derive: Callable[["CaseRecord"], Any] | None = None  # from the rows above it
     is_compared: bool = False  # it stands beside the speed. Time and memory get ratios instead
+
+    def notes(self, name: str, cases: Cases) -> list[str]:
+        is_missing = any(case.status == "ok" and getattr(case, name) is None for case in cases)
+        text = f"{self.note} {self.note_if_missing}" if is_missing else self.note
+        return [text.strip()] if self.note else []
 
     def heading(self, cases: Cases) -> str:
         return self.column if isinstance(self.column, str) else self.column(cases)
@@ -171,6 +177,7 @@ class CaseRecord(Settings, Struct, kw_only=True):
             spell=lambda error: f"{error:.1e}" if error else "0",
             shown=lambda cases: len({case.dtype for case in cases}) > 1,
             note="Error is relative to the f64 result. It is one op's error, and not a model's.",
+            note_if_missing="It is missing where we cannot encode the type, or a result overflows.",
             combine=itemgetter(0),
             is_compared=True,
         ),

@@ -90,7 +90,7 @@ def _undisturbed(logs: Sequence[float]) -> list[float]:
     """Leave out rounds that lie far from all the others, since something else was running.
 
     Far is over 15% from the median, and six times as far as any of the nearest four fifths of the
-    rounds. So at most one round in five is left out, and with three rounds or fewer none is.
+    rounds. So about one round in five may be left out, and of three rounds or fewer none.
     """
     middle = statistics.median(logs)
     farthest_usual = sorted(abs(log - middle) for log in logs)[-1 - (len(logs) + 1) // 5]

@@ -257,7 +257,7 @@ def change_blocks(rows: Sequence[Row], found: Sequence[Change], with_times: bool
     }
     notes = [tables.UNEVEN_NOTE] if any(uneven) else []
     for name, figure in _compared_figures(cases, found).items() if with_times else ():
-        notes += filter(None, [figure.note])
+        notes += figure.notes(name, cases)
         for n, side in enumerate(sides):
             values = (getattr(cases[change.pair[n]], name) for change in found)
             cells = [MISSING if value is None else figure.spell(value) for value in values]

@@ -155,7 +155,9 @@ def notes(rows: Sequence[Row], shown: Sequence[Row]) -> list[str]:
         lines.append("* The tensors fit in the last-level cache: this is not memory's bandwidth.")
     if any(_is_cached(row.case) and has_weights(row.case.op) for row in shown):
         lines.append("A model reads each matrix from memory, once a token. Use --cache cold.")
-    lines += [each.note for each in with_columns([row.case for row in shown]).values() if each.note]
+    cases = [row.case for row in shown]
+    for name, figure in with_columns(cases).items():
+        lines += figure.notes(name, cases)
     lines += _repacking_notes([row.case for row in shown])
     lines += _card_notes([row.case for row in shown if row.case.vram_source])
     lines += _queue_notes([row.case for row in shown if row.case.latency_s])

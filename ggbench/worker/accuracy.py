@@ -17,7 +17,8 @@ from ggbench.ops.tensors import Tensor
 from ggbench.worker.inputs import input_blocks, usual_ranges
 
 _PERIOD = 257 * 256  # of the random values: whole blocks of any type
-_MOST_RESULTS, _MOST_READS = 1 << 14, 1 << 22  # that the reference may take
+_FEWEST_RESULTS = 64  # with fewer, the figure would be mostly chance
+_MOST_RESULTS, _MOST_READS = 1 << 14, 1 << 24  # that the reference may take
 
 
 class _Unrounded:
@@ -32,14 +33,15 @@ class _Unrounded:
 def relative_error(program: Program, graph: Graph, seed: int) -> float | None:
     """Measure the norm of the error over that of the exact result. This replaces the inputs.
 
-    None if we cannot encode a dtype, if the reference would be slow, or if a result is not finite.
+    None if we cannot encode a dtype, if there are few results, or if one is not finite.
     """
-    if max(graph.reference_reads, graph.longest_reduction) > _MOST_READS:
+    result = graph.results[0]
+    elements = min(result.elements, _MOST_RESULTS, _MOST_READS // graph.reference_reads)
+    if elements < _FEWEST_RESULTS or graph.longest_reduction > _MOST_READS // 4:
         return None
-    exact = _in_f64(graph)
-    values = _ordinary_values(graph, exact, seed)
+    values = _ordinary_values(graph, seed)
     try:
-        stored = {tensor: tensor.dtype.encoded(values[exact[tensor]]) for tensor in graph.inputs}
+        stored = {tensor: tensor.dtype.encoded(values[tensor]) for tensor in graph.inputs}
     except NotImplementedError:  # the gguf package only decodes this type
         return None
     for tensor, block in stored.items():
@@ -47,18 +49,21 @@ def relative_error(program: Program, graph: Graph, seed: int) -> float | None:
     program.run()
     program.synchronize()
 
-    result = graph.results[0]
-    elements = min(result.elements, _MOST_RESULTS, _MOST_READS // graph.reference_reads)
     blocks = max(1, elements // result.dtype.block_elements)
     fused_result = program.plan.graph.results[0]
     found = DType.decoded(program.read(fused_result, 0, blocks)).ravel()
-    true = Reference(values).stored(exact[result], np.arange(len(found))).value
+    exact = _twins(graph, cast(DType, _Unrounded()))
+    true = (
+        Reference({exact[tensor]: block for tensor, block in values.items()})
+        .stored(exact[result], np.arange(len(found)))
+        .value
+    )
     error = float(np.linalg.norm(found - true) / np.linalg.norm(true))
     return error if math.isfinite(error) else None
 
 
-def _in_f64(graph: Graph) -> dict[Tensor, Tensor]:
-    """Copy each tensor of the graph, with f32 inputs and no rounding after them."""
+def _twins(graph: Graph, dtype: DType) -> dict[Tensor, Tensor]:
+    """Make a twin of each tensor. The inputs' are f32, and the nodes' have that dtype."""
     twins = {
         tensor: tensor if tensor.dtype.kind is Kind.INTEGER else replace(tensor, dtype=DType.F32)
         for tensor in graph.inputs
@@ -71,22 +76,26 @@ def _in_f64(graph: Graph) -> dict[Tensor, Tensor]:
     for node in graph.nodes:
         op = Cast(DType.F32) if isinstance(node.op, Conversion) else node.op
         sources = tuple(map(twin, node.sources))
-        twins[node] = replace(node, dtype=cast(DType, _Unrounded()), op=op, sources=sources)
+        twins[node] = replace(node, dtype=dtype, op=op, sources=sources)
     return twins
 
 
-def _ordinary_values(graph: Graph, exact: dict[Tensor, Tensor], seed: int) -> dict[Tensor, Array]:
-    """Draw normal values. Ids, masks, and operands with a limited domain keep their own."""
-    chance, ranges = np.random.default_rng(seed), usual_ranges(graph)
-    has_domain = any(isinstance(node.op, Elementwise) for node in graph.nodes)
-    values = {exact[t]: block for t, block in input_blocks(graph, seed, None).items()}
+def _ordinary_values(graph: Graph, seed: int) -> dict[Tensor, Array]:
+    """Draw f32 values for the inputs, which are the same whatever the graph's dtypes.
+
+    They are normal ones, except for ids, masks and operands that must stay in an op's domain.
+    """
+    twins, chance = _twins(graph, DType.F32), np.random.default_rng(seed)
+    in_f32 = Graph.of([twins[result] for result in graph.results])
+    usual, ranges = input_blocks(in_f32, seed, None), usual_ranges(in_f32)
+    has_domain = any(
+        isinstance(node.op, Elementwise) and not isinstance(node.op, Cast) for node in graph.nodes
+    )
+    values = {tensor: usual[twins[tensor]] for tensor in graph.inputs}
     for tensor in graph.variables:
         count = min(_PERIOD, tensor.elements)
-        if has_domain and not (tensor.dtype.is_quantised or isinstance(ranges[tensor], Pattern)):
-            # The usual values are already rounded to the dtype, so their low bits are drawn again.
-            usual = np.resize(DType.decoded(values[exact[tensor]]), count)
-            drawn = usual * chance.uniform(1 - 2**-5, 1, count)
+        if has_domain and not isinstance(ranges[twins[tensor]], Pattern):
+            values[tensor] = np.resize(values[tensor], count)
         else:
-            drawn = chance.standard_normal(count)
-        values[exact[tensor]] = drawn.astype(np.float32)
+            values[tensor] = chance.standard_normal(count, np.float32)
     return values

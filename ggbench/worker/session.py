@@ -6,7 +6,7 @@ import os
 import pickle
 import time
 from collections.abc import Callable, Collection
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -235,7 +235,9 @@ class Session:
         job = self._job
         if job.graph.weights and job.entry.build and not job.entry.repacks:
             return None  # a user's kernel may keep the weights that it first saw
-        return relative_error(self._program, job.graph, self._method.seed)
+        with suppress(Exception):  # a kernel that refuses these values keeps its verified times
+            return relative_error(self._program, job.graph, self._method.seed)
+        return None
 
     def _card_readings(self, card: CardRound) -> dict[str, Any]:
         return {

@@ -57,6 +57,28 @@ def test_it_is_shown_only_where_dtypes_are_compared_and_can_be_encoded(cli):
     assert f"{q8['error']:.1e}" in cli("compare").text
 
 
+def test_dtypes_get_the_same_inputs_even_where_one_overflows(cli):
+    line = f"expr exp(a*a) --size 4K --dtype f32,f16,bf16 --backend numpy {QUICK}"
+    assert "or a result overflows" in cli(line).text
+    assert [case["error"] is None for case in cli("show --json").json["cases"]] == [
+        False,
+        True,
+        False,
+    ]
+
+
+def test_a_kernel_that_refuses_the_random_values_keeps_its_time(cli):
+    Path("mine.py").write_text(
+        "def kernel(out, x):\n"
+        "    if x.min() < -2:\n"
+        "        raise NotImplementedError\n"
+        "    out[...] = x.sum(axis=-1, keepdims=True)\n"
+    )
+    line = f"sum-rows --shape 64x64 --fill 1.5 --kernel-file mine=mine.py {QUICK} --json"
+    mine = cli(line).json["cases"][-1]
+    assert (mine["status"], mine["error"]) == ("ok", None)
+
+
 def test_a_comparison_of_many_ops_gives_both_sides_errors(cli):
     cases = "".join(f'[[case]]\nop = "{op}"\n' for op in ("add", "mul", "exp"))
     Path("ops.toml").write_text(f'size = "4K"\ndtype = "f32,f16"\n{cases}')
