@@ -606,7 +606,10 @@ def clamps_outliers_among_the_activations(call):
 def clamping(number):
     def plant(call):
         values = call.inputs[number]
-        with_operand(call, number, values.astype("f4").clip(-16, 16))
+        if values.dtype.names:  # a case may have quantised values beside keys of floats
+            call.write(call.right())
+        else:
+            with_operand(call, number, values.astype("f4").clip(-16, 16))
 
     plant.__name__ = f"clamps_operand_{number}_of_attention"
     fault("legal values", lambda op, d: op is FlashAttn and d in FLOATS, whole_row=False)(plant)

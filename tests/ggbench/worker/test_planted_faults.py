@@ -25,7 +25,8 @@ def test_without_a_fault_the_planted_backend_passes(op):
     cases = [trial for trial in trials(0, [op], ["f32"]) if trial.is_small and trial.threads != 8]
     assert not caught_by_check(None, cases, 0)
     assert how_verified(None, op, "f32", 0) == "sampled"
-    cannot_repeat = op in ("flash-attn", "get-rows", "pool2d")  # this pool has only one plane
+    # This pool and this mask have only one plane.
+    cannot_repeat = op in ("flash-attn", "get-rows", "pool2d", "soft-max")
     assert how_verified(None, op, "f32", 0, repeats=True) == (
         "sampled" if cannot_repeat else "full"
     )
