@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -202,11 +203,14 @@ def test_ops_races_each_distinct_matrix_on_the_build_and_on_our_kernels(cli, sim
 def test_no_stand_in_and_no_program_outlives_an_interruption(ending):
     command = [sys.executable, "-m", "ggbench", "model", start_of(write("tiny.gguf"))]
     command += ["--batch", "8", "--threads", "1", "--rounds", "1", "--samples", "10000"]
-    process = psutil.Popen(command, stderr=subprocess.PIPE, text=True)
+    # A shell's background job ignores Ctrl-C, and its children would inherit that.
+    heed_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    process = psutil.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed_interrupts)
     while not (busy := [each for each in process.children() if "10000" in command_of(each)]):
         assert process.poll() is None, process.stderr.read()
     process.send_signal(ending)
     assert "Traceback" not in process.communicate()[1]
+    assert process.returncode in (130, -ending)
     psutil.wait_procs(busy, timeout=1)
     assert not any(map(command_of, busy))
     assert list(Path("cache/ggbench").iterdir()) == []
