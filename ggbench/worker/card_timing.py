@@ -47,6 +47,8 @@ class CardTimer(Timer):
         if self._restore is None:
             self._challenges.note_answer(target)
             self._challenges.withdraw(target)
+            if self._copies:
+                target.run()  # a copy's results are verified against its usual inputs
         self.latency_s = self._lone_call(challenged)
         return elapsed_s / self.calls_per_sample
 
