@@ -2,11 +2,13 @@
 
 import random
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ggbench.ops import expression
 from ggbench.ops.declaration import OPS, Op, Trial, every_view, in_blocks
 from ggbench.ops.dtypes import FLOATS, DType
+from ggbench.ops.graph import Graph
 from ggbench.ops.tensors import Tensor, tensor
 
 CHECKED = [*OPS, "expr"]
@@ -16,9 +18,26 @@ _ROW_BLOCKS = *range(1, 10), 15, 16, 17, 33
 _SHARED_ROW = 40_009  # long enough that libraries wake their threads
 
 
+@dataclass(frozen=True, eq=False)
+class ListedTrial(Trial):
+    """A trial with its place in the catalog."""
+
+    op: str = ""
+    dtype: DType = DType.F32
+    number: int = 0  # within its op and dtype
+
+    @cached_property
+    def graph(self) -> Graph:
+        return Graph.of(self.outputs)
+
+    @property
+    def is_small(self) -> bool:
+        return sum(t.size_bytes for t in (*self.graph.inputs, *self.graph.results)) < 8 << 20
+
+
 def trials(
     seed: int, names: Collection[str] = CHECKED, dtypes: Collection[DType] = tuple(DType)
-) -> Iterator[Trial]:
+) -> Iterator[ListedTrial]:
     """Yield the conformance cases.
 
     A case depends on the seed, its op and its dtype only, so a filter never changes it.
@@ -33,13 +52,13 @@ def trials(
                 else _chains(chance, dtype)
             )
             for number, trial in enumerate(found, 1):
-                yield replace(trial, op=name, dtype=dtype, number=number)
+                yield ListedTrial(**vars(trial), op=name, dtype=dtype, number=number)
 
 
 def _chains(chance: random.Random, dtype: DType) -> Iterator[Trial]:
     for trial in expression.trials(chance, dtype):
         yield trial
-        if len(trial.graph.nodes) > 1:
+        if len(Graph.of(trial.outputs).nodes) > 1:
             yield replace(trial, about=f"{trial.about}, unfused", fusion=False)
 
 

@@ -6,14 +6,13 @@ import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
 from ggbench.ops.dtypes import FLOATS, Array, DType, any_of
 from ggbench.ops.errors import InputError
-from ggbench.ops.graph import Graph
 from ggbench.ops.options import Option
 from ggbench.ops.tensors import (
+    Operation,
     Params,
     Shape,
     Tensor,
@@ -88,7 +87,7 @@ class Operand:
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """One conformance case."""
+    """One conformance case, as its op declares it."""
 
     about: str
     outputs: Tensor | Sequence[Tensor]
@@ -96,25 +95,12 @@ class Trial:
     values: Values = "ordinary"
     threads: int | None = None  # however many the machine has
     systematic: bool = False  # many separate nodes, whose shapes owe nothing to the seed
-    # The catalog sets these.
-    op: str = ""
-    dtype: DType = DType.F32
-    number: int = 0  # within its op and dtype
     fusion: bool = True
 
-    @cached_property
-    def graph(self) -> Graph:
-        return Graph.of(self.outputs)
 
-    @property
-    def is_small(self) -> bool:
-        return sum(t.size_bytes for t in (*self.graph.inputs, *self.graph.results)) < 8 << 20
-
-
-class Op:
+class Op(Operation):
     """A subclass declares an op, and an instance has values for its parameters."""
 
-    name: ClassVar[str]
     aliases: ClassVar[tuple[str, ...]] = ()
     summary: ClassVar[str]  # declaring one gives the op a command
     examples: ClassVar[tuple[str, ...]]  # options, as typed after the name

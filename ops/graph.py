@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
+from ggbench.ops.declaration import Change, Op
 from ggbench.ops.dtypes import Kind
 from ggbench.ops.errors import InputError
 from ggbench.ops.tensors import Tensor, require_tensors
-
-if TYPE_CHECKING:
-    from ggbench.ops.declaration import Change, Op
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,5 +97,5 @@ class Graph:
 
 
 def op_of(node: Tensor) -> Op:
-    assert node.op is not None
+    assert isinstance(node.op, Op)
     return node.op

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ggbench.ops.bounds import Expected, bounded, wide
 from ggbench.ops.dtypes import Array
-from ggbench.ops.graph import op_of
 from ggbench.ops.tensors import Shape, Tensor
 from ggbench.ops.tolerance import Tolerance
 
@@ -21,6 +20,12 @@ class Patch(NamedTuple):
     tensor: Tensor
     start: int  # in blocks
     values: Array
+
+
+class _Computing(Protocol):
+    """The part of an op that the reference calls."""
+
+    def reference(self, node: Tensor, indexes: Array, reference: Reference) -> Expected: ...
 
 
 class Reference:
@@ -107,15 +112,16 @@ class Reference:
         """Get the blocks of `storage` at `offsets`. Set `repeating` if many offsets are equal."""
         if storage.op is None:
             return self._input(storage, offsets)
+        op = cast(_Computing, storage.op)
         if storage not in self._known:
             wanted = np.unique(offsets) if repeating else offsets
-            expected = storage.op.reference(storage, wanted, self)
+            expected = op.reference(storage, wanted, self)
             self._known[storage] = wanted, expected
         known, expected = self._known[storage]
         if known is offsets:
             return expected
         if len(missing := np.setdiff1d(offsets, known)):
-            more = op_of(storage).reference(storage, missing, self)
+            more = op.reference(storage, missing, self)
             known, expected = np.concatenate([known, missing]), expected.followed_by(more)
             self._known[storage] = known, expected
         order = known.argsort()

@@ -6,18 +6,21 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import ClassVar, TypeAlias
 
 from ggbench.ops.dtypes import Array, DType
 from ggbench.ops.errors import InputError
-
-if TYPE_CHECKING:
-    from ggbench.ops.declaration import Op
 
 Shape: TypeAlias = tuple[int, int, int, int]
 Params: TypeAlias = dict[str, int | float | str | list[int]]
 
 MAX_ELEMENTS = 2**48
+
+
+class Operation:
+    """What computes a tensor. Each is an `Op`, which `declaration.py` builds on top of tensors."""
+
+    name: ClassVar[str]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,7 +30,7 @@ class Tensor:
     dtype: DType
     shape: Shape
     strides: Shape  # in elements
-    op: Op | None = None
+    op: Operation | None = None
     sources: tuple[Tensor, ...] = ()
     base: Tensor | None = None
     name: str | None = None  # of an expression's input
@@ -119,7 +122,7 @@ def transpose(x: Tensor) -> Tensor:
     return permute(x, (1, 0, 2, 3))
 
 
-def computed(op: Op, dtype: DType, shape: Sequence[int], *sources: Tensor) -> Tensor:
+def computed(op: Operation, dtype: DType, shape: Sequence[int], *sources: Tensor) -> Tensor:
     """The contiguous result of `op`."""
     full_shape = as_shape(shape)
     require_whole_blocks(dtype, full_shape[0])

@@ -37,13 +37,11 @@ FOLDERS = [
 
 
 def imports(tree):
-    """Those that run, at the top or in a function."""
-    for node in ast.iter_child_nodes(tree):
+    """All of them: at the top, in a function, or only for annotations."""
+    for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("ggbench"):
             names = [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
             yield from (name.removeprefix("ggbench.") for name in names)
-        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-            yield from imports(node)
 
 
 def test_imports_point_one_way_and_form_no_circle():

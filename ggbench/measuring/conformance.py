@@ -10,7 +10,7 @@ from ggbench.backends import limits
 from ggbench.cases.expand import expand
 from ggbench.listener import Listener
 from ggbench.ops import neg, tensor
-from ggbench.ops.declaration import Trial
+from ggbench.ops.catalog import ListedTrial
 from ggbench.ops.errors import InputError
 from ggbench.ops.graph import Graph
 from ggbench.ops.options import Given
@@ -45,7 +45,7 @@ def targets(given: Given, listener: Listener) -> Iterator[Job]:
 
 
 def check(
-    trials: Sequence[Trial], seed: int, jobs: Sequence[Job], listener: Listener
+    trials: Sequence[ListedTrial], seed: int, jobs: Sequence[Job], listener: Listener
 ) -> list[Outcome]:
     outcomes: list[Outcome] = []
     for target in jobs:
@@ -56,7 +56,7 @@ def check(
     return outcomes
 
 
-def outcomes_on(target: Job, trials: Sequence[Trial], seed: int) -> Generator[Outcome]:
+def outcomes_on(target: Job, trials: Sequence[ListedTrial], seed: int) -> Generator[Outcome]:
     """Run the trials on a backend, and yield their outcomes in order.
 
     Our CPU kernels spend their time compiling, so several workers share those trials.
@@ -66,7 +66,7 @@ def outcomes_on(target: Job, trials: Sequence[Trial], seed: int) -> Generator[Ou
     probers = [Prober(Listener()) for _ in range(count)]
     idle: queue.SimpleQueue[Prober] = queue.SimpleQueue()
 
-    def run(trial: Trial) -> Outcome:
+    def run(trial: ListedTrial) -> Outcome:
         prober = idle.get()
         try:
             prober.probe(target.entry)
@@ -85,7 +85,7 @@ def outcomes_on(target: Job, trials: Sequence[Trial], seed: int) -> Generator[Ou
             prober.close()
 
 
-def _outcome(trial: Trial, seed: int, job: Job, prober: Prober) -> Outcome:
+def _outcome(trial: ListedTrial, seed: int, job: Job, prober: Prober) -> Outcome:
     outcome = Outcome(
         op=trial.op,
         dtype=trial.dtype.value,
@@ -108,7 +108,7 @@ def _outcome(trial: Trial, seed: int, job: Job, prober: Prober) -> Outcome:
     return outcome
 
 
-def _repeating(trial: Trial, seed: int, job: Job) -> str:
+def _repeating(trial: ListedTrial, seed: int, job: Job) -> str:
     words = ["--op", trial.op, "--dtype", trial.dtype, "--case", trial.number, "--seed", seed]
     words += ["--backend", job.entry.name]
     if job.entry.arguments:

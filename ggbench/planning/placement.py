@@ -9,7 +9,7 @@ from ggbench.backends import limits, registry
 from ggbench.backends.devices import Device, best_device, find_device
 from ggbench.backends.registry import Entry
 from ggbench.cases.case import Case
-from ggbench.ops.declaration import Trial
+from ggbench.ops.catalog import ListedTrial
 from ggbench.ops.errors import InputError, unknown
 from ggbench.ops.work import Work
 from ggbench.planning.job import CaseError, Job
@@ -48,7 +48,7 @@ def is_unsupported(job: Job) -> bool:
     return job.refusal is not None and job.refusal.status == "unsupported"
 
 
-def trial_job(trial: Trial, like: Job) -> Job:
+def trial_job(trial: ListedTrial, like: Job) -> Job:
     """A conformance case on the backend, device and threads of another job."""
     case = Case.of(Work.of(trial.graph), like.entry, inplace=trial.inplace, fusion=trial.fusion)
     return Job(case, like.entry, like.device, trial.threads or like.threads)

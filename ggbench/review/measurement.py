@@ -9,7 +9,7 @@ from itertools import chain
 from ggbench.listener import Listener
 from ggbench.measuring.conformance import outcomes_on
 from ggbench.measuring.measurement import Measurement
-from ggbench.ops.declaration import Trial
+from ggbench.ops.catalog import ListedTrial
 from ggbench.ops.tensors import format_shape
 from ggbench.planning.job import Job
 from ggbench.planning.placement import TRIAL_WAS_WRONG
@@ -29,7 +29,7 @@ class ReviewMeasurement(Measurement):
         listener: Listener,
         store: Store | None,
         review: Review,
-        trials: Sequence[Trial],
+        trials: Sequence[ListedTrial],
         targets: Sequence[Job],
     ) -> None:
         """`targets` are the jobs, of the base and of the change, on which the `trials` run."""
@@ -52,7 +52,7 @@ class ReviewMeasurement(Measurement):
         self._save(complete=False)
         self._started = time.monotonic()
 
-    def _check(self, trials: Sequence[Trial]) -> list[Trial]:
+    def _check(self, trials: Sequence[ListedTrial]) -> list[ListedTrial]:
         """Run the trials on both builds, and return those that both fail."""
         shared = []
         base, change = (outcomes_on(t, trials, self._request.method.seed) for t in self._targets)
@@ -66,7 +66,7 @@ class ReviewMeasurement(Measurement):
                 self._listener.progress(share, f"checking {trial.op}")
         return shared
 
-    def _note(self, trial: Trial, old: Outcome, new: Outcome) -> None:
+    def _note(self, trial: ListedTrial, old: Outcome, new: Outcome) -> None:
         self._review.finished_checks += 1
         self._review.passed_checks += new.status == "passed"
         kind = shift(old.status, new.status)

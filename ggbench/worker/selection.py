@@ -7,6 +7,7 @@ import numpy as np
 
 from ggbench.backends.protocol import Program
 from ggbench.ops.dtypes import Array, bits
+from ggbench.ops.graph import op_of
 from ggbench.ops.repetition import Repetition
 from ggbench.ops.tensors import Tensor
 
@@ -74,7 +75,7 @@ def sample(
     count, block = tensor.blocks, tensor.dtype.block_elements
     last = max(0, count - window)
     seeded = np.random.default_rng(seed).integers(0, last + 1, _SEEDED_WINDOWS)
-    if tensor.op and tensor.op.verified_by == "row":
+    if tensor.op and op_of(tensor).verified_by == "row":
         seeded -= seeded % tensor.shape[0]
     yield from _windows(program, tensor, [0, last, *seeded.tolist()], window)
     row = next((length for length in tensor.shape if length > 1 or rows_collapse), 1) // block

@@ -19,7 +19,8 @@ from ggbench.backends.devices import Device
 from ggbench.backends.protocol import Program, UnavailableError, one_line
 from ggbench.backends.registry import Entry
 from ggbench.files import content_hash
-from ggbench.ops.declaration import Trial, Values
+from ggbench.ops.catalog import ListedTrial
+from ggbench.ops.declaration import Values
 from ggbench.ops.dtypes import Array
 from ggbench.ops.planner import guarded
 from ggbench.ops.tensors import Tensor
@@ -78,7 +79,7 @@ class Session:
             {str(f): content_hash(f) for f in backend.files()},
         )
 
-    def limits_to_try(self, job: Job, known: Collection[Limit]) -> dict[Limit, list[Trial]]:
+    def limits_to_try(self, job: Job, known: Collection[Limit]) -> dict[Limit, list[ListedTrial]]:
         return trials_of_limits(self.backend, job, known)
 
     def complete(self, job: Job) -> Job:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ggbench.backends.protocol import Backend, UnavailableError
-from ggbench.ops.catalog import trials
-from ggbench.ops.declaration import Trial, Values, has_special_values
+from ggbench.ops.catalog import ListedTrial, trials
+from ggbench.ops.declaration import Values, has_special_values
 from ggbench.ops.dtypes import DType
 from ggbench.ops.graph import op_of
 from ggbench.ops.planner import guarded
@@ -68,12 +68,12 @@ def run_trial(backend: Backend, job: Job, values: Values, seed: int) -> float:
 
 def trials_of_limits(
     backend: Backend, job: Job, known: Collection[Limit]
-) -> dict[Limit, list[Trial]]:
+) -> dict[Limit, list[ListedTrial]]:
     """For each node with limits to try, list the small conformance cases that meet only those.
 
     A list is empty unless its cases meet them all, and for a limit that is `known` already.
     """
-    found: dict[Limit, list[Trial]] = {}
+    found: dict[Limit, list[ListedTrial]] = {}
     for node in job.graph.nodes:
         if not (reasons := backend.limits_to_try(node, job.on)):
             continue
