@@ -64,4 +64,5 @@ class HostProgram(Program):
         self.write_bytes(tensor, whole, pattern[: tensor.size_bytes - whole])
 
     def release(self) -> None:
-        self.buffer, self.run = np.empty(0, np.uint8), lambda: None
+        self.buffer = np.empty(0, np.uint8)
+        self.run_in_steps(())

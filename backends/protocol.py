@@ -72,6 +72,7 @@ class Program(ABC):
     # Starts the graph once, and may return before the work is done. `allocate` sets it. As an
     # attribute it can be a native call itself, with no Python frame to show in a short timing.
     run: Step
+    steps: Sequence[Step] = ()  # the parts of `run`, if it has one for each node
     plan: Plan
     card: Card | None = None
     form: str | None = None  # what `tune` chose
@@ -116,6 +117,13 @@ class Program(ABC):
         They are this one or its twins. None if the library cannot record such a step.
         """
         return None
+
+    def run_in_steps(self, steps: Sequence[Step]) -> None:
+        self.run, self.steps = in_sequence(steps), steps
+
+    def steps_by_node(self) -> Mapping[Tensor, Step]:
+        """Give a step for each node, in the order that they run. One opaque call gives none."""
+        return dict(zip(self.plan.graph.nodes, self.steps, strict=False))
 
     def tune(self) -> None:  # noqa: B027
         """Choose between ways to run, now that the inputs hold real values. It may run them."""

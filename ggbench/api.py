@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import zip_longest
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeAlias, overload
@@ -71,7 +73,8 @@ def measure(
     outputs: Outputs | None = None,
     backend: str | Sequence[str] | None = None,
     *,
-    graphs: Sequence[Outputs] = (),
+    graphs: Sequence[Outputs] | Mapping[str, Outputs] = (),
+    name: str | None = None,
     device: str | Sequence[str] | None = None,
     threads: int | Sequence[int] | None = None,
     inplace: bool | Sequence[bool] = False,
@@ -87,14 +90,16 @@ def measure(
 ) -> ShownRun:
     """Time and verify a graph as the command line does, and return the run.
 
-    A list of outputs is one graph; `graphs` races several. Lists multiply out into cases.
+    A list of outputs is one graph; `graphs` races several, and as a dict it names them. `name`
+    names a single one. Lists multiply out into cases.
     `options` are the command line's others: ggml_lib, kernel_file and baseline as dicts, fill,
-    cache, repack, ceiling, head, max_time and timeout. The run is saved only if `results_dir` is
-    given. Raises ValueError for bad input, and when no case can start.
+    cache, repack, ceiling, breakdown, head, max_time and timeout. The run is saved only if
+    `results_dir` is given. Raises ValueError for bad input, and when no case can start.
     """
     from ggbench.cases.expand import expand
-    from ggbench.cases.options import RUN_OPTIONS, place_options
+    from ggbench.cases.options import NAME, RUN_OPTIONS, place_options
     from ggbench.cases.request import read_request
+    from ggbench.cases.works import require_case_count
     from ggbench.measuring.measurement import Measurement
     from ggbench.planning.schedule import Schedule
     from ggbench.records.settings import AXES
@@ -102,16 +107,27 @@ def measure(
     from ggbench.reports.shown import ShownRun
 
     known = {*AXES, *(option.name for option in (*place_options(None), *RUN_OPTIONS))}
-    for name in options.keys() - (known - {"dtype", "build"}):  # a graph has its own dtypes
-        raise TypeError(f"measure() got an unexpected keyword argument {name!r}")
+    for keyword in options.keys() - (known - {"dtype", "build"}):  # a graph has its own dtypes
+        raise TypeError(f"measure() got an unexpected keyword argument {keyword!r}")
+    if isinstance(graphs, Mapping):
+        names: list[str | None] = [*graphs]
+        graphs = [*graphs.values()]
+    else:
+        names = []
     if isinstance(graphs, Tensor) or (outputs is None) == (not (graphs := list(graphs))):
         raise InputError("pass one graph's outputs, or a list of graphs as graphs=[...].")
     given = options | {"backend": backend, "threads": threads, "label": label}
     given["device"] = None if isinstance(device, str) and not device else device
     given |= {"inplace": inplace, "fusion": fusion, "seed": seed, "verify": verify}
     given |= {"rounds": rounds, "samples": samples, "warmup": warmup}
-    works = [Work.of(Graph.of(each)) for each in (graphs if outputs is None else [outputs])]
-    request = read_request(expand(works, given), given)
+    chosen = graphs if outputs is None else [outputs]
+    cases = [
+        replace(case, name=NAME.value({NAME.name: own_name or name}))
+        for each, own_name in zip_longest(chosen, names)
+        for case in expand([Work.of(Graph.of(each))], given)
+    ]
+    require_case_count(len(cases))
+    request = read_request(cases, given)
     store = None if results_dir is None else Store.for_saving(Path(results_dir))
     listener = LoggingListener()
     measurement = Measurement(Schedule.of(request, listener), listener, store)
@@ -134,7 +150,7 @@ def load(
 def compare(
     *runs: Run | str | PathLike[str],
     baseline: Mapping[str, object] | None = None,
-    drift: str = "10%",
+    drift: str | None = None,
     results_dir: str | PathLike[str] | None = None,
 ) -> ShownComparison:
     """Compare runs as `ggbench compare` does: each with the first, by default the two latest."""

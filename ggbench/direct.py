@@ -70,6 +70,8 @@ def run_once(graph: Graph, inputs: Mapping[Tensor, ArrayLike], given: Given) -> 
 
 
 def _flat_input(tensor: Tensor, inputs: Mapping[Tensor, ArrayLike]) -> Array:
+    if tensor.constant is not None:
+        inputs = {tensor: [tensor.constant]}
     if tensor not in inputs:
         raise InputError(f"no values were given for {tensor!r}. Add it to the inputs.")
     array, wanted = np.asarray(inputs[tensor]), Layout.of(tensor).shape

@@ -1,6 +1,7 @@
 """Numbers as people read them."""
 
 import math
+from collections.abc import Sequence
 
 from ggbench.ops.spelling import SUFFIXES
 
@@ -36,6 +37,11 @@ def time_unit(shortest_s: float) -> tuple[str, float]:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def enumerated(words: Sequence[str]) -> str:
+    """List words as a sentence does: `a, b and c`."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def format_ranges(numbers: list[int]) -> str:

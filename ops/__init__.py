@@ -1,5 +1,7 @@
 """Tensors and ops with ggml's meaning. The names listed here are public; the modules are not."""
 
+from functools import partial
+
 from ggbench.ops.definitions.attention import flash_attn
 from ggbench.ops.definitions.binary import add, div, mul, sub
 from ggbench.ops.definitions.casting import cast
@@ -24,7 +26,10 @@ from ggbench.ops.definitions.unary import (
     sqrt,
     tanh,
 )
-from ggbench.ops.tensors import Tensor, permute, tensor, transpose
+from ggbench.ops.expression import python_operator
+from ggbench.ops.tensors import OPERATORS, Tensor, permute, tensor, transpose
+
+OPERATORS |= {name: partial(python_operator, name) for name in ("add", "sub", "mul", "div", "neg")}
 
 __all__ = [
     "Tensor",

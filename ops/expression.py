@@ -173,6 +173,17 @@ def _apply(op: Op, operands: list[Tensor | float]) -> Tensor | float:
     return op(*sources, like=larger)
 
 
+def python_operator(name: str, *operands: Tensor | float) -> Tensor:
+    """Apply one of Python's operators to tensors, by the same rules as in an expression."""
+    values = [operand if isinstance(operand, Tensor) else float(operand) for operand in operands]
+    for number in (value for value in values if isinstance(value, float)):
+        if not math.isfinite(number):
+            raise InputError(f"{name} takes a finite number, not {number}. Change it.")
+    result = _apply(OPS[name](), values)
+    assert isinstance(result, Tensor)
+    return result
+
+
 def _fold(op: Elementwise, numbers: list[Tensor | float]) -> float:
     import numpy as np
 

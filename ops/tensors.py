@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, TypeAlias
+from numbers import Real
+from typing import Any, ClassVar, TypeAlias
 
 from ggbench.ops.dtypes import Array, DType
 from ggbench.ops.errors import InputError
@@ -15,6 +16,16 @@ Shape: TypeAlias = tuple[int, int, int, int]
 Params: TypeAlias = dict[str, int | float | str | list[int]]
 
 MAX_ELEMENTS = 2**48
+OPERATORS: dict[str, Callable[..., Tensor]] = {}  # by the op's name; `__init__.py` fills it
+
+
+def _operator(name: str, is_reflected: bool = False) -> Callable[[Tensor, Tensor | float], Tensor]:
+    def apply(tensor: Tensor, other: Tensor | float) -> Any:
+        if not isinstance(other, Tensor | Real):
+            return NotImplemented
+        return OPERATORS[name](other, tensor) if is_reflected else OPERATORS[name](tensor, other)
+
+    return apply
 
 
 class Operation:
@@ -35,6 +46,15 @@ class Tensor:
     base: Tensor | None = None
     name: str | None = None  # of an expression's input
     constant: float | None = None  # a number in an expression is an input with a fixed value
+
+    __add__, __radd__ = _operator("add"), _operator("add", is_reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", is_reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", is_reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", is_reflected=True)
+    __array_ufunc__ = None  # else an array times a tensor would be an array of tensors
+
+    def __neg__(self) -> Tensor:
+        return OPERATORS["neg"](self)
 
     def __repr__(self) -> str:
         kind = "view" if self.base else self.op.name if self.op else "input"

@@ -29,9 +29,10 @@ class Work:
 
     @classmethod
     def of(cls, graph: Graph) -> "Work":
-        dtypes = [t.dtype for t in graph.inputs if t.dtype.kind is not Kind.INTEGER]
-        dtype, shape = dtype_label(dtypes or [graph.inputs[0].dtype]), list(graph.inputs[0].shape)
-        if len(graph.nodes) != 1 or len((node := graph.nodes[0]).sources) > len(graph.inputs):
+        inputs = [tensor for tensor in graph.inputs if tensor.constant is None]
+        dtypes = [t.dtype for t in inputs if t.dtype.kind is not Kind.INTEGER]
+        dtype, shape = dtype_label(dtypes or [inputs[0].dtype]), list(inputs[0].shape)
+        if len(graph.nodes) != 1 or len((node := graph.nodes[0]).sources) > len(inputs):
             return cls(graph, "graph", dtype, shape, {"graph": listing(graph)})
         op = op_of(node)
         dtype = dtype_label(op.dtypes(node))
@@ -105,7 +106,10 @@ def listing(graph: Graph) -> str:
         axes = f".permute({','.join(map(str, permutation(tensor)))})" if tensor.base else ""
         return names[tensor.storage] + axes
 
-    lines = [f"{names[tensor]}=[{format_shape(tensor.shape)}]" for tensor in graph.inputs]
+    def value(tensor: Tensor) -> object:
+        return f"[{format_shape(tensor.shape)}]" if tensor.constant is None else tensor.constant
+
+    lines = [f"{names[tensor]}={value(tensor)}" for tensor in graph.inputs]
     for node in graph.nodes:
         params = [f"{key}={value}" for key, value in op_of(node).params.items()]
         params += [node.dtype] if isinstance(node.op, Conversion) else []

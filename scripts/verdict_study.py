@@ -48,14 +48,16 @@ Summary = dict[str, Any]
 class SlowedProgram(CpuProgram):
     """Each call really lasts longer: it spins for a share of the time that its work took."""
 
+    slowdown: float
+
     def allocate(self) -> None:
         super().allocate()
-        work = self.run
+        work, factor = self.run, 1 + self.slowdown
 
         def slowed() -> None:
             start = time.perf_counter()
             work()
-            end = start + (time.perf_counter() - start) * (1 + SLOWDOWN)
+            end = start + (time.perf_counter() - start) * factor
             while time.perf_counter() < end:
                 pass
 
@@ -63,8 +65,12 @@ class SlowedProgram(CpuProgram):
 
 
 class SlowedBackend(CpuBackend):
+    slowdown = SLOWDOWN
+
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
-        return SlowedProgram(plan, Target.host(), Tuning.for_host(threads))
+        program = SlowedProgram(plan, Target.host(), Tuning.for_host(threads))
+        program.slowdown = self.slowdown
+        return program
 
 
 def race(other: Entry, sizes: Sequence[int], gate: float | None = None, **options: int) -> Run:

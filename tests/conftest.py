@@ -5,6 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from ggbench.backends.protocol import UnavailableError
+from ggbench.measuring.yardstick import YardstickTimer
+from ggbench.records.yardstick import Reading
 from tests import fakes
 from tests.helpers import run_in_process
 
@@ -29,6 +31,12 @@ def _own_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)  # some tests start a pytest of their own
     root = str(Path(__file__).parent.parent)
     monkeypatch.setenv("PYTHONPATH", root, prepend=os.pathsep)
+
+
+@pytest.fixture(autouse=True)
+def steady_yardstick(monkeypatch):
+    """The tests share the cores, so a real yardstick would often find the machine busy."""
+    monkeypatch.setattr(YardstickTimer, "_read", lambda timer: Reading(0.01, 0.02, 0))
 
 
 @pytest.fixture

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ggbench.records.pairing import compare_in_run, pair_up
 from ggbench.records.reading import read_run
 from ggbench.records.store import Store, new_id
+from ggbench.records.yardstick import Reading, Yardstick
 
 FIXTURES = Path(__file__).parent / "fixtures"
 _minutes = itertools.count()
@@ -32,10 +34,23 @@ def sized(elements, **fields):
     return case(shape=[elements, 1, 1, 1], elements=elements, planned_bytes=12 * elements, **fields)
 
 
+def yardstick(slowdown=1, waiting=0, readings=5):
+    """`waiting` is the share of the time in which other work had the cores."""
+    arithmetic_s = 0.02 * slowdown
+    return Yardstick(2, [Reading(0.01 * slowdown, arithmetic_s, waiting * arithmetic_s)] * readings)
+
+
+def save_compared(*cases, **fields):
+    """Save a run with the comparisons that measuring these cases would give."""
+    pairs = pair_up([case.work for case in cases], [case.spelled for case in cases], {})
+    comparisons = [found for pair in pairs if (found := compare_in_run(cases, pair, True))]
+    return save(*cases, comparisons=comparisons, **fields)
+
+
 def save(*cases, **fields):
     """Each run is a minute later than the one before."""
     template = read_run(FIXTURES / "schema-1.json")
     own = {"id": new_id(), "created": template.created + timedelta(minutes=next(_minutes))}
-    run = replace(template, cases=list(cases or [case()]), comparisons=[], **own | fields)
+    run = replace(template, cases=list(cases or [case()]), **{"comparisons": []} | own | fields)
     Store.for_saving(Path("results")).save(run)
     return run

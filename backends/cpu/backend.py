@@ -1,7 +1,7 @@
 """Compiles a graph into kernels, and runs them on the pool."""
 
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import llvmlite
 from llvmlite import binding, ir
@@ -37,6 +37,7 @@ from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.graph import op_of
 from ggbench.ops.planner import Plan
 from ggbench.ops.rowwise import RowOp
+from ggbench.ops.tensors import Tensor
 
 LOWERINGS: dict[type[Op], Lowering[Callable[[Kernel], Units]]] = {
     Elementwise: Lowering(layout_kernel),
@@ -99,11 +100,12 @@ class CpuProgram(HostProgram):
         self.run = self.runner(self._library)
 
     def runner(self, library: MachineCode) -> Step:
-        tasks = [
-            self._task(library.address(name), self.buffer, work, op_of(node).bytes_moved(node))
-            for node, (name, work) in zip(self.plan.graph.nodes, self.kernels.items(), strict=True)
-        ]
-        return self._pool.runner(tasks)
+        return self._pool.runner([*self._tasks(library).values()])
+
+    def steps_by_node(self) -> Mapping[Tensor, Step]:
+        return {
+            node: self._pool.runner([task]) for node, task in self._tasks(self._library).items()
+        }
 
     def touch(self, memory: Array) -> None:
         pages = Units(-(-len(memory) // mmap.PAGESIZE))
@@ -118,6 +120,14 @@ class CpuProgram(HostProgram):
     def close(self) -> None:
         self._pool.close()
         super().close()
+
+    def _tasks(self, library: MachineCode) -> dict[Tensor, Task]:
+        return {
+            node: self._task(
+                library.address(name), self.buffer, work, op_of(node).bytes_moved(node)
+            )
+            for node, (name, work) in zip(self.plan.graph.nodes, self.kernels.items(), strict=True)
+        }
 
     def _task(self, kernel: int, memory: Array, work: Units, size_bytes: int) -> Task:
         threads = self._tuning.threads_for(size_bytes)

@@ -15,7 +15,7 @@ from ggbench.backends.cuda.runtime import (
 )
 from ggbench.backends.devices import Device
 from ggbench.backends.kept import remember
-from ggbench.backends.protocol import Program, in_sequence
+from ggbench.backends.protocol import Program
 from ggbench.ops.planner import Plan
 
 
@@ -48,7 +48,7 @@ class CudaProgram(CupyBasedProgram):
         ):
             addresses = tuple(np.uint64(self.address(tensor)) for tensor in (node, *node.sources))
             steps.append(partial(function, (kernel.blocks,), (source.BLOCK_THREADS,), addresses))
-        self.run = in_sequence(steps)
+        self.run_in_steps(steps)
 
     def listings(self) -> dict[str, str]:
         return {"cu": self._text, "ptx": compile_to_ptx(self._text, str(self._known))}

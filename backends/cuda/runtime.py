@@ -193,7 +193,7 @@ class CupyBasedProgram(Program):
 
     def release(self) -> None:
         self.memory = None
-        self.run = lambda: None  # its arguments may hold on to the memory
+        self.run_in_steps(())  # their arguments may hold on to the memory
 
     def close(self) -> None:
         super().close()

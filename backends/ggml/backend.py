@@ -284,6 +284,9 @@ class GgmlProgram(Program):
         graphs = [call._graph for call in calls if isinstance(call, GgmlProgram)]
         return self._runner(self._graph.joined(graphs))
 
+    def steps_by_node(self) -> Mapping[Tensor, Step]:
+        return {node: self._runner(part) for node, part in self._graph.parts().items()}
+
     def _runner(self, graph: int) -> Step:
         """Make a step that computes the graph. A failed run leaves poison for the verifier."""
         library = self._library

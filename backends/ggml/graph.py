@@ -54,6 +54,19 @@ class GgmlGraph:
             seen.add(graph)
         return joined
 
+    def parts(self) -> dict[Tensor, int]:
+        """Make a graph of ggml's for each of our nodes, in the order in which ggml runs them."""
+        library, parts, pending = self._library, {}, []
+        ours = {made: node for node, made in self.tensors.items()}
+        for number in range(library.graph_n_nodes(self.handle)):
+            pending.append(made := library.graph_node(self.handle, number))
+            if made in ours:  # the others are views and repeats that it needs
+                context = self.new_context(0, library.graph_overhead_custom(len(pending), False))
+                parts[ours[made]] = part = library.new_graph_custom(context, len(pending), False)
+                while pending:
+                    library.graph_add_node(part, pending.pop(0))
+        return parts
+
     def close(self) -> None:
         for buffer in self._buffers:
             self._library.backend_buffer_free(buffer)

@@ -73,7 +73,9 @@ class CupyProgram(CupyBasedProgram, ArrayProgram):
             return arrays.setdefault((offset, dtype, layout.shape, layout.strides), made)
 
         graph = self.plan.graph
-        self.run = self.custom(array) if self.custom else ufuncs.stock_run(cupy, array, graph)
+        self.run_in_steps(
+            [self.custom(array)] if self.custom else ufuncs.stock_steps(cupy, array, graph)
+        )
 
     def release(self) -> None:
         super().release()

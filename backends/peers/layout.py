@@ -1,6 +1,6 @@
 """How array libraries, whose axes are ggml's reversed, see a graph's tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,3 +91,6 @@ class ArrayProgram(Program):
 
     # Set before `allocate`, this makes the step that runs instead of the library's operators.
     custom: Callable[[Callable[[Layout], Any]], Step] | None = None
+
+    def steps_by_node(self) -> Mapping[Tensor, Step]:
+        return {} if self.custom else super().steps_by_node()

@@ -49,9 +49,9 @@ class NumpyProgram(HostProgram, ArrayProgram):
 
     def allocate(self) -> None:
         super().allocate()
-        graph = self.plan.graph
-        self.run = (
-            self.custom(self.array) if self.custom else ufuncs.stock_run(np, self.array, graph)
+        graph, array = self.plan.graph, self.array
+        self.run_in_steps(
+            [self.custom(array)] if self.custom else ufuncs.stock_steps(np, array, graph)
         )
 
     def array(self, layout: Layout) -> Array:

@@ -17,7 +17,6 @@ from ggbench.backends.protocol import (
     Card,
     Program,
     Step,
-    in_sequence,
     time_between_events,
 )
 from ggbench.backends.racing import fastest
@@ -93,10 +92,11 @@ class _TorchSteps(ArrayProgram):
     def _keep_chosen(self) -> None:
         if self._chosen:
             self._forms = [[forms[n]] for forms, n in zip(self._forms, self._chosen, strict=True)]
-        self.run = in_sequence([forms[0] for forms in self._forms])
+        self.run_in_steps([forms[0] for forms in self._forms])
 
     def release(self) -> None:
-        self._buffer, self._forms, self.run = torch.empty(0), [], lambda: None
+        self._buffer, self._forms = torch.empty(0), []
+        self.run_in_steps(())
 
     def read_bytes(self, tensor: Tensor, start: int, size: int) -> Array:
         if tensor not in self._narrow:

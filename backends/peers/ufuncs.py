@@ -193,5 +193,5 @@ class UfuncBackend(Backend):
         return max((self._lowering(n).scratch_bytes(n, device) for n in graph.nodes), default=0)
 
 
-def stock_run(xp: ModuleType, array: Arrays, graph: Graph) -> Step:
-    return in_sequence([lowering_of(LOWERINGS, n).build(xp, array, n) for n in graph.nodes])
+def stock_steps(xp: ModuleType, array: Arrays, graph: Graph) -> list[Step]:
+    return [lowering_of(LOWERINGS, node).build(xp, array, node) for node in graph.nodes]

@@ -132,6 +132,7 @@ METHOD = {
     "ceiling": _single(
         "ceiling", FLAG, "Show each case as a share of a copy, or of a read if it mostly reads."
     ),
+    "breakdown": _single("breakdown", FLAG, "Give each kernel's share of a chain's time."),
     "timeout_s": _single(
         "timeout",
         one("SECONDS", _parse_seconds),

@@ -1,7 +1,7 @@
 """Suite files: a request's options as TOML, with one `[[case]]` table for each command."""
 
 import tomllib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -76,6 +76,22 @@ def read_suite(
         top = {key: value for key, value in top.items() if key not in ("rounds", "max_time")}
     with _at(name, top.keys() - given.keys()):
         return read_request(cases, top | given, command)
+
+
+def cases_of_several(ops: Sequence[type[Op]], given: Given, listener: Listener) -> list[Case]:
+    """List the cases of a command of several ops. Like a suite's, each takes what it can."""
+    given, cases = {key: value for key, value in given.items() if value is not None}, []
+    dtypes = AXES["dtype"].option.values(given) if "dtype" in given else []
+    for op in ops:
+        own = _usable(op, given)
+        if dtypes and "dtype" not in own:
+            own["dtype"] = dtypes  # so that the op says what it takes
+        elif lacking := [dtype for dtype in dtypes if not _takes(op, dtype)]:
+            listener.note(f"{op.name} has no {' or '.join(lacking)}, so that is left out.")
+        with _at(op.name):
+            cases += _cases(op, own)
+        require_case_count(len(cases))
+    return cases
 
 
 def _cases(op: type[Op] | None, options: Given) -> list[Case]:

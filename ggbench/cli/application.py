@@ -24,8 +24,11 @@ COMMANDS = {
         "list": "List saved runs, oldest first.",
         "show": "Show a saved run again, in any format.",
         "compare": "Compare saved runs, and gate a change.",
+        "history": "Follow a label's cases over time, and mark where they changed.",
         "export": "Export runs as CSV, JSON or Markdown.",
         "report": "Write one self-contained HTML page about runs.",
+        "relabel": "Give a saved run another label.",
+        "remove": "Delete saved runs, after asking.",
     },
     "Other commands": {
         "suite": "A list of cases as one run.",
@@ -38,6 +41,7 @@ COMMANDS = {
 _NAMES = [name for panel in COMMANDS.values() for name in panel]
 _EXAMPLES = (
     "add --dtype f16 --size 500M",
+    "add,silu,gelu --dtype f32,f16 --size 1M,64M -o report.html",
     "mul --shape 4096x512 --b-shape 4096 --backend cpu,torch",
     'expr "silu(a*b+c)" --size 100M --fusion on,off',
     "compare old new --fail-if-slower 5%",
@@ -52,13 +56,13 @@ def run(arguments: list[str]) -> None:
     if arguments[:1] == ["help"]:
         arguments = [*(word for word in arguments[1:2] if word != "help"), "--help"]
     chosen = next((word for word in arguments if not word.startswith("-")), None)
-    if chosen and op_named(chosen) in OPS:
-        arguments[arguments.index(chosen)] = op_named(chosen)
-        chosen = op_named(chosen)
     if arguments[:1] == ["expr"] and re.match(r"-(?!-\w\w|-$|[oh]$)", "".join(arguments[1:2])):
         arguments[1] = f" {arguments[1]}"  # a unary minus, which would be taken for an option
     try:
-        if chosen and chosen == arguments[0] and chosen not in _NAMES:
+        if chosen and chosen == arguments[0] and ("," in chosen or op_named(chosen) in OPS):
+            arguments = _with_ops_spelled(arguments)
+            chosen = arguments[0]
+        elif chosen and chosen == arguments[0] and chosen not in _NAMES:
             raise unknown("command", chosen, _NAMES)
         application(chosen)(arguments, prog_name="ggbench")
     except InputError as error:
@@ -70,6 +74,17 @@ def run(arguments: list[str]) -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         where = f" ({error.filename})" if error.filename else ""
         _exit(f"the system refused: {error.strerror or error}{where}. Mend that, and try again.", 1)
+
+
+def _with_ops_spelled(arguments: list[str]) -> list[str]:
+    """Spell the leading list of ops as the command that it is, even if it has spaces."""
+    listed, *rest = arguments
+    while listed.endswith(",") and rest and not rest[0].startswith("-"):
+        listed += rest.pop(0)
+    names = dict.fromkeys(op_named(word) for word in listed.split(",") if word.strip())
+    for name in (name for name in names or [listed] if name not in OPS):
+        raise unknown("op", name, OPS)
+    return [",".join(names), *rest]
 
 
 def _exit(message: str, code: int) -> NoReturn:
@@ -95,6 +110,10 @@ def application(chosen: str | None) -> typer.Typer:
                 _add_command(app, name, summary, panel)
             else:  # only ever listed
                 app.command(name, help=summary, rich_help_panel=panel)(lambda: None)
+    if chosen and "," in chosen and {*chosen.split(",")} <= OPS.keys():
+        from ggbench.cli.commands.op import command_for
+
+        app.command(chosen, cls=PanelCommand)(command_for(*map(OPS.__getitem__, chosen.split(","))))
     return app
 
 

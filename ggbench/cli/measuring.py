@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from collections.abc import Sequence
 from dataclasses import astuple
 from typing import Protocol
 
@@ -9,6 +10,7 @@ import typer
 
 from ggbench.cases.expand import expand
 from ggbench.cases.request import Request, read_request
+from ggbench.cases.suites import cases_of_several
 from ggbench.cases.works import read_works
 from ggbench.cli import terminal, tuning
 from ggbench.cli.options import ActionOptions, GateOptions, OutputOptions
@@ -43,6 +45,10 @@ def command_line() -> str:
 
 def op_request(op: type[Op] | None, given: Given) -> Request:
     return read_request(expand(read_works(op, given), given), given, command_line())
+
+
+def request_of_several(ops: Sequence[type[Op]], given: Given) -> Request:
+    return read_request(cases_of_several(ops, given, ProgressListener()), given, command_line())
 
 
 def measure_and_report(

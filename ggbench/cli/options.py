@@ -24,7 +24,7 @@ def flag(name: str, help_text: str, panel: str | None = None) -> Any:
     return typer.Option(name, help=help_text, rich_help_panel=panel)
 
 
-RUN_HELP = "An id or its start, a label, `latest` or a path."
+RUN_HELP = "An id or its start, a label, `latest` or a path. `nightly~1` is the one before."
 Runs = Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help=RUN_HELP)]
 Everything = Annotated[bool, flag("--all", "Every saved run.")]
 Plot = Annotated[Path | None, option("FILE", "Also draw the results, as PNG or SVG.", OUTPUT)]

@@ -17,21 +17,24 @@ from ggbench.records.archive import Archive
 from ggbench.reports import formats
 from ggbench.reports.comparison import ComparisonReport
 from ggbench.reports.formats import Format, Renderable
+from ggbench.reports.history import HistoryReport
 from ggbench.reports.report import RunReport
 
 _MAX_REASONS = 10
 _EXIT_CODES = {"failed": 1, "undecided": 3}
 
 
-def _as_page(report: Renderable) -> str:
+def as_page(
+    report: Renderable, title: str | None = None, between: ComparisonReport | None = None
+) -> str:
     from ggbench.cli.progress import ProgressListener
     from ggbench.reports.page import html_page
 
     with (listener := ProgressListener()).showing():
-        return html_page(report, listener.progress)
+        return html_page(report, title, between, listener.progress)
 
 
-FORMATS = formats.FORMATS | {"html": Format(_as_page, (".html", ".htm"))}
+FORMATS = formats.FORMATS | {"html": Format(as_page, (".html", ".htm"))}
 
 
 @dataclass(frozen=True)
@@ -70,9 +73,13 @@ class Destination:
         return cls(FORMATS[name or implied[0]], path, plot)
 
     def send(self, report: Renderable) -> None:
-        self._write(self.format.render(report))
-        if self.plot and isinstance(report, RunReport | ComparisonReport) and report.rows:
-            write_atomically(self.plot, _picture(report, self.plot.suffix[1:].lower()))
+        self.write(self.format.render(report))
+        if (
+            self.plot
+            and isinstance(report, RunReport | ComparisonReport | HistoryReport)
+            and report.rows
+        ):
+            write_atomically(self.plot, report.picture(self.plot.suffix[1:].lower()))
             terminal.tell(f"Wrote {self.plot}")
 
     def fail(self, reasons: Sequence[str]) -> NoReturn:
@@ -95,7 +102,7 @@ class Destination:
             lines.append(f"... and {len(reasons) - _MAX_REASONS} more.")
         terminal.tell("\n".join(lines), prefix)
 
-    def _write(self, text: str) -> None:
+    def write(self, text: str) -> None:
         if self.path:
             write_atomically(self.path, text.encode(self.format.file_encoding(text)))
             terminal.tell(f"Wrote {self.path}")
@@ -112,14 +119,6 @@ def _streams_meet() -> bool:
         return os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
     except OSError:  # one of them is no real file
         return False
-
-
-def _picture(report: RunReport | ComparisonReport, kind: str) -> bytes:
-    if isinstance(report, RunReport):
-        return report.picture(kind)
-    from ggbench.reports import plots  # matplotlib is slow to import
-
-    return plots.results_picture(report.rows, kind, report.changes)
 
 
 def _named_format(options: OutputOptions) -> str | None:

@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from ggbench.backends.registry import BACKENDS
+from ggbench.ops.declaration import OPS, op_named
 from ggbench.ops.errors import InputError, quoted
 from ggbench.ops.options import DTYPES, SHAPE, SIZES, Syntax
 
@@ -36,6 +37,8 @@ def _advice(
         if metavars[flag] in _REPEATED:
             repeated = [part for value in values for part in (flag, value)]
             return f"Repeat the option: {shlex.join(repeated)}"
+    if op_named(word) in OPS and "--samples" in metavars and arguments[0] == word:
+        return "Join ops with commas, as in: ggbench add,silu"
     if owner in metavars:
         return f"Write {owner} {shlex.quote(word)}"
     return "Put a value that has spaces in quotes. --help lists the options."

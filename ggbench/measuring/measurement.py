@@ -12,6 +12,7 @@ from ggbench.listener import Listener
 from ggbench.measuring import warnings
 from ggbench.measuring.recording import Recording
 from ggbench.measuring.round import Round
+from ggbench.measuring.yardstick import YardstickTimer
 from ggbench.nursery import Nurseries
 from ggbench.ops.errors import InputError
 from ggbench.planning.job import CaseError
@@ -56,11 +57,14 @@ class Measurement:
             reasons = dict.fromkeys(f"{job.entry.title}: {job.refusal}" for job in self._jobs)
             raise InputError("\n".join(["no case can run.", *list(reasons)[:6]]))
         complete = False
+        on_host = (job for job in self._jobs if not (job.refusal or job.on.is_card))
+        yardstick_timer = YardstickTimer(job.settings.threads or 1 for job in on_host)
         try:
             self._begin()
             with Nurseries() as nurseries:
                 for group, members in self._rounds():
                     self._run_round(group, members, nurseries)
+                    self.recording.yardstick = yardstick_timer.read_if_affordable()
                     if time.monotonic() - self._saved > _SAVE_EVERY_S:
                         self._save(complete=False)
             if not self._request.builds_only:  # whose terms are equal in any case

@@ -22,6 +22,7 @@ from ggbench.records.judge import Policy
 from ggbench.records.pairing import Pair, compare_in_run, unconfirmed
 from ggbench.records.run import SCHEMA, Comparison, Method, Run
 from ggbench.records.store import new_id
+from ggbench.records.yardstick import Yardstick
 from ggbench.worker.result import Result
 
 
@@ -35,6 +36,7 @@ class Recording:
         self.results: list[dict[int, Result]] = [{} for _ in schedule.jobs]  # by round
         self.errors = {index: job.refusal for index, job in enumerate(schedule.jobs) if job.refusal}
         self.warnings: list[str] = []
+        self.yardstick: Yardstick | None = None
         self.sections: dict[str, Any] = {}  # the fields that a job adds to the run
         self._seconds: dict[int, float] = {}  # that each round took
         gated = dict.fromkeys(request.gated_pairs, slower)
@@ -137,6 +139,7 @@ class Recording:
             comparisons=[comparison for comparison in comparisons if comparison],
             ceilings=list(copies.values()),
             warnings=list(self.warnings),
+            yardstick=self.yardstick,
             **self.sections,
         )
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 
 from ggbench.listener import Listener
+from ggbench.measuring.yardstick import YardstickTimer
 from ggbench.model import own_ops
 from ggbench.model.bench import Bench, BenchTest
 from ggbench.model.llama_cpp import LlamaError
@@ -80,6 +81,8 @@ class ModelMeasurement:
 
     def _run_rounds(self) -> None:
         recording, round_s = self._recording, 0.0
+        on_host = (each for each in recording.scenarios if own_ops.device_of(each) == "cpu")
+        yardstick_timer = YardstickTimer(each.placement.threads for each in on_host)
         for number in range(self._rounds or MOST_ROUNDS):
             started, wanted = time.monotonic(), recording.scenarios
             if self._rounds is None and number >= _FEWEST_FOR_INTERVAL:
@@ -91,6 +94,7 @@ class ModelMeasurement:
                 return
             for test in tests:
                 self._run_test(test, number)
+                recording.yardstick = yardstick_timer.read_if_affordable()
             for pair, decision in recording.decisions.items():
                 theirs, ours = (recording.times_s(recording.scenarios[index]) for index in pair)
                 if number in theirs and number in ours:

@@ -25,6 +25,7 @@ from ggbench.records.deciding import Decision
 from ggbench.records.pairing import Pair, compare_in_run, pair_up, unconfirmed
 from ggbench.records.run import SCHEMA, Comparison, Method, Run
 from ggbench.records.store import new_id
+from ggbench.records.yardstick import Yardstick
 
 BACKEND = "llama.cpp"
 _WIDEST_SHARE_INTERVAL = 0.3
@@ -48,6 +49,7 @@ class ModelRecording:
         self.results: dict[BenchTest, dict[int, BenchResult]] = defaultdict(dict)  # by round
         self.ceilings: dict[tuple[str | None, int], CaseRecord] = {}  # by device and threads
         self.races: dict[Scenario, Run] = {}
+        self.yardstick: Yardstick | None = None
         works = [f"{each.batch} {each.context}" for each in scenarios]
         self.pairs = pair_up(works, [_settings(each) for each in scenarios], {})
         self.decisions: dict[Pair, Decision] = {}
@@ -85,6 +87,7 @@ class ModelRecording:
             comparisons=comparisons,
             ceilings=list(self.ceilings.values()),
             estimates=estimates,
+            yardstick=self.yardstick,
         )
 
     def _sum_s(self, ingredients: Sequence[Ingredient], number: int) -> float:

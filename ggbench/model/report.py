@@ -128,7 +128,7 @@ class ModelReport(JobReport):
         from ggbench.reports.plots import rates_picture
 
         rates = {
-            title: {self.label(e): (e.tokens_per_s, e.interval) for e in estimates}
+            title: {self.label(e): (e.tokens_per_s, e.interval, e.dtype) for e in estimates}
             for title, estimates in self.sections.items()
         }
         return rates_picture(rates, "tokens per second", self.title, kind)
@@ -147,7 +147,7 @@ class ModelReport(JobReport):
     def _speeds(self, estimates: Sequence[Estimate]) -> Table:
         by_case = {each.case: each for each in estimates}
         # Of several baselines, the last is the one that differs in the build or the place.
-        changes = {c.case: Change(c, "", "", "") for c in self.run.comparisons if c.case in by_case}
+        changes = {c.case: Change(c, "", "") for c in self.run.comparisons if c.case in by_case}
         baselines = {each.comparison.baseline for each in changes.values()}
 
         def rate(estimate: Estimate) -> str:

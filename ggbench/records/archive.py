@@ -1,6 +1,7 @@
 """Finds saved runs by id, label or path."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import chain
@@ -22,8 +23,7 @@ LATEST = "latest"
 DRIFT = Option(
     "drift",
     one("PERCENT", parse_percent),
-    "How much a machine's speed may differ between runs.",
-    "10%",
+    "How much the machine's speed may differ between runs. [default: as their yardsticks say]",
     repeats=False,
 )
 _RUN_KEYS = "run", "label", "id"
@@ -36,25 +36,37 @@ class Archive:
     def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
         self.folder, self._warn = expand_home(folder), warn
         self._damaged: dict[Path, InputError] = {}
-
-        self._saved_at: dict[str, float] = {}
+        self._files: dict[str, list[Path]] = {}  # by id. The last is the one that counts
 
     @cached_property
     def runs(self) -> list[Run]:
         """The runs in the folder, oldest first."""
-        found = []
+        found: list[tuple[Run, Path]] = []
         paths = filter(Path.is_file, self.folder.glob("*.[jJ][sS][oO][nN]"))
         # A run's own file comes last, and so wins over an export, which has lost its home folders.
         for path in sorted(paths, key=lambda path: (is_id(path.stem), path)):
             try:
-                found += (runs := read_runs(path, self._warn))
-                self._saved_at |= {run.id: path.stat().st_mtime for run in runs}
+                found += ((run, path) for run in read_runs(path, self._warn))
             except InputError as error:
                 self._damaged[path] = error
                 self._warn(f"skipped: {error}")
         # A copy of a run, perhaps taken while it ran, is still that one run.
-        found.sort(key=lambda run: (run.complete, sum(len(case.heats) for case in run.cases)))
-        return sorted({run.id: run for run in found}.values(), key=lambda run: run.created)
+        found.sort(key=lambda each: (each[0].complete, sum(len(c.heats) for c in each[0].cases)))
+        for run, path in found:
+            self._files.setdefault(run.id, []).append(path)
+        return sorted({run.id: run for run, _ in found}.values(), key=lambda run: run.created)
+
+    def labelled(self, label: str) -> list[Run]:
+        """The runs with this label, oldest first. `latest` is a label of every run."""
+        return [run for run in self.runs if label in (run.label, LATEST)]
+
+    def files_of(self, name: str) -> list[Path]:
+        """The file that a named run is read from, and then the folder's other copies of it."""
+        path, run = expand_home(Path(name)), self.find(name)
+        copies = self._files.get(run.id, [])[::-1] if self.runs else []
+        if self._names_a_file(name) or not copies:
+            return [path, *(copy for copy in copies if not copy.samefile(path))]
+        return copies
 
     def latest(self, count: int) -> list[Run]:
         if len(self.runs) < count:
@@ -73,7 +85,9 @@ class Archive:
         found = (run for name in names or [LATEST] for run in self.find_all(name))
         return list({run.id: run for run in found}.values())
 
-    def match(self, runs: Sequence[str | Run], given: Given, for_a_gate: bool = False) -> Matching:
+    def match(
+        self, runs: Sequence[str | Run], given: Given, may_be_empty: bool = False
+    ) -> Matching:
         """Pair up the cases of these runs, by default the two latest.
 
         `given` has the baseline, the drift and the filters.
@@ -87,15 +101,17 @@ class Archive:
             found = [first, *(run for run in found if run.id != first.id)]
         if len(found) == 1 and len(found[0].cases) < 2:
             raise InputError("that run has one case, so it needs another. Name a second run.")
-        # With nothing in common, a gate still has the missing cases to name.
-        may_be_empty = for_a_gate and len(found) > 1
-        return match_runs(narrowed(found, given), baseline, DRIFT.value(given) or 0, may_be_empty)
+        may_be_empty = may_be_empty and len(found) > 1
+        return match_runs(narrowed(found, given), baseline, DRIFT.value(given), may_be_empty)
 
-    def require_no_damage_since(self, run: Run) -> None:
-        """Raise if a damaged file is at least as new as `run`: it may be the real `latest`."""
-        for path, error in self._damaged.items():
-            if is_id(path.stem) and path.stat().st_mtime >= self._saved_at.get(run.id, 0):
-                raise InputError(f"the gate cannot tell which run is the latest: {error}")
+    def require_no_damage_since(self, names: Sequence[str]) -> None:
+        """Raise if a damaged file may be the run that a label or `latest` really means."""
+        by_age = (name for name in names if not self._names_a_file(name) and self._by_age(name))
+        for name in by_age:
+            saved_at = self.files_of(name)[0].stat().st_mtime
+            for path, error in self._damaged.items():
+                if is_id(path.stem) and path.stat().st_mtime >= saved_at:
+                    raise InputError(f"the gate cannot tell which run is {name}: {error}")
 
     def protect(self, path: Path | None, named: Sequence[str] = ()) -> None:
         """Refuse to write over a saved run: one in this folder, named by its id, or `named`."""
@@ -119,15 +135,15 @@ class Archive:
         return only_run(self.find_all(name), name)
 
     def find_all(self, name: str) -> list[Run]:
-        """Find runs by path, `latest`, id, label or id prefix. Only a file may give several."""
+        """Find runs by path, id, label or id prefix. Only a file may give several."""
         path = expand_home(Path(name))
-        if os.path.isfile(path) and (path.suffix or len(path.parts) > 1):  # noqa: PTH113
+        if self._names_a_file(name):
             return read_runs(path, self._warn)
         if name == LATEST:
             return self.latest(1)
         matches = (
             [run for run in self.runs if run.id == name]
-            or [run for run in self.runs if run.label == name]
+            or self._by_age(name)
             or [run for run in self.runs if name and run.id.startswith(name.removesuffix(".json"))]
         )
         if len(matches) == 1:
@@ -147,3 +163,22 @@ class Archive:
             f"no run in {self.folder} has the id or label {quoted(name)}, and there is no such "
             "file. `ggbench list` shows the saved runs."
         )
+
+    @staticmethod
+    def _names_a_file(name: str) -> bool:
+        path = expand_home(Path(name))
+        return os.path.isfile(path) and bool(path.suffix or len(path.parts) > 1)  # noqa: PTH113
+
+    def _by_age(self, name: str) -> list[Run]:
+        """Find a label's latest run, or for `nightly~2` the second before that."""
+        if runs := self.labelled(name):
+            return runs[-1:]
+        counted = re.fullmatch(r"(.+)~([0-9]{0,9})", name)
+        if not (counted and (runs := self.labelled(counted[1]))):
+            return []
+        if (back := int(counted[2] or 1)) >= len(runs):
+            raise InputError(
+                f"there is no {quoted(name)}, because {quoted(counted[1])} has only "
+                f"{plural(len(runs), 'run')}. `ggbench list` shows the saved runs."
+            )
+        return [runs[-1 - back]]

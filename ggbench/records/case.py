@@ -69,7 +69,27 @@ class CardRound(Struct, kw_only=True):
     l2_flushed: bool  # some saved runs flushed it before each call, and those cases were cold
 
 
-def _median(rounds: Rounds) -> float | None:
+class KernelTime(Struct):
+    """One kernel of a graph. A fused one is named by its ops, as in `mul+add`."""
+
+    name: str
+    time_s: Positive
+    share: NotNegative  # of all the kernels' time
+
+    @classmethod
+    def shares(cls, times: Sequence[tuple[str, float]]) -> list["KernelTime"]:
+        total_s = sum(time_s for _, time_s in times)
+        return [cls(name, time_s, time_s / total_s) for name, time_s in times]
+
+
+def _median_kernels(rounds: list[list[KernelTime]]) -> list[KernelTime]:
+    kernels = zip(*rounds, strict=True)
+    return KernelTime.shares(
+        [(same[0].name, statistics.median(each.time_s for each in same)) for same in kernels]
+    )
+
+
+def median_of(rounds: Rounds) -> float | None:
     return statistics.median(chain(*rounds)) if rounds else None
 
 
@@ -122,7 +142,7 @@ class CaseRecord(Settings, Struct, kw_only=True):
     ] = None
     median_s: Annotated[
         Positive | None,
-        Figure("time", SECONDS, is_standard=True, derive=lambda case: _median(case.samples_s)),
+        Figure("time", SECONDS, is_standard=True, derive=lambda case: median_of(case.samples_s)),
     ] = None
     spread: Annotated[
         float | None,
@@ -135,7 +155,7 @@ class CaseRecord(Settings, Struct, kw_only=True):
     ] = None
     kernel_median_s: Annotated[
         Positive | None,
-        Figure("kernel", SECONDS, derive=lambda case: _median(case.kernel_samples_s)),
+        Figure("kernel", SECONDS, derive=lambda case: median_of(case.kernel_samples_s)),
     ] = None
     latency_s: Annotated[
         Positive | None,
@@ -144,7 +164,7 @@ class CaseRecord(Settings, Struct, kw_only=True):
             SECONDS,
             shown=_are_batched,
             note="On a card, time is that of calls in a queue, and latency that of a lone call.",
-            derive=lambda case: _median(case.latency_samples_s),
+            derive=lambda case: median_of(case.latency_samples_s),
         ),
     ] = None
     bandwidth_gbs: Annotated[
@@ -214,6 +234,7 @@ class CaseRecord(Settings, Struct, kw_only=True):
     busy_cores: Annotated[  # CPU time over wall time
         NotNegative | None, Figure(combine=statistics.median)
     ] = None
+    breakdown: Annotated[list[KernelTime] | None, Figure(combine=_median_kernels)] = None
     replayed: Annotated[bool | None, Figure(combine=all)] = None  # each batch was a recorded graph
     weights_buffer: Annotated[str | None, _FIRST_ROUND] = None  # where ggml kept the weights
     host_peak_source: Annotated[str | None, _FIRST_ROUND] = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from msgspec.structs import replace
 
@@ -19,6 +20,7 @@ from ggbench.records.pairing import (
 )
 from ggbench.records.run import Comparison, Run
 from ggbench.records.settings import AXES, Spelled, no_such_baseline
+from ggbench.records.yardstick import ASSUMED_DRIFT, Drift, drift_between
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,24 @@ class Matching:
     pairs: list[Pair]
     comparisons: list[Comparison]  # of the pairs that have a time on both sides
     one_sided: list[int]
-    drift: float
+    given_drift: float | None  # it overrides what the yardsticks say
     missing: list[tuple[int, int]]  # a case of the first run, and a later run that lacks it
 
     @property
-    def spans_runs(self) -> bool:
-        return any(self.origins[c.baseline] != self.origins[c.case] for c in self.comparisons)
+    def drifts(self) -> list[tuple[Pair, Drift]]:
+        """The allowances that were made between runs, each with the numbers of its two runs."""
+        found = (
+            ((self.origins[c.baseline], self.origins[c.case]), self.drift((c.baseline, c.case)))
+            for c in self.comparisons
+        )
+        return [(runs, drift) for runs, drift in dict.fromkeys(found) if runs[0] != runs[1]]
+
+    def drift(self, pair: Pair) -> Drift:
+        if self.given_drift is not None:
+            return Drift(self.given_drift, self.given_drift, "given")
+        if any(self.cases[index].device != "cpu" for index in pair):
+            return ASSUMED_DRIFT  # the yardstick says nothing about a card
+        return drift_between(*(self.runs[self.origins[index]].yardstick for index in pair))
 
     @property
     def reshaped(self) -> list[Pair]:
@@ -54,7 +68,7 @@ class Matching:
 
 
 def match_runs(
-    runs: Sequence[Run], baseline: Spelled, drift: float, may_be_empty: bool = False
+    runs: Sequence[Run], baseline: Spelled, drift: float | None = None, may_be_empty: bool = False
 ) -> Matching:
     """Pair each case with a baseline: one with the `baseline` values, or else in the first run."""
     cases = [case for run in runs for case in run.cases]
@@ -83,7 +97,6 @@ def match_runs(
             "there are no cases in common: a pair needs the same op, shape and parameters. "
             "`ggbench list` shows what each run measured."
         )
-    compared = (_compare(runs, cases, origins, pair, drift) for pair in pairs)
     matched = {index for pair in pairs for index in pair}
     one_sided = [index for index in range(len(cases)) if index not in matched]
     missing = [
@@ -91,8 +104,23 @@ def match_runs(
         for number in range(1, len(runs))
         for index in _missing(cases, origins, number, pairs, baseline)
     ]
-    comparisons = [each for each in compared if each]
-    return Matching(list(runs), cases, origins, pairs, comparisons, one_sided, drift, missing)
+    matching = Matching(list(runs), cases, origins, pairs, [], one_sided, drift, missing)
+    matching.comparisons.extend(filter(None, (_compare(matching, pair) for pair in pairs)))
+    return matching
+
+
+def within_runs(runs: Sequence[Run]) -> Matching:
+    """Gather the comparisons that each run made by itself."""
+    cases = [case for run in runs for case in run.cases]
+    origins = [number for number, run in enumerate(runs) for _ in run.cases]
+    firsts = accumulate((len(run.cases) for run in runs), initial=0)
+    comparisons = [
+        replace(each, baseline=first + each.baseline, case=first + each.case)
+        for run, first in zip(runs, firsts, strict=False)
+        for each in run.comparisons
+    ]
+    pairs = [(each.baseline, each.case) for each in comparisons]
+    return Matching(list(runs), cases, origins, pairs, comparisons, [], None, [])
 
 
 def _missing(
@@ -170,13 +198,8 @@ def _distance(a: Spelled, b: Spelled) -> tuple[int, bool, int]:
     return len(counted), other_backend, len(differing)
 
 
-def _compare(
-    runs: Sequence[Run],
-    cases: Sequence[CaseRecord],
-    origins: Sequence[int],
-    pair: Pair,
-    drift: float,
-) -> Comparison | None:
+def _compare(matching: Matching, pair: Pair) -> Comparison | None:
+    runs, cases, origins = matching.runs, matching.cases, matching.origins
     baseline, case = (cases[index] for index in pair)
     if baseline.status != "ok" or case.status != "ok":
         return None
@@ -191,5 +214,6 @@ def _compare(
         share = error_rate(len(shared)) if run.settings.max_time_s else None
         if together := compare_in_run(cases, pair, took_turns, error_rate=share):
             return together
-    ratio = stats.unpaired_ratio(baseline.samples_s, case.samples_s, drift)
+    drift = matching.drift(pair)
+    ratio = stats.unpaired_ratio(baseline.samples_s, case.samples_s, drift.slower, drift.faster)
     return comparison(cases, pair, ratio, paired=False)

@@ -1,6 +1,5 @@
 """Decides whether a change may pass."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -32,6 +31,7 @@ class GateResult(Struct):
     smallest_detectable_slowdown: float | None
     undecided: list[Finding] = []  # their intervals hold the threshold
     looks_too_slow: list[Finding] = []  # of those, the ones whose best estimate lies past it
+    busy_baseline: bool = False  # which could hide any slowdown, and so leaves the gate undecided
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Gate:
             )
         detectable = None
         if self.slower is not None and intervals:
-            widest = max(math.sqrt(high / low) for low, high in intervals)
+            widest = max(c.time_ratio / c.interval[0] for c in comparisons if c.interval)
             detectable = (1 + self.slower) * widest - 1
         standings = [(c, c.ruling(self.policy).standing) for c in comparisons]
         undecided = [_undecided(c) for c, now in standings if now in ("looks too slow", "open")]

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
-from msgspec.structs import replace
 
 from ggbench.ops.errors import InputError
-from ggbench.records.case import CaseRecord, derive_figures
+from ggbench.records.case import CaseRecord, derive_figures, median_of
 from ggbench.records.pairing import compare_in_run, unconfirmed
 from ggbench.records.run import SCHEMA, Run
 
@@ -103,15 +102,16 @@ def _rederive(run: Run) -> list[str]:
     """Mend the figures that no longer follow from the samples, and name them. Add newer ones."""
     stale = []
     for place, case in _places(run):
-        saved = {field: getattr(case, field) for field in ("elements", "median_s", "bandwidth_gbs")}
-        afresh = replace(case, elements=math.prod(case.shape))
-        derive_figures(afresh)
+        elements = math.prod(case.shape)
+        median_s = median_of(case.samples_s)
+        afresh = {"elements": elements, "median_s": median_s}
+        afresh["bandwidth_gbs"] = case.bytes_moved / median_s / 1e9 if median_s else None
         edited = [
             f"{place}.{field}"
-            for field, value in saved.items()
-            if not math.isclose(value or 0, getattr(afresh, field) or 0, rel_tol=1e-9)
+            for field, value in afresh.items()
+            if not math.isclose(value or 0, getattr(case, field) or 0, rel_tol=1e-9)
         ]
-        case.elements = afresh.elements
+        case.elements = elements
         derive_figures(case, missing_only=not edited)
         stale += edited
         if len(case.heats) != len(case.samples_s):

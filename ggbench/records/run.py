@@ -10,6 +10,7 @@ from msgspec import Meta, Struct, structs
 from ggbench.model.record import Estimate, ModelFacts
 from ggbench.records.case import CaseRecord, Count, Length, Positive
 from ggbench.records.judge import Policy, Ruling, Verdict, judge
+from ggbench.records.yardstick import Yardstick
 from ggbench.review.record import Review
 
 # The format's history. A change that old readers would misread raises this number and adds an
@@ -32,6 +33,7 @@ class Method(Struct, kw_only=True, frozen=True):
     head: int = 0
     timeout_s: float | None = None
     ceiling: bool = False
+    breakdown: bool = False
     max_time_s: float | None = None  # set if the rounds were left to us
 
 
@@ -99,6 +101,7 @@ class Run(Struct, kw_only=True):
     comparisons: list[Comparison]
     ceilings: list[CaseRecord] = []  # the copies behind the cases' `ceiling_gbs`
     warnings: list[str] = []
+    yardstick: Yardstick | None = None
     review: Review | None = None
     model: ModelFacts | None = None
     estimates: list[Estimate] = []

@@ -145,6 +145,10 @@ class Settings(Struct, kw_only=True):
         given = {option.name: option.syntax.spell(v) for option, v in values if v is not None}
         return {name: given.get(name, "") for name in AXES if name in given or name == "build"}
 
+    @property
+    def setting_values(self) -> tuple[object, ...]:
+        return tuple(getattr(self, name) for name in AXES)
+
 
 AXES: dict[str, Axis] = {
     name: hint.__metadata__[0] for name, hint in Settings.__annotations__.items()

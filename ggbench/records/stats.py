@@ -15,6 +15,7 @@ class Ratio:
 
     log: float
     margin: float | None
+    drift: tuple[float, float] = (0, 0)  # moves the interval's lower and upper end further out
 
     @property
     def value(self) -> float:
@@ -25,7 +26,8 @@ class Ratio:
         if self.margin is None:
             return None
         margin = min(self.margin, 100)  # beyond any meaning, but short of overflow
-        return math.exp(self.log - margin), math.exp(self.log + margin)
+        down, up = self.drift
+        return math.exp(self.log - margin - down), math.exp(self.log + margin + up)
 
 
 def round_log_ratio(baseline: Sequence[float], case: Sequence[float]) -> float:
@@ -55,9 +57,15 @@ def paired_ratio(
 
 
 def unpaired_ratio(
-    baseline: Sequence[Sequence[float]], case: Sequence[Sequence[float]], drift: float
+    baseline: Sequence[Sequence[float]],
+    case: Sequence[Sequence[float]],
+    slower: float,
+    faster: float,
 ) -> Ratio:
-    """Welch's interval on the rounds' log medians, widened by `drift`, which no interval sees."""
+    """Give Welch's interval on the rounds' log medians, widened for what no interval sees.
+
+    The machine alone may have made the case `slower` or `faster` by those fractions.
+    """
     sides = [_undisturbed(_log_medians(rounds)) for rounds in (baseline, case)]
     log = statistics.fmean(sides[1]) - statistics.fmean(sides[0])
     if min(map(len, sides)) < 2:
@@ -67,7 +75,7 @@ def unpaired_ratio(
     if total := sum(variances):
         weights = ((v / total) ** 2 / (len(s) - 1) for v, s in zip(variances, sides, strict=True))
         margin = _t_quantile(1 / sum(weights)) * math.sqrt(total)
-    return Ratio(log, margin + math.log1p(drift))
+    return Ratio(log, margin, (math.log1p(slower), math.log1p(faster)))
 
 
 def time_interval(rounds: Sequence[Sequence[float]]) -> tuple[float, float] | None:

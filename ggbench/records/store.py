@@ -1,5 +1,6 @@
 """Saved runs: one JSON file each, named by the run's id."""
 
+import json
 import re
 import secrets
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from ggbench.files import create_folder, expand_home, write_atomically
+from ggbench.files import create_folder, expand_home, require_writable, write_atomically
 from ggbench.ops.errors import InputError
 from ggbench.records.run import Run
 
@@ -23,6 +24,16 @@ def is_id(text: str) -> bool:
 
 def encode(record: object) -> bytes:
     return msgspec.json.format(msgspec.json.encode(record), indent=2) + b"\n"
+
+
+def relabel(path: Path, run: Run, label: str | None) -> None:
+    """Change a run's label in a file. All else stays, even the fields of a later release."""
+    data = json.loads(path.read_bytes())
+    for saved in data.get("runs", [data]):
+        if saved["id"] == run.id:
+            saved["label"] = label
+    require_writable(path)
+    write_atomically(path, encode(data))
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,15 @@
-"""Comparisons in words: a sentence each if they are few, else one table and a bottom line."""
+"""Comparisons with their names, as sentences and as a table."""
 
-import statistics
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import get_args
 
 from ggbench.records.case import CaseRecord, Figure, with_columns
 from ggbench.records.deciding import FEW_COMPARISONS
 from ggbench.records.gate import MEMORY_NOISE_BYTES, GateResult
-from ggbench.records.judge import Verdict
 from ggbench.records.pairing import Pair, gated_pairs, peak_bytes, times_disagree
 from ggbench.records.run import Comparison
 from ggbench.reports import names, tables
-from ggbench.reports.layout import MISSING, Block, Column, Heading, Statements, Table
+from ggbench.reports.layout import MISSING, Block, Column, Statements, Table
 from ggbench.reports.names import Row
 from ggbench.units import format_duration, significant, time_unit
 
@@ -36,7 +32,12 @@ class Change:
     comparison: Comparison
     case: str
     baseline: str
-    shared: str  # what the two have in common and others do not
+    # The op, size and settings that the two have in common and others do not.
+    place: tuple[str, str, str] = ("", "", "")
+
+    @property
+    def shared(self) -> str:
+        return " ".join(filter(None, self.place))
 
     @property
     def contrast(self) -> str:
@@ -94,7 +95,7 @@ class Change:
         text += f" ({self.shared})" if self.shared else ""
         text += f": {significant(self.speed)}x as fast"
         if self.interval_text == "too wide":
-            text += ", but the rounds disagree too much for an interval"
+            text += ", but the interval is too wide to be of use"
         elif comparison.interval:
             text += f" (95%: {self.interval_text})"
         if comparison.memory_ratio:
@@ -123,46 +124,11 @@ def changes(
 
 
 def result_blocks(rows: Sequence[Row], found: Sequence[Change]) -> list[Block]:
-    """Lay out the results. With many ops, a compared case is only in the table of comparisons."""
-    if len(found) <= FEW_COMPARISONS:
-        sentences = [change.sentence() for change in found]
-        return [
-            *tables.case_tables(rows),
-            Statements(tables.notes(rows, rows)),
-            Statements(sentences + advice(found)),
-        ]
-    if len({names.TRAITS["op"](row) for row in rows}) == 1:
-        return [
-            *tables.case_tables(rows),
-            Statements(tables.notes(rows, rows)),
-            *change_blocks(rows, found, with_times=False),
-            Statements(advice(found)),
-        ]
-    tabled = tabled_changes(rows, found)
-    compared = {index for change in tabled for index in change.pair}
-    others = [row for n, row in enumerate(rows) if n not in compared and row.case.status == "ok"]
-    blocks: list[Block] = []
-    for contrast, own in _by_contrast(tabled).items():
-        blocks += [
-            Heading(f"{contrast}: {tables.title(rows)}"),
-            *change_blocks(rows, own, with_times=True),
-        ]
-    notes = [*tables.notes(rows, others), *advice(found)]
-    return [*blocks, *tables.case_tables(others), Statements(notes)]
-
-
-def bottom_line(found: Sequence[Change], tabled: Sequence[Change] = ()) -> list[str]:
-    """Sum up each contrast in a line, unless it is a single row among the `tabled` changes."""
-    if len(found) <= FEW_COMPARISONS:
-        return []
-    lines = []
-    for contrast, own in _by_contrast(found).items():
-        if len(own) > 1:
-            speed = significant(statistics.geometric_mean(change.speed for change in own))
-            lines.append(f"{contrast}: {_counts(own)}; {speed}x as fast (geometric mean).")
-        elif own[0] not in tabled:
-            lines.append(own[0].sentence())
-    return lines
+    """Lay out the cases, and the comparisons too if they are more than a few."""
+    blocks = [*tables.case_tables(rows), Statements(tables.notes(rows, rows))]
+    if len(found) > FEW_COMPARISONS:
+        blocks += change_blocks(rows, tabled_changes(rows, found), with_times=False)
+    return blocks
 
 
 def tabled_changes(rows: Sequence[Row], found: Sequence[Change]) -> list[Change]:
@@ -188,14 +154,14 @@ def speed_scale(found: Sequence[Change]) -> tuple[float, float, list[float]]:
 
 class Naming:
     def __init__(self, rows: Sequence[Row]) -> None:
-        self._rows, self._works = rows, names.work_names(rows)
-        self._settings = [trait for trait in names.varying(rows) if trait not in ("op", "shape")]
+        self._rows, self._works = rows, names.work_parts(rows)
+        self._settings = names.varying_settings(rows)
         self._many_runs = len({row.run_name for row in rows}) > 2
 
-    def pair(self, first: int, second: int) -> tuple[str, str, str]:
+    def pair(self, first: int, second: int) -> tuple[str, str, tuple[str, str, str]]:
         """The case, its baseline, and what the two share that others do not."""
         baseline, case = self._rows[first], self._rows[second]
-        differing = [t for t in names.varying([baseline, case]) if t not in ("op", "shape")]
+        differing = names.varying_settings([baseline, case])
         if "backend" in differing:  # unequal threads or devices must not pass unseen
             differing += [
                 trait
@@ -203,7 +169,7 @@ class Naming:
                 if len({names.TRAITS[trait](row) for row in (baseline, case)} - {""}) > 1
             ]
         common = [t for t in self._settings if names.TRAITS[t](baseline) == names.TRAITS[t](case)]
-        shared = " ".join(filter(None, [self._works[second], names.name(case, common)]))
+        shared = *self._works[second], names.name(case, common)
         if not differing:
             return "the repeat", "the first measurement", shared
         if len(differing) == 1 or "run" not in differing:
@@ -217,7 +183,7 @@ class Naming:
         return sides[0], sides[1], shared
 
 
-def _by_contrast(found: Sequence[Change]) -> dict[str, list[Change]]:
+def by_contrast(found: Sequence[Change]) -> dict[str, list[Change]]:
     contrasts: dict[str, list[Change]] = {}
     for change in found:
         contrasts.setdefault(change.contrast, []).append(change)
@@ -269,14 +235,6 @@ def _compared_figures(cases: Sequence[CaseRecord], found: Sequence[Change]) -> d
     """The comparable figures that a table of some comparison's two sides would show."""
     shown = (with_columns([cases[index] for index in change.pair]) for change in found)
     return {name: figure for each in shown for name, figure in each.items() if figure.is_compared}
-
-
-def _counts(found: Sequence[Change]) -> str:
-    counts = Counter(change.comparison.verdict or "inconclusive" for change in found)
-    words = ((counts[verdict], verdict) for verdict in get_args(Verdict))
-    return ", ".join(
-        f"{count} {word.replace('same', 'the same')}" for count, word in words if count
-    )
 
 
 def at_worst(found: Sequence[Change]) -> str:

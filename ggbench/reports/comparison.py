@@ -1,17 +1,19 @@
 """Several runs side by side."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from msgspec import structs
 
 from ggbench.records.compare import Matching
 from ggbench.records.gate import GateResult
+from ggbench.records.repeats import pooled
 from ggbench.records.run import SCHEMA, Run
-from ggbench.reports import gates, machine, names, sentences
-from ggbench.reports.changes import Change, bottom_line, changes, result_blocks, tabled_changes
+from ggbench.reports import drift, gates, machine, names, sentences
+from ggbench.reports.changes import Change, advice, changes, result_blocks
 from ggbench.reports.commands import joint_commands
+from ggbench.reports.conclusions import conclusions
 from ggbench.reports.formats import Sheet
 from ggbench.reports.layout import MISSING, Block, Heading, Statements, Verbatim
 from ggbench.reports.names import Row
@@ -50,6 +52,29 @@ class ComparisonReport:
     def changes(self) -> list[Change]:
         return changes(self.rows, self.matching.comparisons, self.gate)
 
+    @cached_property
+    def findings(self) -> tuple[list[Row], list[Change]]:
+        """The rows and changes to conclude from. Runs that repeat a contrast are pooled."""
+        origins, comparisons = self.matching.origins, self.matching.comparisons
+        within = {origins[c.case] for c in comparisons if origins[c.case] == origins[c.baseline]}
+        if len(within) < 2:
+            return self.rows, self.changes
+        merged = ComparisonReport(pooled(self.matching))
+        rows, kinds = merged.rows, {(c.work, c.setting_values) for c in merged.matching.cases}
+        if len(kinds) == len(rows) and not merged.matching.drifts:
+            rows = [replace(row, run_name="") for row in rows]
+        return rows, changes(rows, merged.matching.comparisons)
+
+    def pooling(self) -> list[str]:
+        if len(self.findings[0]) == len(self.rows):
+            return []
+        return [
+            f"Cases that the {len(self.matching.runs)} runs repeat with the same code are pooled."
+        ]
+
+    def machine_differences(self) -> list[str]:
+        return drift.machine_differences(self.matching, self.run_names)
+
     def gate_sentences(self) -> list[str]:
         return gates.gate_sentences(self.rows, self.changes, self.gate)
 
@@ -76,11 +101,17 @@ class ComparisonReport:
             Statements(self.unmatched()),
             Statements([*self.warnings(), *sentences.whose_kernels(matching.cases)]),
             *self._environment(),
+            *conclusions(*self.findings),
+            Statements([*self.pooling(), *self.machine_differences(), *advice(self.findings[1])]),
             *self._drift(),
-            Statements(bottom_line(self.changes, tabled_changes(self.rows, self.changes))),
             Statements(self.gate_sentences()),
         ]
         return blocks + [block for run in matching.runs if for_sharing for block in footer(run)]
+
+    def picture(self, kind: str) -> bytes:
+        from ggbench.reports.plots import results_picture  # matplotlib is slow to import
+
+        return results_picture(self.rows, kind, self.changes)
 
     def document(self) -> object:
         matching = self.matching
@@ -94,7 +125,11 @@ class ComparisonReport:
                 structs.asdict(r.case) | {"id": r.run.id, "label": r.run.label} for r in self.rows
             ],
             "comparisons": matching.comparisons,
-            "drift": matching.drift if matching.spans_runs else None,
+            "drift": max((max(d.slower, d.faster) for _, d in matching.drifts), default=None),
+            "drifts": [
+                {"baseline": baseline, "run": other, **structs.asdict(each)}
+                for (baseline, other), each in matching.drifts
+            ],
             "one_sided": matching.one_sided,
             "status_changes": [{"baseline": a, "case": b} for a, b in matching.status_changes],
             "environment_differences": machine.differences(matching.runs),
@@ -147,12 +182,9 @@ class ComparisonReport:
 
     def _drift(self) -> list[Block]:
         matching = self.matching
-        if not matching.spans_runs:
+        if not matching.drifts:
             return []
-        text = (
-            "The runs were measured at different times, so each interval is widened by "
-            f"{100 * matching.drift:g}% for the machine's drift."
-        )
+        text = drift.allowance_sentence(matching)
         if len({run.environment.processor for run in matching.runs}) > 1:
             return [Statements([text])]
         pairs = [(matching.cases[c.baseline], matching.cases[c.case]) for c in matching.comparisons]

@@ -14,11 +14,14 @@ _NARROWING = (
     "If that is meant, narrow the comparison with --op, --size, --shape, --dtype or --backend, "
     "or pass --allow-missing."
 )
+_BUSY_BASELINE = "Undecided: the baseline ran on a busy machine, which could hide a slowdown."
 
 
 def headline(gate: GateResult) -> str:
     if gate.verdict == "failed":
         return f"Failed: the gate stops {plural(len({f.case for f in gate.findings}), 'case')}."
+    if gate.busy_baseline:
+        return _BUSY_BASELINE
     if gate.verdict == "undecided":
         count = len({finding.case for finding in gate.looks_too_slow})
         looks = "looks" if count == 1 else "look"
@@ -42,6 +45,8 @@ def gate_sentences(
     too_slow = _among(found, [f for f in gate.looks_too_slow if f not in gate.findings])
     lead = "Gate undecided" if gate.verdict == "undecided" else "Also undecided"
     lines += [f"{lead}: {change.about} looks {change.slowdown}." for change in too_slow]
+    if gate.busy_baseline:
+        return [*lines, "Gate undecided: measure the baseline again, on an idle machine."]
     if gate.passed:
         lines += _doubts(_among(found, gate.undecided))
     if (slowdown := gate.smallest_detectable_slowdown) is not None and slowdown < WIDEST_INTERVAL:
@@ -70,7 +75,8 @@ def _finding(rows: Sequence[Row], found: Sequence[Change], finding: Finding) -> 
         where = f" in {row.run_name}" if row.run_name else ""
         return f"{_in_full(row, rows)} {state}{where}."
     if finding.kind == "broken":
-        case, baseline, shared = Naming(rows).pair(finding.baseline, finding.case)
+        case, baseline, place = Naming(rows).pair(finding.baseline, finding.case)
+        shared = " ".join(filter(None, place))
         return f"{case} {state}{f' ({shared})' if shared else ''}, unlike {baseline}."
     change = _among(found, [finding])[0]
     if finding.kind == "larger":

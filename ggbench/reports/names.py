@@ -6,7 +6,7 @@ from functools import partial
 
 from ggbench.ops.spelling import format_count
 from ggbench.ops.tensors import format_shape
-from ggbench.ops.work import spell_param
+from ggbench.ops.work import shapeless_key, spell_param
 from ggbench.records.case import CaseRecord
 from ggbench.records.pairing import times_disagree
 from ggbench.records.run import Comparison, Run
@@ -81,6 +81,10 @@ def varying(rows: Sequence[Row]) -> list[str]:
     return [trait for trait in TRAITS if varies(trait)]
 
 
+def varying_settings(rows: Sequence[Row]) -> list[str]:
+    return [trait for trait in varying(rows) if trait not in ("op", "shape")]
+
+
 def name(row: Row, traits: Sequence[str]) -> str:
     return " ".join(filter(None, (TRAITS[trait](row) for trait in traits)))
 
@@ -91,20 +95,37 @@ def case_names(rows: Sequence[Row]) -> list[str]:
 
 
 def work_names(rows: Sequence[Row]) -> list[str]:
-    """What tells each row's work from the others': a suite's name for it, or its op and shape."""
+    return [" ".join(filter(None, parts)) for parts in work_parts(rows)]
+
+
+def work_parts(rows: Sequence[Row]) -> list[tuple[str, str]]:
+    """Give each row its op, or a suite's name for it, and its size. What all share is empty."""
     params: dict[str, set[str]] = {}
     shapes: dict[str | None, set[str]] = {}
     for case in (row.case for row in rows):
         params.setdefault(case.op, set()).add(op_name(case))
         shapes.setdefault(case.name, set()).add(shape_name(case))
     one_op = len({TRAITS["op"](row) for row in rows}) == 1
+    size = _count_name if _counts_say_all([row.case for row in rows]) else shape_name
 
-    def parts(case: CaseRecord) -> list[str]:
+    def parts(case: CaseRecord) -> tuple[str, str]:
         plain = case.op != "expr" and len(params[case.op]) == 1
         op = "" if one_op else case.name or (case.op if plain else op_name(case))
-        return [op, shape_name(case) if len(shapes[case.name]) > 1 else ""]
+        return op, size(case) if len(shapes[case.name]) > 1 else ""
 
-    return [" ".join(filter(None, parts(row.case))) for row in rows]
+    return [parts(row.case) for row in rows]
+
+
+def _count_name(case: CaseRecord) -> str:
+    return format_count(case.elements)
+
+
+def _counts_say_all(cases: Sequence[CaseRecord]) -> bool:
+    """Whether the work is element-wise, and no two of its shapes have as many elements."""
+    works = {case.work: case for case in cases}.values()
+    if len({case.elements for case in works}) < len({tuple(case.shape) for case in works}):
+        return False
+    return all(not c.name and shapeless_key(c.op, c.shape, c.params) for c in works)
 
 
 def measured(cases: Sequence[CaseRecord]) -> str:

@@ -12,12 +12,13 @@ from typing import Any, TypeAlias
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from ggbench.records import stats
 from ggbench.records.case import CaseRecord
+from ggbench.records.history import Series
 from ggbench.records.pairing import peak_bytes
-from ggbench.reports import names
+from ggbench.reports import colours, names
 from ggbench.reports.changes import Change, speed_scale
 from ggbench.reports.layout import printable
 from ggbench.reports.names import Row
@@ -26,8 +27,9 @@ from ggbench.reports.tables import status_word
 from ggbench.units import MIB, format_bytes, format_mib, significant, time_unit
 
 Span: TypeAlias = tuple[float, float]
-Rates: TypeAlias = Mapping[str, tuple[float | None, Span | None]]  # by label, with their intervals
-_MIN_SWEEP_SIZES = 3
+# By label, with their intervals and dtypes.
+Rates: TypeAlias = Mapping[str, tuple[float | None, Span | None, str]]
+_MIN_SWEEP_SIZES, _MOST_HISTORY_PANELS = 3, 24
 _ROW_INCHES = 0.34
 _STYLE: dict[Any, object] = {
     "text.parse_math": False,  # a label's dollar signs are text
@@ -53,9 +55,9 @@ def rates_picture(rates: Mapping[str, Rates], unit: str, title: str, kind: str) 
     def draw(figure: Figure) -> None:
         panels = figure.subplots(len(rates), squeeze=False)[:, 0]
         for axes, (heading, bars) in zip(panels, rates.items(), strict=True):
-            edge = 1.3 * max(rate or 0 for rate, _ in bars.values()) or 1
-            for y, (rate, interval) in enumerate(bars.values()):
-                axes.barh(y, rate or 0, color=f"C{y % 10}")
+            edge = 1.3 * max(rate or 0 for rate, _, _ in bars.values()) or 1
+            for y, (rate, interval, dtype) in enumerate(bars.values()):
+                axes.barh(y, rate or 0, color=colours.of_dtype(dtype))
                 if interval:
                     _interval_bar(axes, y, interval, (0, edge))
                 text = f" {significant(rate)}" if rate else " not timed"
@@ -66,6 +68,64 @@ def rates_picture(rates: Mapping[str, Rates], unit: str, title: str, kind: str) 
         panels[-1].set_xlabel(f"{unit}, with the 95% interval")
 
     return _picture(draw, sum(len(bars) + 2 for bars in rates.values()), _text(title, 100), kind)
+
+
+def history_picture(
+    series: Sequence[Series], latest: Sequence[Row], runs: Sequence[str], title: str, kind: str
+) -> bytes:
+    """A panel for each work, with a line for each case. `runs` has a name for every run."""
+    settings = names.varying_settings(latest) or ["dtype"]
+    by_work: dict[str, list[tuple[Series, str, str]]] = {}
+    each = zip(series, latest, names.work_names(latest), colours.of_rows(latest), strict=True)
+    for one, row, work, colour in each:
+        heading = work or f"{names.op_name(row.case)} {names.size_name(row.case)}"
+        by_work.setdefault(heading, []).append((one, names.name(row, settings), colour))
+    shown = [*by_work.items()][:_MOST_HISTORY_PANELS]
+    if len(shown) < len(by_work):
+        title += f" (the first {len(shown)} of {len(by_work)} workloads)"
+    columns = 1 if len(shown) <= 3 else 2
+    rows = math.ceil(len(shown) / columns)
+
+    def draw(figure: Figure) -> None:
+        for number, (work, lines) in enumerate(shown, 1):
+            axes = figure.add_subplot(rows, columns, number)
+            _times_by_run(axes, lines)
+            axes.set_title(_text(work, 60), loc="left", fontsize="medium")
+            axes.set_xlim(-0.5, len(runs) - 0.5)
+            ticks = MaxNLocator(8 // columns, integer=True).tick_values(0, len(runs) - 1)
+            places = sorted({int(tick) for tick in ticks if 0 <= tick < len(runs)})
+            labels = ["\n".join(_text(part, 20) for part in runs[n].split("\n", 1)) for n in places]
+            axes.set_xticks(places, labels, fontsize="small")
+        figure.supxlabel(
+            "A line is a level, and a ring marks the first run at a new one. "
+            "A cross is a run on a busy machine.",
+            fontsize="medium",
+        )
+
+    return _picture(draw, 7 * rows, _text(title, 100), kind)
+
+
+def _times_by_run(axes: Axes, lines: Sequence[tuple[Series, str, str]]) -> None:
+    times = [time_s for series, _, _ in lines for time_s in series.times_s.values()]
+    unit, scale = time_unit(min(times, default=1e-3))
+    for number, (series, label, colour) in enumerate(lines):
+        heights = {run: time_s * scale for run, time_s in series.times_s.items()}
+        idle, busy = (
+            {r: heights[r] for r in heights if (r in series.busy_runs) == b} for b in (0, 1)
+        )
+        marker = "os^d"[number % 4]
+        axes.plot(
+            [*idle], [*idle.values()], marker, color=colour, markersize=3, label=_text(label, 30)
+        )
+        axes.plot([*busy], [*busy.values()], "x", color=colour)
+        for level in series.levels:
+            axes.hlines(level.median_s * scale, level.runs[0], level.runs[-1], colour, alpha=0.6)
+        for first in (level.runs[0] for level in series.levels[1:]):
+            axes.plot(first, heights[first], "o", color="black", fillstyle="none", markersize=11)
+    axes.set_ylim(0, 1.15 * scale * max(times, default=1e-3))
+    axes.set_ylabel(f"time ({unit})")
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 
 
 def samples_picture(rows: Sequence[Row], kind: str) -> bytes:
@@ -101,7 +161,7 @@ def _title(rows: Sequence[Row]) -> str:
 
 
 def _name_rows(axes: Axes, rows: Sequence[Row]) -> None:
-    settings = [trait for trait in names.varying(rows) if trait not in ("op", "shape")]
+    settings = names.varying_settings(rows)
     pairs = zip(names.work_names(rows), rows, strict=True)
     labels = [f"{work} {names.name(row, settings)}".strip() for work, row in pairs]
     _label_rows(axes, labels if all(labels) else names.case_names(rows))
@@ -112,19 +172,12 @@ def _label_rows(axes: Axes, labels: Sequence[str]) -> None:
     axes.set_ylim(len(labels) - 0.4, -0.6)
 
 
-def _colours(rows: Sequence[Row]) -> list[str]:
-    """Give each row a colour, which is the same for rows with the same settings."""
-    settings = [trait for trait in names.varying(rows) if trait not in ("op", "shape")]
-    kinds = [names.name(row, settings) for row in rows]
-    return [f"C{list(dict.fromkeys(kinds)).index(kind) % 10}" for kind in kinds]
-
-
 def _ratios(changes: Sequence[Change], figure: Figure, rows: Sequence[Row]) -> None:
     figure.set_size_inches(10, 2 + _ROW_INCHES * len(changes))
-    axes, contrasts, dots = figure.subplots(), list(dict.fromkeys(c.contrast for c in changes)), {}
+    axes, palette, dots = figure.subplots(), colours.of_contrasts(rows, changes), {}
     low, high, ticks = speed_scale(changes)
     for y, change in enumerate(changes):
-        colour = f"C{contrasts.index(change.contrast) % 10}"
+        colour = palette[change.contrast]
         _interval_bar(axes, y, change.bar(low, high), (low, high), colour)
         (dots[_text(change.contrast, 40)],) = axes.plot(change.speed, y, "o", color=colour)
         text = f" {significant(change.speed)}x, {change.verdict}"
@@ -175,7 +228,7 @@ def _measured_bars(
 ) -> None:
     """Draw a bar for each row. `figures` has the value, interval and label of each timed row."""
     edge = _edge([each[0] for each in figures.values()], [each[1] for each in figures.values()])
-    for y, (row, colour) in enumerate(zip(rows, _colours(rows), strict=True)):
+    for y, (row, colour) in enumerate(zip(rows, colours.of_rows(rows), strict=True)):
         if row not in figures:
             _annotate(axes, 0, y, status_word(row.case))
             continue
@@ -204,7 +257,7 @@ def _bars(figure: Figure, rows: Sequence[Row]) -> None:
     times = [row.case.median_s for row in rows if row.case.median_s] or [1e-3]
     unit, scale = time_unit(min(times))
     figures = {}
-    for y, (row, colour) in enumerate(zip(rows, _colours(rows), strict=True)):
+    for y, (row, colour) in enumerate(zip(rows, colours.of_rows(rows), strict=True)):
         if (case := row.case).median_s is None:
             continue
         time, (low, high) = case.median_s * scale, _time_interval(case)
@@ -233,17 +286,17 @@ def _sweep(figure: Figure, rows: Sequence[Row]) -> None:
     for row in sorted(rows, key=lambda row: row.case.elements):
         series.setdefault(names.name(row, traits), []).append(row)
     families = list(dict.fromkeys(names.name(r, [t for t in traits if t != "dtype"]) for r in rows))
-    dtypes, lines = list(dict.fromkeys(row.case.dtype for row in rows)), []
+    palette, lines = dict(zip(rows, colours.of_rows(rows), strict=True)), []
     rates = [max(row.case.bandwidth_gbs or 0, row.case.ceiling_gbs or 0) for row in rows]
     top = _edge(rates, [_bandwidth_interval(row.case) for row in rows])
     for members in series.values():
         family = families.index(names.name(members[0], [t for t in traits if t != "dtype"]))
-        style = ("o-", "s--", "^-.")[dtypes.index(members[0].case.dtype) % 3]
+        style, colour = ("o-", "s--", "^-.", "d:")[family % 4], palette[members[0]]
         points = [(row.case.planned_bytes, row.case.bandwidth_gbs) for row in members]
-        lines += axes.plot(*zip(*points, strict=True), style, color=f"C{family % 10}", markersize=4)
+        lines += axes.plot(*zip(*points, strict=True), style, color=colour, markersize=4)
         for case in (row.case for row in members):
             low, high = _bandwidth_interval(case)
-            axes.vlines(case.planned_bytes, low, min(high, top), f"C{family % 10}", alpha=0.5)
+            axes.vlines(case.planned_bytes, low, min(high, top), colour, alpha=0.5)
     labels = [_text(name, 30) for name in series]
     first = next(iter(series.values()))
     if copies := [(r.case.planned_bytes, r.case.ceiling_gbs) for r in first if r.case.ceiling_gbs]:
@@ -286,13 +339,13 @@ def _mark_caches(axes: Axes, rows: Sequence[Row]) -> None:
 
 def _samples(figure: Figure, rows: Sequence[Row]) -> None:
     axes = figure.subplots()
-    for y, row in enumerate(rows):
+    for y, (row, colour) in enumerate(zip(rows, colours.of_rows(rows), strict=True)):
         rounds = row.case.samples_s
         median_s = statistics.median(sample for samples in rounds for sample in samples)
         for number, samples in enumerate(rounds):
             height = y + 0.7 * ((number + 0.5) / len(rounds) - 0.5)
             shares = [100 * sample / median_s for sample in samples]
-            axes.plot(shares, [height] * len(shares), ".", color=f"C{number % 10}", alpha=0.6)
+            axes.plot(shares, [height] * len(shares), ".", color=colour, alpha=0.6)
     axes.axvline(100, color="grey", linewidth=1)
     _name_rows(axes, rows)
-    axes.set_xlabel("each sample, in % of its case's median; one colour for each round")
+    axes.set_xlabel("each sample, in % of its case's median; one line of dots for each round")

@@ -8,7 +8,8 @@ from msgspec import structs
 from ggbench.records.gate import GateResult
 from ggbench.records.run import Run
 from ggbench.reports import gates, machine, sentences
-from ggbench.reports.changes import Change, bottom_line, changes, result_blocks, tabled_changes
+from ggbench.reports.changes import Change, advice, changes, result_blocks
+from ggbench.reports.conclusions import conclusions
 from ggbench.reports.formats import Sheet
 from ggbench.reports.layout import Block, Statements, Verbatim
 from ggbench.reports.names import Row, measured, uneven_cases
@@ -46,7 +47,8 @@ class RunReport:
             *gates.opening(self.gate),
             *result_blocks(self.rows, self.changes),
             Statements(self.method()),
-            Statements(bottom_line(self.changes, tabled_changes(self.rows, self.changes))),
+            *conclusions(self.rows, self.changes),
+            Statements(advice(self.changes)),
             Statements(self.gate_sentences()),
         ]
         return blocks + footer(self.run) if for_sharing or self.with_footer else blocks

@@ -1,14 +1,19 @@
-"""Cases as CSV rows. The columns are the same whatever the ops."""
+"""Cases as CSV rows: in full, with the same columns whatever the ops, or as a summary."""
 
 from collections.abc import Sequence
 from itertools import chain, zip_longest
 
 from ggbench.ops.work import spell_param
 from ggbench.records.case import FIGURES
+from ggbench.records.pairing import peak_bytes
 from ggbench.records.run import Comparison
 from ggbench.records.settings import AXES
+from ggbench.reports import names
+from ggbench.reports.changes import Change
 from ggbench.reports.formats import Cell, Sheet
 from ggbench.reports.names import Row
+from ggbench.reports.tables import status_word
+from ggbench.units import MIB
 
 _RUN_COLUMNS = ["id", "label", "created", "complete", "processor"]
 _CASE_COLUMNS = [
@@ -32,6 +37,41 @@ def case_sheet(rows: Sequence[Row], comparisons: Sequence[Comparison]) -> Sheet:
         [*_RUN_COLUMNS, *_CASE_COLUMNS, *_RESULT_COLUMNS, *_COMPARISON_COLUMNS, "warnings"],
         [_cells(row, n) | _comparison_cells(first.get(n)) for n, row in enumerate(rows)],
     )
+
+
+def summary_sheet(results: Sequence[tuple[Row, Change | None]]) -> Sheet:
+    """The columns that a person wants, with units in their headings and figures as printed."""
+    varying = names.varying_settings([row for row, _ in results])
+    settings = [name for name in varying if name not in ("run", "dtype", "backend")]
+    rows = [_summary_cells(row, change, settings) for row, change in results]
+    return Sheet([*rows[0]] if rows else [], rows)
+
+
+def _summary_cells(row: Row, change: Change | None, settings: Sequence[str]) -> dict[str, Cell]:
+    run, case = row.run, row.case
+    return {
+        "run": run.label or run.id,
+        "date (UTC)": f"{run.created:%Y-%m-%d %H:%M}",
+        "op": names.TRAITS["op"](row),
+        "size": names.size_name(case),
+        "dtype": case.dtype,
+        "backend": names.backend_name(case),
+        **{name: case.spelled.get(name) for name in settings},
+        "time (ms)": _rounded(case.median_s, 1e3),
+        "bandwidth (GB/s)": _rounded(case.bandwidth_gbs),
+        "peak memory (MiB)": _rounded(peak_bytes(case), 1 / MIB),
+        "error": None if case.error is None else float(f"{case.error:.1e}"),
+        "baseline": change.baseline if change else None,
+        "speed (x baseline)": _rounded(change.speed) if change else None,
+        "verdict": change.verdict if change else None if case.median_s else status_word(case),
+    }
+
+
+def _rounded(value: float | None, scale: float = 1) -> float | None:
+    """Keep three digits, or as in a table all the digits before the point."""
+    if value is None:
+        return None
+    return round(value * scale) if value * scale >= 100 else float(f"{value * scale:.3g}")
 
 
 def sample_sheet(rows: Sequence[Row]) -> Sheet:
@@ -65,6 +105,7 @@ def _cells(row: Row, number: int) -> dict[str, Cell]:
         "samples": len(samples),
         "min_s": min(samples, default=None),
         "max_s": max(samples, default=None),
+        "breakdown": " ".join(f"{each.name}={each.share:.4f}" for each in case.breakdown or []),
         "head": " ".join(map(str, case.head or [])),
     }
     stored = (name for name in _CASE_COLUMNS + _RESULT_COLUMNS if name not in derived)

@@ -162,7 +162,12 @@ def notes(rows: Sequence[Row], shown: Sequence[Row]) -> list[str]:
     lines += _card_notes([row.case for row in shown if row.case.vram_source])
     lines += _queue_notes([row.case for row in shown if row.case.latency_s])
     lines += trouble_notes([row for row in rows if row.case.reason], rows)
-    for name, case in zip(names.case_names(rows), (row.case for row in rows), strict=True):
+    for name, row in zip(names.case_names(rows), rows, strict=True):
+        if (case := row.case).breakdown:
+            shares = ", ".join(f"{each.name} {each.share:.0%}" for each in case.breakdown)
+            lines.append(f"Kernels of {name}: {shares}.")
+        elif row.run.settings.breakdown and case.status == "ok":
+            lines.append(f"{name} runs as one call, so it has no breakdown.")
         if case.head:
             values = (value if isinstance(value, str) else f"{value:.7g}" for value in case.head)
             lines.append(f"First results of {name}: {' '.join(values)}")

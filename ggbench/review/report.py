@@ -76,7 +76,7 @@ class ReviewReport(JobReport):
     def changes_that_are(self, *states: str) -> list[Change]:
         """List the changes that are in any of these states, slowest first."""
         own = (c for c in self.changes if self.judgement.state(c.comparison) in states)
-        named = (replace(c, shared=self._case_name(c.comparison.case)) for c in own)
+        named = (replace(c, place=(self._case_name(c.comparison.case), "", "")) for c in own)
         return sorted(named, key=lambda change: change.speed)
 
     def reasons(self) -> list[str]:

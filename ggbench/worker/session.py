@@ -28,6 +28,7 @@ from ggbench.planning.job import CaseError, Job
 from ggbench.records.case import CardRound, HeadValue
 from ggbench.records.run import Method
 from ggbench.worker.accuracy import relative_error
+from ggbench.worker.breakdown import time_kernels
 from ggbench.worker.card import CardWatch
 from ggbench.worker.card_timing import CardTimer
 from ggbench.worker.inputs import input_blocks
@@ -203,7 +204,9 @@ class Session:
         head = verifier.head(program, timer.warm_up, method.head) if method.head else None
         has_children = sum(os.times()[2:4]) > self._children_s or psutil.Process().children()
         card = self._watch.report() if self._watch else None
+        timed = self._copies or [program]
         readings = {
+            "breakdown": time_kernels(timed, verifier.restore) if method.breakdown else None,
             "samples_s": self._samples_s,
             "calls_per_sample": timer.calls_per_sample,
             "host_peak_bytes": max(0, host_peak_bytes),

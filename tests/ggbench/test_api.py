@@ -136,3 +136,27 @@ def test_rows_are_the_csvs_with_plain_values(cli):
 def test_any_iterable_is_a_list():
     run = measure(add("f32"), {"numpy": 0}.keys(), threads=np.array([1, 2]), rounds=1, samples=1)
     assert [case.backend for case in run.cases] == ["numpy"] * 2
+
+
+def test_tensors_take_operators_and_numbers():
+    a, b = ops.tensor("f32", (8, 2)), ops.tensor("f32", (8,))
+    x, y = np.arange(1, 17, dtype=np.float32).reshape(2, 8), np.full(8, 4, np.float32)
+    out = (1 - a * b) / 2 + 8 / b + -a - np.float32(0.5)
+    expected = (1 - x * y) / 2 + 8 / y + -x - 0.5
+    np.testing.assert_array_equal(compute(out, {a: x, b: y}, "cpu")[0, 0], expected)
+    with pytest.raises(TypeError):
+        a + "1"
+    with pytest.raises(ValueError, match="finite"):
+        a * float("nan")
+
+
+def test_named_graphs_give_each_kernel_its_share():
+    a = ops.tensor("f32", (256, 64))
+    graphs = {"gate": ops.silu(a * 2 + a)}
+    run = measure(graphs=graphs, backend="cpu", fusion=[True, False], breakdown=True, rounds=1)
+    fused, unfused = run.cases
+    assert [(each.name, each.share) for each in fused.breakdown] == [("mul+add+silu", 1)]
+    assert [each.name for each in unfused.breakdown] == ["mul", "add", "silu"]
+    assert sum(each.share for each in unfused.breakdown) == pytest.approx(1)
+    assert repr(run).startswith("gate of")
+    assert "Kernels of unfused: mul " in repr(run)

@@ -46,7 +46,7 @@ def measuring_commands():
     return [
         line
         for line in lines
-        if line.partition(" ")[0] in (*OPS, "expr", "suite") and not own_files.search(line)
+        if re.split("[ ,]", line)[0] in (*OPS, "expr", "suite") and not own_files.search(line)
     ]
 
 

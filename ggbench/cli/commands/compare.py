@@ -1,6 +1,8 @@
 from dataclasses import astuple
 from typing import Annotated
 
+from msgspec.structs import replace
+
 from ggbench.cli import terminal
 from ggbench.cli.options import (
     GATE,
@@ -21,9 +23,15 @@ from ggbench.records.gate import Finding, Gate, GateResult, troubled
 from ggbench.records.narrowing import FILTERS
 from ggbench.records.pairing import gated_pairs
 from ggbench.records.settings import BASELINE
+from ggbench.records.yardstick import was_busy
 from ggbench.reports.comparison import ComparisonReport
 
-EXAMPLES = "", "old new --fail-if-slower 5%", "old new --op add --size 4M --fail-if-slower 5%"
+EXAMPLES = (
+    "",
+    "nightly~1 nightly",
+    "old new --fail-if-slower 5%",
+    "old new --op add --size 4M --fail-if-slower 5%",
+)
 
 
 @taking({"Options": [BASELINE, DRIFT], "The cases": [*FILTERS]})
@@ -43,10 +51,10 @@ def command(
     destination = Destination.choose(output, plot=plot, results_dir=results_dir, runs=runs or [])
     gate = Gate.parse(*astuple(gate_options))
     saved = Archive(results_dir, terminal.warn)
-    matching, result = saved.match(runs or [], given, bool(gate)), None
+    # With nothing in common, a gate still has the missing cases to name.
+    matching, result = saved.match(runs or [], given, may_be_empty=bool(gate)), None
     if gate:
-        if not runs or LATEST in runs:
-            saved.require_no_damage_since(saved.find(LATEST) if runs else matching.runs[0])
+        saved.require_no_damage_since(runs or [f"{LATEST}~1", LATEST])
         result = _judge(gate, matching, allow_missing)
     destination.send(report := ComparisonReport(matching, result))
     if result:
@@ -71,4 +79,11 @@ def _judge(gate: Gate, matching: Matching, allow_missing: bool) -> GateResult:
     )
     known = [Finding("missing", index) for index in dict.fromkeys(missing)]
     known += [Finding("broken", index) for index in matching.newly_broken]
-    return gate.apply(cases, matching.pairs, matching.comparisons, known)
+    result = gate.apply(cases, matching.pairs, matching.comparisons, known)
+    against_busy = (
+        drift.source == "busy" and was_busy(matching.runs[baseline].yardstick)
+        for (baseline, _), drift in matching.drifts
+    )
+    if result.passed and gate.slower is not None and any(against_busy):
+        return replace(result, passed=False, verdict="undecided", busy_baseline=True)
+    return result

@@ -1,4 +1,3 @@
-import contextlib
 from pathlib import Path
 from typing import Annotated
 
@@ -9,35 +8,52 @@ from ggbench.cli.options import (
     OutputOptions,
     ResultsDir,
     Runs,
+    Text,
     option,
+    taking,
 )
-from ggbench.cli.output import Destination
+from ggbench.cli.output import Destination, as_page
 from ggbench.ops.errors import InputError
-from ggbench.records.archive import Archive
+from ggbench.records.archive import DRIFT, Archive
+from ggbench.records.compare import within_runs
+from ggbench.records.narrowing import FILTERS, narrowed
+from ggbench.records.repeats import repeat_a_contrast
+from ggbench.records.settings import BASELINE
 from ggbench.reports.comparison import ComparisonReport
 from ggbench.reports.export import ExportReport
-from ggbench.reports.formats import Renderable
 
-EXAMPLES = ("old new -o report.html",)
+EXAMPLES = "old new -o report.html", '--all --baseline dtype=f32 --title "f16 for inference"'
 
 
+@taking({"Options": [BASELINE, DRIFT], "The cases": [*FILTERS]})
 def command(
     runs: Runs = None,
     everything: Everything = False,
+    title: Annotated[Text, option("TEXT", "The page's heading.")] = None,
     output: Annotated[Path, option("FILE", "The page to write.", None, "--output", "-o")] = Path(
         "report.html"
     ),
     results_dir: ResultsDir = RESULTS,
+    **given: object,
 ) -> None:
-    """By default the latest."""
+    """By default the latest. Runs that repeat a comparison with the same code are pooled."""
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"the report is a web page, so {output} should end in .html.")
     options = OutputOptions(output=output)
     destination = Destination.choose(options, results_dir=results_dir, runs=runs or [])
     saved = Archive(results_dir, terminal.warn)
     chosen = saved.chosen(runs or [], everything)
-    report: Renderable = ExportReport(chosen)
+    if BASELINE.values(given):
+        destination.write(as_page(ComparisonReport(saved.match(chosen, given)), title))
+        return
+    chosen = [run for run in narrowed(chosen, given) if run.cases or run.job] or chosen
+    between = None
     if len(chosen) > 1:
-        with contextlib.suppress(InputError):  # runs of different work still make a page
-            report = ComparisonReport(saved.match(chosen, {}))
-    destination.send(report)
+        between = saved.match(chosen, {DRIFT.name: given.get(DRIFT.name)}, may_be_empty=True)
+    if not (between and between.pairs):
+        page = as_page(ExportReport(chosen), title)
+    elif repeat_a_contrast(between):
+        page = as_page(ComparisonReport(within_runs(chosen)), title, ComparisonReport(between))
+    else:
+        page = as_page(ComparisonReport(between), title)
+    destination.write(page)

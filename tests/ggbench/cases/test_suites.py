@@ -91,3 +91,12 @@ def test_a_list_within_a_list_is_one_shape():
         ("mul", "f32", 1024),
         ("mul", "f32", 128),
     ]
+
+
+def test_several_ops_are_one_run_and_each_takes_what_it_has(cli):
+    result = cli("add, SILU,rms_norm --dtype f32,f16 --shape 64x4 --eps 0.5 --dry-run --json")
+    cases = [(case["op"], case["dtype"], case["params"]) for case in result.json["cases"]]
+    params = {"add": {}, "silu": {}, "rms-norm": {"eps": 0.5}}
+    assert cases == [(op, dtype, own) for op, own in params.items() for dtype in ("f32", "f16")]
+    assert "Did you mean 'silu'" in cli("add,sillu").message
+    assert "add has no q4_0" in cli("add,mul-mat --dtype f16,q4_0 --dry-run").err

@@ -75,7 +75,7 @@ def test_a_second_look_clears_a_disturbed_pair(cli, timed):
     timed(seconds)
     line = f"{ADD} --size 8,16,32 --dtype f32,f16 --fail-if-slower 5%"
     result = cli(line)
-    assert (result.code, "f32: 3 the same; 1.00x" in result.text) == (0, True)
+    assert (result.code, "in every case, f16 is about as fast" in result.text) == (0, True)
     assert rounds(cli("show --json")) == [10, 10, 5, 5, 5, 5]
     timed(seconds)
     cut = cli(f"{line} --max-time 15s")
@@ -111,10 +111,10 @@ def test_a_gate_that_could_see_little_says_so(cli, timed):
 def test_an_interval_without_meaning_is_put_in_words(cli, timed):
     timed(lambda job, count: noisy_f16(job, count) ** 10)
     text = cli(f"{ADD} --size 1K --dtype f32,f16 --rounds 2").text
-    assert ("disagree too much" in text, "95%" in text) == (True, False)
+    assert ("too wide to be of use" in text, "95%" in text) == (True, False)
 
 
-def test_a_suite_is_one_table_with_names_and_a_bottom_line(cli, timed):
+def test_a_suite_has_names_bandwidth_and_a_conclusion(cli, timed):
     cases = {"residual": "add", "gate": "mul", "flip": "neg", "root": "sqrt"}
     tables = (f'[[case]]\nname = "{name}"\nop = "{op}"\n' for name, op in cases.items())
     Path("s.toml").write_text('size = "1K"\ndtype = "f32,f16"\n' + "".join(tables))
@@ -122,7 +122,9 @@ def test_a_suite_is_one_table_with_names_and_a_bottom_line(cli, timed):
     result = cli("suite s.toml --backend numpy --op add,mul,neg")
     assert result.out.count("verdict") == 1
     assert [name for name in cases if name in result.out] == ["residual", "gate", "flip"]
-    assert result.text.endswith("1 faster, 2 the same; 2.00x as fast (geometric mean).")
+    assert "bandwidth" in result.out
+    assert "for gate, f16 is faster (8.00x as fast)" in result.text
+    assert "for residual and flip, f16 is about as fast as f32" in result.text
     assert cli("suite s.toml --op div").code == 2
 
 

@@ -35,11 +35,10 @@ def test_a_run_is_found_by_id_prefix_label_latest_and_path(cli):
 
 
 def test_an_ambiguous_name_lists_the_candidates(cli):
-    save(id="aa1", label="x")
-    save(id="aa2", label="x")
-    for name in ("aa", "x"):
-        result = cli(f"show {name}")
-        assert (result.code, "aa1" in result.err, "aa2" in result.err) == (2, True, True)
+    save(id="aa1")
+    save(id="aa2")
+    result = cli("show aa")
+    assert (result.code, "aa1" in result.err, "aa2" in result.err) == (2, True, True)
     assert "ggbench list" in cli("show zz").message
 
 

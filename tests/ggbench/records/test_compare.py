@@ -21,7 +21,7 @@ def test_the_unpaired_interval_is_welchs_widened_by_the_drift():
     old, new = [1.0, 1.1, 0.95], [1.4, 1.2, 1.5, 1.25]
     logs = ([math.log(t) for t in times] for times in (new, old))
     low, high = scipy.stats.ttest_ind(*logs, equal_var=False).confidence_interval()
-    ratio = unpaired_ratio([[t] for t in old], [[t] for t in new], drift=0.1)
+    ratio = unpaired_ratio([[t] for t in old], [[t] for t in new], 0.1, 0.1)
     assert ratio.interval == pytest.approx((math.exp(low) / 1.1, math.exp(high) * 1.1))
 
 

@@ -97,7 +97,7 @@ def test_the_rounds_that_are_advised_mostly_suffice():
 def test_one_disturbed_round_does_not_hide_a_factor_of_two():
     old, new = [[0.2], [0.201], [0.199], [0.2], [0.202]], [[0.1], [0.101], [0.9], [0.1], [0.099]]
     assert verdict_of(stats.paired_ratio(old, new)) == "faster"
-    assert verdict_of(stats.unpaired_ratio(old, new, drift=0.1)) == "faster"
+    assert verdict_of(stats.unpaired_ratio(old, new, 0.1, 0.1)) == "faster"
 
 
 def test_rounds_that_often_differ_are_not_left_out():

@@ -167,7 +167,7 @@ def test_the_page_fits_a_phone_and_shows_its_pictures_in_a_browser(cli, tmp_path
     dom = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120).stdout
     seen = html.unescape(re.search("<title>(.*?)</title>", dom, re.S)[1])
     assert seen.startswith("3,4,3,true,")
-    assert (HOSTILE in seen, "3 faster; 2.00x as fast" in seen) == (True, True)
+    assert (HOSTILE in seen, "is faster (2.00x as fast)" in seen) == (True, True)
 
 
 def with_escape_codes(data, key=None):
