@@ -21,6 +21,7 @@ from ggbench.ops.tensors import Tensor, tensor
 MAX_LENGTH = 1000
 MAX_DEPTH = 100  # of brackets and functions; a flat sum does not nest
 _FRAMES = 10_000  # Python walks even a flat sum by recursion
+_F16_OVERFLOW = 65520  # the first number that rounds to infinity
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
 _FUNCTIONS = {
     name.replace("-", "_"): op
@@ -168,17 +169,29 @@ def _apply(op: Op, operands: list[Tensor | float]) -> Tensor | float:
     if not tensors:
         return _fold(op, operands)
     larger = max(tensors, key=lambda operand: operand.elements)
+    for value in (operand for operand in operands if not isinstance(operand, Tensor)):
+        _require_in_range(value, larger.dtype)
     number = tensor(larger.dtype, (1,))
     sources = (x if isinstance(x, Tensor) else replace(number, constant=x) for x in operands)
     return op(*sources, like=larger)
 
 
+def _require_in_range(number: float, dtype: DType) -> None:
+    if dtype is DType.F16 and math.isfinite(number) and abs(number) >= _F16_OVERFLOW:
+        raise InputError(
+            f"{number:g} would be infinite in f16, whose largest number is 65504. "
+            "Use a wider dtype, or multiply by the number's inverse."
+        )
+
+
 def python_operator(name: str, *operands: Tensor | float) -> Tensor:
     """Apply one of Python's operators to tensors, by the same rules as in an expression."""
-    values = [operand if isinstance(operand, Tensor) else float(operand) for operand in operands]
-    for number in (value for value in values if isinstance(value, float)):
-        if not math.isfinite(number):
-            raise InputError(f"{name} takes a finite number, not {number}. Change it.")
+    try:
+        values = [each if isinstance(each, Tensor) else float(each) for each in operands]
+    except OverflowError:
+        values = [math.inf]
+    if not all(isinstance(value, Tensor) or math.isfinite(value) for value in values):
+        raise InputError(f"{name} takes only finite numbers. Change the number.")
     result = _apply(OPS[name](), values)
     assert isinstance(result, Tensor)
     return result

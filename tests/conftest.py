@@ -37,6 +37,7 @@ def _own_folder(tmp_path, monkeypatch):
 def steady_yardstick(monkeypatch):
     """The tests share the cores, so a real yardstick would often find the machine busy."""
     monkeypatch.setattr(YardstickTimer, "_read", lambda timer: Reading(0.01, 0.02, 0))
+    monkeypatch.setattr("psutil.cpu_percent", lambda **_: [0.0])
 
 
 @pytest.fixture

@@ -60,6 +60,7 @@ class Measurement:
         on_host = (job for job in self._jobs if not (job.refusal or job.on.is_card))
         yardstick_timer = YardstickTimer(job.settings.threads or 1 for job in on_host)
         try:
+            self._warn(crowding := warnings.other_programs(self._jobs))
             self._begin()
             with Nurseries() as nurseries:
                 for group, members in self._rounds():
@@ -67,6 +68,8 @@ class Measurement:
                     self.recording.yardstick = yardstick_timer.read_if_affordable()
                     if time.monotonic() - self._saved > _SAVE_EVERY_S:
                         self._save(complete=False)
+            if crowding and self.recording.yardstick and warnings.other_programs(self._jobs):
+                self.recording.yardstick.others_ran = True
             if not self._request.builds_only:  # whose terms are equal in any case
                 self._warn(warnings.idle_cores(self.recording.so_far()))
             ran = zip(self._jobs, self.recording.results, strict=True)

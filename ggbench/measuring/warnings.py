@@ -38,12 +38,6 @@ def before_measuring(every: Sequence[Job], groups: Sequence[Group]) -> Iterator[
             "was imported: unset GOMP_CPU_AFFINITY and OMP_PROC_BIND, or measure before the import."
         )
     yield from _builds(jobs)
-    busy = sum(psutil.cpu_percent(interval=0.1, percpu=True)) / 100  # the load average lags
-    if busy >= 0.5 and busy + threads > (psutil.cpu_count() or 1):
-        yield (
-            f"other programs keep {busy:.1f} CPUs busy, which will slow the cases. "
-            "Stop them for figures that you can quote."
-        )
     for group in (group for group in groups if not group.take_turns):
         if card := exclusive_clash([every[index] for index in group.members]):
             yield (
@@ -55,6 +49,17 @@ def before_measuring(every: Sequence[Job], groups: Sequence[Group]) -> Iterator[
                 "some cases do not fit in memory beside their baseline and run one after the "
                 "other, which hides small differences. A smaller size lets them take turns."
             )
+
+
+def other_programs(jobs: Sequence[Job]) -> list[str]:
+    threads = max((job.settings.threads or 1 for job in jobs if not job.refusal), default=1)
+    busy = sum(psutil.cpu_percent(interval=0.1, percpu=True)) / 100  # the load average lags
+    if busy < 0.5 or busy + threads <= (psutil.cpu_count() or 1):
+        return []
+    return [
+        f"other programs keep {busy:.1f} CPUs busy, which will slow the cases. "
+        "Stop them for figures that you can quote."
+    ]
 
 
 def _builds(jobs: Sequence[Job]) -> Iterator[str]:

@@ -154,7 +154,7 @@ class Archive:
             ]
             head = f"{quoted(name)} matches {len(matches)} runs. Name one by its id:"
             raise InputError("\n".join([head, *lines[-_MAX_CANDIDATES:]]))
-        if os.path.exists(path):  # noqa: PTH110  # unlike pathlib, these two never raise
+        if name and os.path.exists(path):  # noqa: PTH110  # unlike pathlib, it never raises
             return read_runs(path, self._warn)
         for damaged, error in self._damaged.items():
             if name and damaged.stem.startswith(name):
@@ -171,14 +171,13 @@ class Archive:
 
     def _by_age(self, name: str) -> list[Run]:
         """Find a label's latest run, or for `nightly~2` the second before that."""
-        if runs := self.labelled(name):
-            return runs[-1:]
+        own = self.labelled(name)[-1:]  # a label such as `master~1` may make a name ambiguous
         counted = re.fullmatch(r"(.+)~([0-9]{0,9})", name)
         if not (counted and (runs := self.labelled(counted[1]))):
-            return []
-        if (back := int(counted[2] or 1)) >= len(runs):
+            return own
+        if (back := int(counted[2] or 1)) >= len(runs) and not own:
             raise InputError(
                 f"there is no {quoted(name)}, because {quoted(counted[1])} has only "
                 f"{plural(len(runs), 'run')}. `ggbench list` shows the saved runs."
             )
-        return [runs[-1 - back]]
+        return own + runs[::-1][back : back + 1]

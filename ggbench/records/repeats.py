@@ -1,18 +1,17 @@
 """Pools the runs that repeat the same cases, so that a contrast within them has one answer."""
 
-import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 
 from msgspec import structs
 
-from ggbench.records.case import FIGURES, CaseRecord, derive_figures
+from ggbench.records.case import CaseRecord
 from ggbench.records.compare import Matching
 from ggbench.records.deciding import MOST_ROUNDS
-from ggbench.records.pairing import Pair, compare_in_run, unconfirmed
+from ggbench.records.pairing import Pair, compare_in_run, differences, unconfirmed
 from ggbench.records.run import Comparison, Run
+from ggbench.records.yardstick import was_busy
 
 _ROUNDS_APART = 1000 * MOST_ROUNDS  # so that no two runs have a round with the same number
 
@@ -42,14 +41,18 @@ def pooled(matching: Matching) -> Matching:
 
 
 def repeat_a_contrast(between: Matching) -> bool:
-    """Whether runs that were matched with one another make their own comparisons with one code."""
+    """Whether runs make comparisons of their own, and what they share ran with the same code."""
 
-    def kind(index: int) -> object:
-        run, case = between.runs[between.origins[index]], between.cases[index]
-        return case.setting_values, _code_and_machine(run, case)
+    def differs_in_code(pair: Pair) -> bool:
+        cases = [between.cases[index] for index in pair]
+        codes = {
+            _code_and_machine(between.runs[between.origins[i]], between.cases[i]) for i in pair
+        }
+        return len(codes) > 1 and differences(cases[0].spelled, cases[1].spelled) <= {"build"}
 
-    have_own = all(run.comparisons and not run.job for run in between.runs)
-    return have_own and all(kind(baseline) == kind(case) for baseline, case in between.pairs)
+    has_own = any(run.comparisons for run in between.runs)
+    has_jobs = any(run.job for run in between.runs)
+    return has_own and not has_jobs and not any(map(differs_in_code, between.pairs))
 
 
 def _code_and_machine(run: Run, case: CaseRecord) -> str:
@@ -73,24 +76,18 @@ def _keys(matching: Matching) -> list[object]:
 
 
 def _merged(matching: Matching, indexes: Sequence[int]) -> CaseRecord:
+    """Join the rounds. The figures stay one run's, since a mean of two days was never measured."""
     cases = {matching.origins[index]: matching.cases[index] for index in indexes}
     timed = {origin: case for origin, case in cases.items() if case.status == "ok"}
     wrong = [case for case in cases.values() if case.status == "wrong"]
     if wrong or not timed:
         return (wrong or [*cases.values()])[-1]
-    last = [*timed.values()][-1]
-    heats = [origin * _ROUNDS_APART + heat for origin, one in timed.items() for heat in one.heats]
-    merged = structs.replace(last, heats=heats)
-    for name, figure in FIGURES.items():
-        known = [value for case in timed.values() if (value := getattr(case, name)) is not None]
-        if figure.combine is list:
-            setattr(merged, name, [*chain(*known)])
-        elif figure.combine and known:
-            setattr(merged, name, figure.combine(known))
-        elif known and isinstance(known[0], float):
-            setattr(merged, name, statistics.median(known))
-    derive_figures(merged)
-    return merged
+    idle = [case for origin, case in timed.items() if not was_busy(matching.runs[origin].yardstick)]
+    return structs.replace(
+        (idle or [*timed.values()])[-1],
+        heats=[origin * _ROUNDS_APART + n for origin, case in timed.items() for n in case.heats],
+        samples_s=[samples for case in timed.values() for samples in case.samples_s],
+    )
 
 
 def _together(

@@ -30,12 +30,13 @@ class Reading(Struct):
 class Yardstick(Struct):
     threads: Length
     readings: Annotated[list[Reading], Meta(min_length=1)]
+    others_ran: bool = False  # other programs wanted the cores, both before the run and after it
 
     @property
     def was_busy(self) -> bool:
         """Whether other work took the cores for most of the run."""
         shares = (each.waiting_s / each.arithmetic_s for each in self.readings)
-        return statistics.median_low(shares) > _BUSY_BEYOND
+        return self.others_ran or statistics.median_low(shares) > _BUSY_BEYOND
 
     @property
     def times_s(self) -> tuple[float, float]:

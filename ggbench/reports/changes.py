@@ -169,7 +169,8 @@ class Naming:
                 if len({names.TRAITS[trait](row) for row in (baseline, case)} - {""}) > 1
             ]
         common = [t for t in self._settings if names.TRAITS[t](baseline) == names.TRAITS[t](case)]
-        shared = *self._works[second], names.name(case, common)
+        op, size = self._works[second]
+        shared = op if op == self._works[first][0] else "", size, names.name(case, common)
         if not differing:
             return "the repeat", "the first measurement", shared
         if len(differing) == 1 or "run" not in differing:

@@ -60,7 +60,8 @@ class ComparisonReport:
         if len(within) < 2:
             return self.rows, self.changes
         merged = ComparisonReport(pooled(self.matching))
-        rows, kinds = merged.rows, {(c.work, c.setting_values) for c in merged.matching.cases}
+        rows = [replace(row, is_uneven=False) for row in merged.rows]
+        kinds = {(row.case.work, row.case.setting_values) for row in rows}
         if len(kinds) == len(rows) and not merged.matching.drifts:
             rows = [replace(row, run_name="") for row in rows]
         return rows, changes(rows, merged.matching.comparisons)
@@ -69,7 +70,8 @@ class ComparisonReport:
         if len(self.findings[0]) == len(self.rows):
             return []
         return [
-            f"Cases that the {len(self.matching.runs)} runs repeat with the same code are pooled."
+            "Speeds are pooled over the runs that repeat a case with the same code. Its other "
+            "figures are from the last of them, or the last on an idle machine."
         ]
 
     def machine_differences(self) -> list[str]:

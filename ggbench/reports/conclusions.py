@@ -8,6 +8,7 @@ from ggbench.records.case import CaseRecord
 from ggbench.records.deciding import FEW_COMPARISONS
 from ggbench.records.gate import MEMORY_NOISE_BYTES
 from ggbench.records.pairing import peak_bytes
+from ggbench.reports import names
 from ggbench.reports.causes import Cause, bytes_differ, causes, explanation
 from ggbench.reports.changes import Change, by_contrast
 from ggbench.reports.layout import Block, Heading, Statements
@@ -24,7 +25,7 @@ _TIME_SENTENCES = {
     "same": "{case} takes the same time as {baseline}.",
     "near": "{case} is about as fast as {baseline} ({speeds}).",
     "slower": "{case} is slower ({speeds} as fast).",
-    "unclear": "there is no clear difference.",
+    "unclear": "nothing is proven, but {case} seems {speeds} as fast.",
 }
 Key = TypeVar("Key")
 
@@ -43,6 +44,11 @@ def conclusions(rows: Sequence[Row], found: Sequence[Change]) -> list[Block]:
         blocks += [Heading(own[0].contrast), Statements(lines)]
     if rest := contrasts[_MOST_CONTRASTS:]:
         blocks.append(Statements([f"The table has {plural(len(rest), 'more contrast')}."]))
+    faulty = [row for row in rows if row.case.status in ("wrong", "failed")]
+    if blocks and faulty:
+        named = zip(names.case_names(rows), rows, strict=True)
+        which = _listed([name for name, row in named if row in faulty])
+        paragraphs.insert(0, f"Wrong or failed, and so not counted: {which}.")
     return [Statements(paragraphs), *blocks] if paragraphs else blocks
 
 
@@ -61,6 +67,7 @@ def _paragraphs(cases: Sequence[CaseRecord], own: Sequence[Change], is_brief: bo
 def _time_sentences(cases: Sequence[CaseRecord], own: Sequence[Change]) -> list[str]:
     cause_of = dict(zip((change.pair for change in own), causes(cases, own), strict=True))
     kinds = _grouped(own, lambda change: _time_kind(cases, change))
+    cause_of |= {change.pair: None for change in kinds.get("unclear", [])}
     groups: list[tuple[str, Cause | None, list[Change]]] = []
     for kind in (kind for kind in _TIME_SENTENCES if kind in kinds):
         within = _SPEEDS_ALIKE if kind in ("faster", "slower") else math.inf
@@ -79,7 +86,8 @@ def _time_sentences(cases: Sequence[CaseRecord], own: Sequence[Change]) -> list[
             baseline=group[0].baseline,
             speeds=_extent((change.speed for change in group), _times),
         )
-        return f"Time: {_where(group, own)}, {text} {explanation(cause, cases, group[0])}".rstrip()
+        why = explanation(cause, cases, group[0])
+        return f"Time: {_where(cases, group, own)}, {text} {why}".rstrip()
 
     return [sentence(*group) for group in groups]
 
@@ -108,7 +116,7 @@ def _memory_sentences(cases: Sequence[CaseRecord], own: Sequence[Change]) -> lis
         amount = next(near, f"{_extent(ratios, _times)} the")
         link = "as" if amount == "as much" else "of"
         lines.append(
-            f"Memory: {_where(group, own)}, {case} takes {amount} memory {link} {baseline}."
+            f"Memory: {_where(cases, group, own)}, {case} takes {amount} memory {link} {baseline}."
         )
     return lines
 
@@ -123,7 +131,7 @@ def _memory_bytes(case: CaseRecord) -> int:
 def _error_sentences(cases: Sequence[CaseRecord], own: Sequence[Change]) -> list[str]:
     news = [change for change in own if _error_is_news(cases, change)]
     groups = _clusters(news, lambda change: cases[change.comparison.case].error or 0, _ERRORS_ALIKE)
-    return [f"Error: {_where(group, own)}, {_error_text(cases, group)}" for group in groups]
+    return [f"Error: {_where(cases, group, own)}, {_error_text(cases, group)}" for group in groups]
 
 
 def _error_is_news(cases: Sequence[CaseRecord], change: Change) -> bool:
@@ -145,23 +153,25 @@ def _error_text(cases: Sequence[CaseRecord], group: Sequence[Change]) -> str:
     return text if now == before else text + digits
 
 
-def _where(group: Sequence[Change], among: Sequence[Change]) -> str:
+def _where(cases: Sequence[CaseRecord], group: Sequence[Change], among: Sequence[Change]) -> str:
     """Name a part of a contrast's changes in few words: `for add and mul at 64M`."""
     members = {change.pair for change in group}
     outside = [change.place for change in among if change.pair not in members]
     if not outside:
-        return "in every case"
+        return "in every case" if all(c.status == "ok" for c in cases) else "in every timed case"
     sizes: dict[tuple[str, str], dict[str, None]] = {}
     for op, size, settings in (change.place for change in among if change.pair in members):
         # An empty part stands for any. The first of these that leaves the others out is shortest.
         patterns = (op, "", ""), ("", "", settings), (op, size, ""), (op, "", settings)
         exact = (p for p in patterns if not any(_fits(p, place) for place in outside))
         op, size, settings = next(exact, (op, size, settings))
+        if not op and any(place[0] for place in outside):
+            op = "every op"
         sizes.setdefault((op, settings), {})[size] = None
     ops: dict[tuple[str, str], list[str]] = {}
     for (op, settings), own in sizes.items():
         ops.setdefault((_listed([*own]), settings), []).append(op)
-    phrases = [_phrase(_listed(names), at, settings) for (at, settings), names in ops.items()]
+    phrases = [_phrase(_listed(own), at, settings) for (at, settings), own in ops.items()]
     if len(phrases) > _MOST_NAMES or not all(phrases):
         return f"in {len(group)} of {len(among)} cases"
     return f"{', '.join(phrases[:-1])}, and {phrases[-1]}" if phrases[1:] else phrases[0]
@@ -176,11 +186,11 @@ def _fits(pattern: Sequence[str], place: Sequence[str]) -> bool:
     return all(wanted in ("", part) for wanted, part in zip(pattern, place, strict=True))
 
 
-def _listed(names: Sequence[str]) -> str:
-    if "" in names:
+def _listed(words: Sequence[str]) -> str:
+    if "" in words:
         return ""
-    rest = len(names) - _MOST_NAMES
-    return enumerated([*names[:_MOST_NAMES], f"{rest} more"] if rest > 1 else names)
+    rest = len(words) - _MOST_NAMES
+    return enumerated([*words[:_MOST_NAMES], f"{rest} more"] if rest > 1 else words)
 
 
 def _grouped(found: Iterable[Change], key: Callable[[Change], Key]) -> dict[Key, list[Change]]:

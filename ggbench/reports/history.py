@@ -1,5 +1,6 @@
 """Each case of a series of runs over time, with the runs at which it changed."""
 
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +8,7 @@ from itertools import pairwise
 
 from ggbench.records.history import Level, Series, series_in
 from ggbench.records.run import SCHEMA, Run
-from ggbench.records.yardstick import USUAL_DRIFT, Yardstick, drift_between
+from ggbench.records.yardstick import Yardstick, drift_between
 from ggbench.reports import machine, names, tables
 from ggbench.reports.drift import yardstick_text
 from ggbench.reports.formats import Cell, Sheet
@@ -16,7 +17,7 @@ from ggbench.reports.names import Row
 from ggbench.units import plural, significant, time_unit
 
 TABLED_RUNS = 30
-_MOST_STEPS, _MOST_CASES = 20, 4
+_MOST_STEPS, _MOST_CASES, _WIDEST_NAME = 20, 4, 48
 _COLUMNS = [
     *("run", "id", "created", "case", "op", "shape", "dtype", "backend", "status"),
     *("median_s", "busy", "step"),
@@ -99,8 +100,29 @@ class HistoryReport:
         ]
 
     def conclusion(self) -> list[str]:
-        if not self.steps:
-            return ["No case changed by more than its runs vary."]
+        return [*self._faults(), *(self._changes() if self.steps else [self._steadiness()])]
+
+    def _faults(self) -> list[str]:
+        """Name the cases that were wrong or failed when they last ran."""
+        lines = []
+        for name, series in zip(self.case_names, self.series, strict=True):
+            if (status := series.latest.status) in ("wrong", "failed"):
+                since = (n for n in series.cases if n > max(series.times_s, default=-1))
+                lines.append(
+                    f"The status of {name} is {status}, since {self.run_name(min(since))}."
+                )
+        return lines
+
+    def _steadiness(self) -> str:
+        idle = (
+            [each.times_s[n] for level in each.levels for n in level.runs] for each in self.series
+        )
+        if not (ranges := [max(times) / min(times) for times in idle if len(times) > 1]):
+            return "No case has two times from an idle machine, so nothing can be said of changes."
+        widest = f"{max(ranges) - 1:.0%}"
+        return f"No run is marked. A case's slowest run took up to {widest} more than its fastest."
+
+    def _changes(self) -> list[str]:
         lines = [self._explain(*entry) for entry in [*self.steps.items()][-_MOST_STEPS:]]
         earlier = len(self.steps) - len(lines)
         return (
@@ -154,7 +176,9 @@ class HistoryReport:
         cells.append([f"{self.runs[number].created:%Y-%m-%d %H:%M}" for number in shown])
         for name, series in zip(self.case_names, self.series, strict=True):
             unit, scale = time_unit(min(series.times_s.values(), default=1e-3))
-            columns.append(Column(name, unit, numeric=True))
+            columns.append(
+                Column(textwrap.shorten(name, _WIDEST_NAME, placeholder="…"), unit, numeric=True)
+            )
             cells.append([_cell(series, number, scale) for number in shown])
         return Table(columns, [[*row] for row in zip(*cells, strict=True)], keys=2)
 
@@ -187,7 +211,7 @@ class HistoryReport:
         if drift.source != "yardstick":
             return []
         explained = drift.slower if step.ratio > 1 else drift.faster
-        if explained > USUAL_DRIFT and max(step.ratio, 1 / step.ratio) <= 1 + explained:
+        if max(step.ratio, 1 / step.ratio) <= 1 + explained:
             return [f"But the machine's speed could explain it: {yardstick_text(drift)} as before."]
         return [f"The machine's speed does not explain it: {yardstick_text(drift)} as before."]
 

@@ -104,7 +104,6 @@ def _summary(
     findings = conclusions(rows, found) if found else [Statements(_extent_of_times(rows))]
     pictured = panels(rows, found) if len(rows) <= _MOST_PANEL_LINES else []
     about = [tables.UNEVEN_NOTE] if any(row.is_uneven for row in rows) else []
-    about += advice(found)
     about += report.pooling() if isinstance(report, ComparisonReport) else []
     about += [sentences.method_sentence(runs[0])] if len(runs) == 1 else []
     about += sentences.whose_kernels([row.case for row in rows])
@@ -132,8 +131,15 @@ def _contrast_title(rows: Sequence[Row], found: Sequence[Change]) -> str:
 
 def _between_notes(between: ComparisonReport | None) -> list[str]:
     """Pooling must not hide that the same case took different times in different runs."""
-    count = sum(c.verdict in ("faster", "slower") for c in between.changes) if between else 0
-    return [f"{plural(count, 'time')} changed between the runs. See “{_BETWEEN}”."] if count else []
+    if not (
+        moved := [c for c in between.changes if c.verdict in ("faster", "slower")]
+        if between
+        else []
+    ):
+        return []
+    factor = significant(max(max(change.speed, 1 / change.speed) for change in moved))
+    cases = plural(len({change.comparison.baseline for change in moved}), "case")
+    return [f"{cases} changed in time between the runs, by up to {factor}x. See “{_BETWEEN}”."]
 
 
 def _extent_of_times(rows: Sequence[Row]) -> list[str]:
@@ -208,7 +214,9 @@ def _figures(report: RunReport) -> list[Block]:
     compared = [change.sentence() for change in report.changes]
     return [
         *tables.case_tables(rows),
-        Statements([*tables.notes(rows, rows), *compared, *report.method()]),
+        Statements(
+            [*tables.notes(rows, rows), *compared, *advice(report.changes), *report.method()]
+        ),
     ]
 
 

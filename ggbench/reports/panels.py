@@ -40,7 +40,7 @@ def panels(rows: Sequence[Row], found: Sequence[Change]) -> list[Panel]:
     settings = names.varying_settings(rows) or ["dtype"]
     palette = dict(zip(rows, colours.of_rows(rows), strict=True))
     has_errors = any(row.case.error is not None for row in rows)
-    headings = ["time", "memory", *(["error"] if has_errors else [])]
+    headings = ["time", "memory", *(["error (log scale)"] if has_errors else [])]
     # A speed beside a bar has no room to say which of several baselines it means.
     one_baseline = len({change.baseline for change in found}) == 1
     change_of = {rows[change.comparison.case]: change for change in found if one_baseline}
@@ -66,7 +66,7 @@ def _time(row: Row, among: Sequence[Row], change: Change | None) -> Bar:
     note = ""
     if change:
         is_clear = change.verdict in ("faster", "slower", "same")
-        note = f"{significant(change.speed)}x as fast" if is_clear else "no clear difference"
+        note = f"{significant(change.speed)}x{' as fast' if is_clear else ', unproven'}"
     text = f"{significant(time_s * scale)} {unit}{'?' if row.is_uneven else ''}"
     return Bar(text, 100 * time_s / max(times), note)
 

@@ -92,7 +92,7 @@ def history_picture(
             _times_by_run(axes, lines)
             axes.set_title(_text(work, 60), loc="left", fontsize="medium")
             axes.set_xlim(-0.5, len(runs) - 0.5)
-            ticks = MaxNLocator(8 // columns, integer=True).tick_values(0, len(runs) - 1)
+            ticks = MaxNLocator(6 // columns, integer=True).tick_values(0, len(runs) - 1)
             places = sorted({int(tick) for tick in ticks if 0 <= tick < len(runs)})
             labels = ["\n".join(_text(part, 20) for part in runs[n].split("\n", 1)) for n in places]
             axes.set_xticks(places, labels, fontsize="small")

@@ -148,6 +148,8 @@ def test_tensors_take_operators_and_numbers():
         a + "1"
     with pytest.raises(ValueError, match="finite"):
         a * float("nan")
+    with pytest.raises(ValueError, match="infinite in f16"):
+        ops.tensor("f16", (8,)) / 1e5
 
 
 def test_named_graphs_give_each_kernel_its_share():

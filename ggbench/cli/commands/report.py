@@ -43,17 +43,18 @@ def command(
     destination = Destination.choose(options, results_dir=results_dir, runs=runs or [])
     saved = Archive(results_dir, terminal.warn)
     chosen = saved.chosen(runs or [], everything)
-    if BASELINE.values(given):
-        destination.write(as_page(ComparisonReport(saved.match(chosen, given)), title))
-        return
     chosen = [run for run in narrowed(chosen, given) if run.cases or run.job] or chosen
     between = None
     if len(chosen) > 1:
         between = saved.match(chosen, {DRIFT.name: given.get(DRIFT.name)}, may_be_empty=True)
-    if not (between and between.pairs):
+    beside = ComparisonReport(between) if between and between.pairs else None
+    if BASELINE.values(given):
+        asked = saved.match(chosen, given)
+        page = as_page(ComparisonReport(asked), title, None if asked.drifts else beside)
+    elif beside is None:
         page = as_page(ExportReport(chosen), title)
-    elif repeat_a_contrast(between):
-        page = as_page(ComparisonReport(within_runs(chosen)), title, ComparisonReport(between))
+    elif repeat_a_contrast(beside.matching):
+        page = as_page(ComparisonReport(within_runs(chosen)), title, beside)
     else:
-        page = as_page(ComparisonReport(between), title)
+        page = as_page(beside, title)
     destination.write(page)

@@ -50,7 +50,7 @@ def test_history_marks_the_run_and_says_what_differed_there(cli):
     document = cli("history nightly --json").json
     assert [step["id"] for step in document["steps"]] == [marked.id]
     assert [row["median_s"] for row in document["times"]] == pytest.approx(times_s)
-    assert "No case changed" in cli("history nightly --limit 11").text
+    assert "No run is marked" in cli("history nightly --limit 11").text
     assert cli("history nightly -o history.html").code == 0
 
 
@@ -58,7 +58,7 @@ def test_busy_runs_mark_nothing(cli):
     nightly([0.1] * 5, yardstick=yardstick())
     nightly([0.2] * 3, yardstick=yardstick(2, waiting=0.5))
     result = cli("history nightly")
-    assert (result.out.count("200?"), "No case changed" in result.text) == (3, True)
+    assert (result.out.count("200?"), "No run is marked" in result.text) == (3, True)
 
 
 @pytest.mark.parametrize(("slowdown", "said"), [(1, "does not explain"), (1.4, "could explain")])
@@ -75,16 +75,19 @@ def test_cases_that_come_go_or_break_keep_their_columns(cli):
         line.split()[3:] for line in cli("history n").out.splitlines() if line[:2] in ("n~", "n ")
     ]
     assert rows == [["100", "-"], ["wrong", "50.0"]]
+    assert "f32 is wrong, since n. No case has two times" in cli("history n").text
     assert "Did you mean 'latest'" in cli("history lates").message
 
 
 def test_a_label_means_its_latest_run_and_a_tilde_counts_back(cli):
     ids = [run.id for run in nightly([1, 2, 3])]
-    other = save(label="nightly~0").id
-    names = "nightly", "nightly~", "nightly~2", "latest~1", "nightly~0"
+    other = save(label="nightly~7").id
+    names = "nightly", "nightly~", "nightly~2", "latest~1", "nightly~7"
     found = [cli(f"show {name} --json").json["id"] for name in names]
     assert found == [ids[2], ids[1], ids[0], ids[2], other]
     assert "has only 3 runs" in cli("show nightly~3").message
+    save(label="nightly~1")
+    assert "matches 2 runs" in cli("remove nightly~1 --yes").message
 
 
 def test_relabelling_changes_nothing_else(cli):

@@ -77,6 +77,14 @@ def test_a_run_records_real_readings(cli, monkeypatch):
     ]
 
 
+@pytest.mark.parametrize(("at_the_end", "was_busy"), [(100.0, True), (0.0, False)])
+def test_other_programs_count_if_they_ran_throughout(cli, monkeypatch, at_the_end, was_busy):
+    loads = iter([[100.0] * 1024, [at_the_end] * 1024])
+    monkeypatch.setattr("psutil.cpu_percent", lambda **_: next(loads))
+    run = cli(f"add --size 1K --backend numpy {QUICK} --json").json
+    assert run["yardstick"]["others_ran"] == was_busy
+
+
 def test_readings_keep_to_their_share_of_the_time(monkeypatch):
     clock, steady = [0.0], YardstickTimer._read
 

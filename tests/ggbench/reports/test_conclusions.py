@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ggbench.records.case import derive_figures
 from ggbench.reports import colours
-from tests.runs import case, save_compared
+from tests.runs import case, save_compared, yardstick
 
 M = 1 << 20
 ERRORS = {"f32": 3e-8, "f16": 3e-4, "bf16": 2e-3}
@@ -49,8 +49,10 @@ def text_of(page):
 
 
 FINDINGS = [
-    "Time: for add at 64M, f16 is faster (1.80x as fast). Both are bound by memory.",
-    "Time: for add at 1M, f16 is faster (1.80x as fast). The tensors fit in the cache.",
+    "Time: for add at 64M, f16 is faster (1.80x as fast). "
+    "Both sides are bound by memory, and f16 moves fewer bytes.",
+    "Time: for add at 1M, f16 is faster (1.80x as fast). "
+    "The tensors fit in the cache, so memory is not the limit.",
     "Time: for silu and gelu, f16 is about as fast as f32 (1.00x to 1.05x). "
     "f16 is bound by arithmetic, not by memory.",
     "Memory: in every case, f16 takes half the memory of f32.",
@@ -71,10 +73,12 @@ def test_the_terminal_markdown_and_the_page_share_the_findings(cli):
 @pytest.mark.parametrize(
     ("cases", "cause"),
     [
-        (pair("add", 64, 30, 30), "Both are bound by memory."),
+        (pair("add", 64, 30, 30), "Both sides are bound by memory, and f16 moves fewer bytes."),
         (pair("add", 64, 30, 15), "f16 is bound by arithmetic, not by memory."),
         (pair("add", 64, 30, 15)[::-1], "f16 is bound by arithmetic, not by memory."),
-        (pair("add", 1, 30, 15), "The tensors fit in the cache."),
+        (pair("add", 1, 30, 15), "The tensors fit in the cache, so memory is not the limit."),
+        (pair("add", 1, 30, 3), "f16 is bound by arithmetic, not by memory."),
+        (pair("add", 1, 30, 30, rounds=1), None),
         (pair("add", 2, 30, 60), "Only f16 fits in the cache."),
         (pair("add", 64, 30, 22), None),  # neither one nor the other
         (pair("add", 64, 30, 15, flops=0), None),  # there is no arithmetic
@@ -104,7 +108,7 @@ def test_a_setting_that_makes_the_difference_is_named(cli):
     theirs = [*pair("add", 64, 20, 1, backend="numpy"), *pair("mul", 64, 20, 1, backend="numpy")]
     save_compared(*ours, *theirs)
     text = cli("show").text
-    assert "with cpu, f16 is faster (2.00x" in text
+    assert "every op with cpu, f16 is faster (2.00x" in text
     assert "with numpy, f16 is slower (0.100x" in text
     assert "with f16, numpy is slower (0.0333x" in text
 
@@ -115,7 +119,9 @@ def test_noise_is_not_called_about_as_fast(cli):
     cases[7] = replace(cases[7], samples_s=uneven, heats=[0, 1, 2])
     derive_figures(cases[7])
     save_compared(*cases)
-    assert "for silu at 64M, there is no clear difference. Memory:" in cli("show").text
+    assert re.search(
+        r"silu at 64M, nothing is proven, but f16 seems \S+ as fast. Memory:", cli("show").text
+    )
 
 
 @pytest.mark.parametrize("options", ["", "--baseline dtype=f32"])
@@ -127,7 +133,24 @@ def test_a_report_of_repeated_runs_pools_their_contrast(cli, options):
     assert text.startswith("f16 <for> inference")
     assert [finding for finding in FINDINGS if finding not in text] == []
     assert ("are pooled" in text, "tuesday against" in text) == (True, False)
-    assert ("12 times changed between the runs" in text) == (not options)
+    assert "12 cases changed in time between the runs, by up to 1.40x" in text
+
+
+def test_a_pooled_page_shows_the_times_of_an_idle_run_and_survives_an_odd_one(cli):
+    save_compared(*pair("add", 64, 30, 30), yardstick=yardstick())
+    save_compared(*pair("add", 64, 10, 10), yardstick=yardstick(3, waiting=0.5))
+    save_compared(op("add", 64, "bf16", 30))
+    cli("report --all")
+    assert text_of("report.html").startswith("f16 against f32")
+    assert "f32 26.8 ms" in text_of("report.html")
+
+
+def test_a_wrong_case_is_not_one_of_every_case(cli):
+    cases = three_ops()
+    cases[7] = case(status="wrong", op="silu", dtype="f16", shape=cases[7].shape, elements=64 * M)
+    save_compared(*cases)
+    text = cli("show").text
+    assert ("not counted: silu" in text, "in every case" in text) == (True, False)
 
 
 def test_pooling_weighs_every_run(cli):
