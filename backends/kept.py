@@ -4,25 +4,57 @@ A worker hands these to the parent with its result, and the case's next worker s
 """
 
 import hashlib
-from collections.abc import Callable
+import io
+import pickle
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
+Value = TypeVar("Value")
+_OF_THE_GRAPH = "graph "
 kept: dict[str, bytes] | None = None  # None outside a measurement
 
 
-def remember(description: str, make: Callable[[], bytes]) -> bytes:
+def remember(description: str, make: Callable[[], bytes], kind: str = "") -> bytes:
     """Reuse the bytes of an earlier round, or make them. `description` has all they depend on."""
     if kept is None:
         return make()
-    if (key := hashlib.sha256(description.encode()).hexdigest()) not in kept:
+    if (key := kind + hashlib.sha256(description.encode()).hexdigest()) not in kept:
         kept[key] = make()
     return kept[key]
 
 
+def of_the_graph(description: str, make: Callable[[], Value], tensors: Sequence[object]) -> Value:
+    """Remember what does not depend on the backend. The value may refer to these tensors."""
+    if kept is None:
+        return make()
+    places = {id(tensor): place for place, tensor in enumerate(tensors)}
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, each: object) -> int | None:
+            return places.get(id(each))
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, place: int) -> object:
+            return tensors[place]
+
+    def pickled() -> bytes:
+        Pickler(file := io.BytesIO()).dump(make())
+        return file.getvalue()
+
+    value: Value = Unpickler(io.BytesIO(remember(description, pickled, _OF_THE_GRAPH))).load()
+    return value
+
+
 def once(description: str, check: Callable[[], None]) -> None:
-    """Run a check, unless it passed in an earlier round."""
+    """Run a check of results, unless it passed in an earlier round."""
 
     def passed() -> bytes:
         check()
         return b""
 
-    remember(description, passed)
+    remember(description, passed, _OF_THE_GRAPH)
+
+
+def about_the_graph(of_another: dict[str, bytes]) -> dict[str, bytes]:
+    """Take from what one case keeps all that holds for another case of the same graph."""
+    return {key: value for key, value in of_another.items() if key.startswith(_OF_THE_GRAPH)}

@@ -4,7 +4,7 @@ import copy
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
 
@@ -28,6 +28,15 @@ POISONS = 0xFFEA, 0x7FD5
 
 class UnavailableError(RuntimeError):
     """The backend cannot run on this machine. The message says what is missing."""
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """How a backend runs beside others in one process. Those with equal keys get along."""
+
+    key: str
+    factory: str | None = None  # with its arguments, if it is then made in another way
+    arguments: tuple[str, ...] = ()
 
 
 class Card(ABC):
@@ -79,6 +88,9 @@ class Program(ABC):
     repacked: Collection[Tensor] = ()  # in the library's own layout: written whole, and never read
     loaded_files: Callable[[], list[Path]] = list  # what a user's code has loaded so far
     weights_buffer: str | None = None  # the library's name for where it keeps the weights
+    has_its_hosts_tensors = (
+        False  # all of them, so each finds them in the cache as the other left them
+    )
 
     @property
     def guards(self) -> Mapping[Tensor, Tensor]:
@@ -100,6 +112,13 @@ class Program(ABC):
     @abstractmethod
     def allocate(self) -> None:
         """Take the tensors' memory and touch every page of it."""
+
+    def join(self, host: "Program") -> None:
+        """Use the tensors and threads of a program with the same plan, in place of new ones.
+
+        This precedes `allocate`, and only in a backend that offers `sharing`.
+        """
+        raise NotImplementedError
 
     def twin(self, plan: Plan) -> "Program":
         """Copy this program onto memory of its own, sharing the code and threads.
@@ -251,6 +270,10 @@ class Backend(ABC):
                 usual = own.get(each) or getattr(each.op, "tolerance", None) or Tolerance()
                 own[each] = replace(usual, may_stay_wide=True)
         return {node: tolerance for node, tolerance in own.items() if tolerance}
+
+    def sharing(self, threads: int) -> Sharing | str:
+        """Say how cases on the processor can share a process, or why they cannot."""
+        return "their libraries could disturb each other"
 
     def threads_used(self, graph: Graph, requested: int) -> int:
         return requested

@@ -137,6 +137,9 @@ def mapped_files() -> list[Path]:
     """The files in this process's memory. macOS does not tell."""
     if sys.platform == "darwin":
         return []
+    if sys.platform == "linux":  # psutil also counts the pages, which costs each round 10 ms
+        names = re.findall(rb" (/.*)", Path("/proc/self/maps").read_bytes())
+        return sorted(Path(os.fsdecode(name)) for name in {*names})
     return sorted(Path(region.path) for region in psutil.Process().memory_maps())
 
 

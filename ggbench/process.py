@@ -7,11 +7,13 @@ import queue
 import re
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Callable
 from functools import partial
 from operator import methodcaller
+from pathlib import Path
 from typing import Any, Concatenate
 
 import psutil
@@ -19,6 +21,7 @@ import psutil
 from ggbench.backends.registry import Entry
 from ggbench.nursery import Nurseries, spawn
 from ggbench.planning.job import CaseError
+from ggbench.worker.party import Party
 from ggbench.worker.session import Answer, Arguments, Session
 
 START_TIMEOUT_S = 180.0  # a first import of torch or CuPy from a slow disk
@@ -27,6 +30,8 @@ _DEAD = object()
 
 class Worker:
     """Runs a `Session` in a fresh process."""
+
+    _runs: type = Session
 
     def __init__(
         self, entry: Entry, on_output: Callable[[str], None], nurseries: Nurseries | None = None
@@ -42,7 +47,12 @@ class Worker:
         self._reader = threading.Thread(target=self._read_replies, daemon=True)
         self._reader.start()
         self.timeout_s, self._loading = START_TIMEOUT_S, True
-        self._send(partial(Session.load, entry=entry))
+        self._send(self._runs)
+        self._send(self._first_call(entry))
+
+    @property
+    def is_closed(self) -> bool:
+        return self._output.closed
 
     def wait_until_loaded(self) -> None:
         if self._loading:
@@ -56,14 +66,12 @@ class Worker:
         **keywords: Arguments.kwargs,
     ) -> Answer:
         """Run `Session.call` in the worker. If it dies or hangs, that is a CaseError too."""
-        self.wait_until_loaded()
-        self._send(methodcaller(method.__name__, *arguments, **keywords))
-        answer: Answer = self._receive(self.timeout_s)
+        answer: Answer = self._answer(methodcaller(method.__name__, *arguments, **keywords))
         return answer
 
     def close(self, quietly: bool = False) -> None:
         """Returns once the process is gone and its memory is free."""
-        if self._output.closed:
+        if self.is_closed:
             return
         if self._process.poll() is None:
             with contextlib.suppress(psutil.Error):
@@ -79,7 +87,15 @@ class Worker:
             self._on_output(printed)
         self._output.close()
 
-    def _send(self, call: Callable[[Session], object]) -> None:
+    def _first_call(self, entry: Entry) -> Callable[..., object]:
+        return partial(Session.load, entry=entry)
+
+    def _answer(self, call: Callable[..., object]) -> Any:
+        self.wait_until_loaded()
+        self._send(call)
+        return self._receive(self.timeout_s)
+
+    def _send(self, call: Callable[..., object]) -> None:
         assert self._process.stdin
         with contextlib.suppress(OSError):  # `_receive` reports a dead worker
             pickle.dump(call, self._process.stdin)
@@ -131,3 +147,33 @@ class Worker:
             -1:
         ]
         return ": ".join([cause, *(line[-400:] for line in last_words)])
+
+
+class PartyWorker(Worker):
+    """Runs a `Party`, which loads its backends as it needs them."""
+
+    _runs = Party
+
+    def ask(
+        self,
+        method: Callable[Concatenate[Party, Arguments], Answer],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Answer:
+        answer: Answer = self._answer(methodcaller(method.__name__, *arguments, **keywords))
+        return answer
+
+    @property
+    def running_case(self) -> int:
+        """The index of the case whose timed call has not returned, or -1."""
+        return int.from_bytes(self._running.read_bytes(), sys.byteorder, signed=True)
+
+    def close(self, quietly: bool = False) -> None:
+        super().close(quietly)
+        self._folder.cleanup()
+
+    def _first_call(self, entry: Entry) -> Callable[..., object]:
+        self._folder = tempfile.TemporaryDirectory()
+        self._running = Path(self._folder.name, "running")
+        self._running.write_bytes((-1).to_bytes(4, signed=True))
+        return partial(Party.watch, path=self._running)

@@ -22,7 +22,7 @@ from ggbench.backends.blocks import FORMATS
 from ggbench.backends.registry import Entry
 from ggbench.cases.expand import expand
 from ggbench.listener import Listener
-from ggbench.measuring.round import Round
+from ggbench.measuring.round import LoneSeat, Round
 from ggbench.ops.declaration import OPS, Op
 from ggbench.ops.definitions.pooling import Pool
 from ggbench.ops.dtypes import FLOATS, DType
@@ -169,9 +169,9 @@ class Racer:
 
     def _speeds(self, jobs: Sequence[Job]) -> dict[str, float]:
         """Each peer's time over ours, in one verified round."""
-        turns = Round(
-            dict(enumerate(jobs)), Method(samples=_SAMPLES), _SAMPLES, 0, {}, self._worker
-        )
+        method = Method(samples=_SAMPLES)
+        seats = [LoneSeat(index, job, method, None, self._worker) for index, job in enumerate(jobs)]
+        turns = Round(seats, _SAMPLES, 0)
         turns.run(lambda _: None)
         samples = {}
         for index, result in turns.results.items():

@@ -9,20 +9,27 @@ import argparse
 import json
 import subprocess
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import cycle, islice
 
-from verdict_study import CPU, STUDIES, SlowedBackend, Summary
+from verdict_study import STUDIES, Summary
 
 from ggbench import ops
-from ggbench.backends.registry import Entry
+from ggbench.backends.cpu.backend import CpuBackend, CpuProgram
+from ggbench.backends.cpu.target import Target
+from ggbench.backends.cpu.tuning import Tuning
+from ggbench.backends.devices import Device
+from ggbench.backends.protocol import Program
+from ggbench.backends.registry import BACKENDS, Entry
 from ggbench.cases.case import Case
 from ggbench.cases.request import read_request
 from ggbench.listener import Listener
 from ggbench.measuring.measurement import Measurement
 from ggbench.ops.graph import Graph
+from ggbench.ops.planner import Plan
 from ggbench.ops.work import Work
 from ggbench.planning.schedule import Schedule
 from ggbench.records.compare import match_runs
@@ -33,18 +40,42 @@ from ggbench.records.yardstick import USUAL_DRIFT
 from ggbench.reports.drift import machine_differences
 from ggbench.reports.machine import machine_sentence
 
-SLOWED = Entry(CPU.name, "drift_study:SlowedByATenth")  # workers import this file by its name
-MUCH_SLOWED = Entry(CPU.name, "drift_study:SlowedByAQuarter")
+CPU = BACKENDS["cpu"]
+# Workers import this file by its name.
+SLOWED, MUCH_SLOWED = (
+    Entry(CPU.name, "drift_study:SlowedBackend", arguments=(share,)) for share in ("0.1", "0.25")
+)
 GATE = Gate(slower=0.05)
 NIGHTS, STEP_AT = 30, 20
 
 
-class SlowedByATenth(SlowedBackend):
-    slowdown = 0.1
+class SlowedProgram(CpuProgram):
+    """Each call really lasts longer: it spins for a share of the time that its work took."""
+
+    slowdown: float
+
+    def allocate(self) -> None:
+        super().allocate()
+        work, factor = self.run, 1 + self.slowdown
+
+        def slowed() -> None:
+            start = time.perf_counter()
+            work()
+            end = start + (time.perf_counter() - start) * factor
+            while time.perf_counter() < end:
+                pass
+
+        self.run = slowed
 
 
-class SlowedByAQuarter(SlowedBackend):
-    slowdown = 0.25
+class SlowedBackend(CpuBackend):
+    def __init__(self, slowdown: str) -> None:
+        self._slowdown = float(slowdown)
+
+    def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
+        program = SlowedProgram(plan, Target.host(), Tuning.for_host(threads))
+        program.slowdown = self._slowdown
+        return program
 
 
 def works() -> list[Work]:
@@ -105,7 +136,7 @@ def main() -> None:
             rule: {other: outcomes(trials, other, drift) for other in ("equal", "slowed", "busy")}
             for rule, drift in (("yardstick", None), ("flat", USUAL_DRIFT))
         },
-        "marked": {"10%": nightly_steps(SLOWED), "25%": nightly_steps(MUCH_SLOWED)},
+        "marked": nightly_steps(MUCH_SLOWED),
     }
     (STUDIES / "drift.json").write_text(json.dumps(summary, indent=1) + "\n")
 

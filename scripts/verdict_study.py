@@ -1,174 +1,161 @@
-"""How often are verdicts wrong? Repeats whole runs with the default options.
+"""How often are verdicts right, and how long do they take? Repeats whole runs with the defaults.
 
-    python scripts/verdict_study.py [STUDY ...] [--trials N]
+    python scripts/verdict_study.py CHECKOUT [STUDY ...] [--trials N] [--neighbour] [--more]
 
-Each study writes results/reference/studies/STUDY.json. Run nothing else meanwhile.
+CHECKOUT is a git checkout of ggml or llama.cpp, which is built with and without planted slowdowns.
+The builds are kept in a folder `cache` beside it.
+The results go to results/reference/studies/verdicts.json. Run nothing else meanwhile.
 """
 
 import argparse
 import json
-import math
+import multiprocessing
 import random
+import shlex
+import subprocess
+import sys
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ggbench import ops
-from ggbench.backends.cpu.backend import CpuBackend, CpuProgram
-from ggbench.backends.cpu.target import Target
-from ggbench.backends.cpu.tuning import Tuning
-from ggbench.backends.devices import Device
-from ggbench.backends.protocol import Program
-from ggbench.backends.registry import BACKENDS, Entry
-from ggbench.cases.case import Case
-from ggbench.cases.request import read_request
+import numpy as np
+
 from ggbench.listener import Listener
-from ggbench.measuring.measurement import Measurement
-from ggbench.ops.graph import Graph
-from ggbench.ops.planner import Plan
-from ggbench.ops.work import Work
+from ggbench.measuring.environment import capture_environment
 from ggbench.planning.schedule import Schedule
-from ggbench.records import stats
-from ggbench.records.deciding import Decision
-from ggbench.records.gate import Gate
-from ggbench.records.judge import Policy, judge
-from ggbench.records.run import Run
 from ggbench.reports.machine import machine_sentence
+from ggbench.review.builds import BuildCache
+from ggbench.review.checkout import Checkout
+from ggbench.review.judgement import Judgement
+from ggbench.review.measurement import ReviewMeasurement
+from ggbench.review.preparing import Builds, Question
+from ggbench.review.record import Review
 
 STUDIES = Path(__file__).parents[1] / "results/reference/studies"
-SLOWDOWN = GATE = 0.05
-SUITE_PAIRS, SIMULATED_TRIALS = 20, 5000
-CPU = BACKENDS["cpu"]
-SLOWED = Entry("slowed", "verdict_study:SlowedBackend")  # workers import this file by its name
 Summary = dict[str, Any]
+WORKS = [
+    "add --shape 4096x128 --dtype f16",
+    "rms-norm --shape 4096x128 --dtype f32",
+    "mul-mat --shape 4096x2048 --dtype q8_0",
+    "soft-max --shape 1024x256 --dtype f32",
+    "silu --shape 4096x32 --dtype f32",
+]
+_PLANTED_FILE, _CALL = "src/ggml-cpu/ggml-cpu.cpp", b"return ggml_graph_compute(cgraph, &cplan);"
+_SPIN = """if (!({condition})) return ggml_graph_compute(cgraph, &cplan);
+    const auto start = std::chrono::steady_clock::now();
+    const auto status = ggml_graph_compute(cgraph, &cplan);
+    const auto end = start + (std::chrono::steady_clock::now() - start) * ({factor});
+    while (std::chrono::steady_clock::now() < end) {{}}
+    return status;"""
+_PLANTS = {
+    "none": _CALL.decode(),
+    "comment": f"{_CALL.decode()} // a comment",
+    "every op": _SPIN.format(condition="true", factor=1.03),
+    "one op": _SPIN.format(
+        condition="ggml_graph_node(cgraph, -1)->op == GGML_OP_NORM", factor=1.08
+    ),
+}
 
 
-class SlowedProgram(CpuProgram):
-    """Each call really lasts longer: it spins for a share of the time that its work took."""
-
-    slowdown: float
-
-    def allocate(self) -> None:
-        super().allocate()
-        work, factor = self.run, 1 + self.slowdown
-
-        def slowed() -> None:
-            start = time.perf_counter()
-            work()
-            end = start + (time.perf_counter() - start) * factor
-            while time.perf_counter() < end:
-                pass
-
-        self.run = slowed
+def copy_in_bursts() -> None:
+    """Copy memory for 50 ms at a time, a third of the time."""
+    source, target = np.ones((2, 32 << 20), np.uint8)
+    while True:
+        end = time.monotonic() + 0.05
+        while time.monotonic() < end:
+            np.copyto(target, source)
+        time.sleep(random.expovariate(1 / 0.1))
 
 
-class SlowedBackend(CpuBackend):
-    slowdown = SLOWDOWN
-
-    def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
-        program = SlowedProgram(plan, Target.host(), Tuning.for_host(threads))
-        program.slowdown = self.slowdown
-        return program
-
-
-def race(other: Entry, sizes: Sequence[int], gate: float | None = None, **options: int) -> Run:
-    graphs = [Graph.of(ops.add(*(ops.tensor("f32", (size,)) for _ in "ab"))) for size in sizes]
-    cases = [Case.of(Work.of(g), entry, device="cpu") for g in graphs for entry in (CPU, other)]
-    schedule = Schedule.of(read_request(cases, options), Listener())
-    return Measurement(schedule, Listener(), None, gate).run()
+@contextmanager
+def neighbour() -> Iterator[None]:
+    process = multiprocessing.Process(target=copy_in_bursts, daemon=True)
+    process.start()
+    try:
+        yield
+    finally:
+        process.kill()
 
 
-def repeated(trials: int, trial: Callable[[], tuple[Run, str]]) -> Summary:
-    outcomes: Counter[str] = Counter()
-    rounds, seconds = [], []
-    for _ in range(trials):
-        start = time.monotonic()
-        run, outcome = trial()
-        outcomes[outcome] += 1
-        rounds.append(run.settings.rounds)
-        seconds.append(round(time.monotonic() - start, 1))
-        print(dict(outcomes), f"{rounds[-1]} rounds, {seconds[-1]} s", flush=True)
-    machine = machine_sentence(run.environment)
-    return {"outcomes": outcomes, "rounds": rounds, "seconds": seconds, "machine": machine}
+@cache
+def build(checkout: Path, plant: str) -> Path:
+    sources = Checkout.around(checkout).at("HEAD", plant)
+    text = sources.files[_PLANTED_FILE]
+    if _CALL not in text:
+        sys.exit(f"{_PLANTED_FILE} has changed, so no slowdown can be planted.")
+    planted = b"#include <chrono>\n" + text.replace(_CALL, _PLANTS[plant].encode())
+    sources = replace(sources, files=sources.files | {_PLANTED_FILE: planted})
+    return BuildCache(checkout.parent / "cache", [], Listener()).build(sources)
 
 
-def one_pair(other: Entry) -> tuple[Run, str]:
-    run = race(other, [4 << 20])
-    return run, str(run.comparisons[0].verdict)
+def command(line: str) -> Summary:
+    words = [sys.executable, "-m", "ggbench", *shlex.split(line), "--no-save", "--json"]
+    done = subprocess.run(words, capture_output=True, check=True)
+    (found,) = json.loads(done.stdout)["comparisons"]
+    return {"outcome": found["verdict"], "time_ratio": round(found["time_ratio"], 4)}
 
 
-def gated_suite() -> tuple[Run, str]:
-    run = race(CPU, [n << 18 for n in range(1, SUITE_PAIRS + 1)], GATE)
-    pairs = [(c.baseline, c.case) for c in run.comparisons]
-    result = Gate(slower=GATE).apply(run.cases, pairs, run.comparisons)
-    return run, "tripped" if result.findings else "undecided" if result.undecided else "passed"
+def race(builds: dict[str, Path], number: int) -> Summary:
+    libraries = (f"--ggml-lib {name}={shlex.quote(str(path))}" for name, path in builds.items())
+    return command(f"{WORKS[number % len(WORKS)]} --backend ggml {' '.join(libraries)}")
 
 
-def record_noise(rounds: int) -> Summary:
-    """Each round's log ratio of equal code, and the rounds that fit the default time."""
-    start = time.monotonic()
-    run = race(CPU, [4 << 20], rounds=rounds, samples=30)
-    sides = zip(*(case.samples_s for case in run.cases), strict=True)
-    return {
-        "log_ratios": [round(stats.round_log_ratio(*samples), 5) for samples in sides],
-        "rounds_a_minute": int(60 * rounds / (time.monotonic() - start)),
-    }
+def ours_against_itself(builds: dict[str, Path], number: int) -> Summary:
+    return command(f"{WORKS[number % len(WORKS)]} --backend cpu,cpu")
 
 
-def simulate(trials: int) -> Summary:
-    """Draws stretches of the recorded rounds, since neighbours may share a disturbance."""
-    noise, chance = json.loads((STUDIES / "noise.json").read_text()), random.Random(0)
-    logs, most = noise["log_ratios"], noise["rounds_a_minute"]
+def review(builds: dict[str, Path], number: int) -> Summary:
+    """Review with the defaults, but without the checks."""
+    request = Question("ggml", 0.05, {}, "").request(builds, Listener())
+    base, change = Builds.given({"ggml_lib": builds}).sides
+    record = Review(base=base, change=change, cmake_arguments=[], threshold=0.05, planned_checks=0)
+    schedule = Schedule.of(request, Listener())
+    run = ReviewMeasurement(schedule, Listener(), None, record, [], schedule.jobs[:2]).run()
+    judgement = Judgement(run, record)
+    named = {run.cases[each.case].op for each in judgement.those("too slow", "looks too slow")}
+    outcome = judgement.verdict + (f" for {', '.join(sorted(named))}" if named else "")
+    undecided = [run.cases[each.case].op for each in judgement.those("open")]
+    return {"outcome": outcome, "undecided": undecided, "comparisons": len(run.comparisons)}
 
-    def decide(slowdown: float, pairs: int, rounds: int, gate: float | None = None) -> Decision:
-        decision = Decision(pairs, Policy(gate))
-        for number in range(rounds):
-            if number % 5 == 0:
-                start = chance.randrange(len(logs))
-            decision.add(number, logs[(start + number) % len(logs)] + math.log1p(slowdown))
-            if decision.is_done:
-                break
-        return decision
 
-    def suite() -> str:
-        decisions = (
-            decide(0, SUITE_PAIRS, 2 * most // SUITE_PAIRS, GATE) for _ in range(SUITE_PAIRS)
-        )
-        standings = {
-            judge(d.ratio.value, d.ratio.interval, d.policy, not d.is_unconfirmed).standing
-            for d in decisions
-        }
-        if "too slow" in standings:
-            return "tripped"
-        return "passed" if standings == {"within"} else "undecided"
-
-    return {
-        "equal": Counter(decide(0, 1, most).ruling.verdict for _ in range(trials)),
-        "slowed": Counter(decide(SLOWDOWN, 1, most).ruling.verdict for _ in range(trials)),
-        "suite": Counter(suite() for _ in range(trials)),
-    }
+# Each has its trials, what is planted in the second build, and one trial.
+RACES: dict[str, tuple[int, str, Callable[[dict[str, Path], int], Summary]]] = {
+    "equal": (40, "comment", race),
+    "slowed": (40, "every op", race),
+    "ours": (40, "none", ours_against_itself),
+    "review-equal": (10, "comment", review),
+    "review-slowed": (10, "one op", review),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    studies: dict[str, tuple[int, Callable[[int], Summary]]] = {
-        "equal": (30, lambda trials: repeated(trials, lambda: one_pair(CPU))),
-        "slowed": (20, lambda trials: repeated(trials, lambda: one_pair(SLOWED))),
-        "suite": (20, lambda trials: repeated(trials, gated_suite)),
-        "noise": (200, record_noise),
-        "simulated": (SIMULATED_TRIALS, simulate),
-    }
-    parser.add_argument("studies", nargs="*", default=[*studies], help=", ".join(studies))
+    parser.add_argument("checkout", type=Path)
+    parser.add_argument("studies", nargs="*", default=[*RACES], help=", ".join(RACES))
     parser.add_argument("--trials", type=int)
-    options = parser.parse_args()
-    if unknown := set(options.studies) - set(studies):
+    parser.add_argument("--neighbour", action="store_true", help="beside a noisy process")
+    parser.add_argument("--more", action="store_true", help="add to the trials that are saved")
+    options, path = parser.parse_args(), STUDIES / "verdicts.json"
+    if unknown := set(options.studies) - set(RACES):
         parser.error(f"no such study: {', '.join(unknown)}")
+    saved = json.loads(path.read_text()) if path.exists() else {}
+    saved["machine"] = machine_sentence(capture_environment())
+    own = saved.setdefault("neighbour" if options.neighbour else "idle", {})
     for name in options.studies:
-        trials, study = studies[name]
-        print(name, text := json.dumps(study(options.trials or trials)), flush=True)
-        (STUDIES / f"{name}.json").write_text(text + "\n")
+        count, plant, trial = RACES[name]
+        checkout = options.checkout.resolve()
+        builds = {"old": build(checkout, "none"), "new": build(checkout, plant)}
+        results = own[name] = own.get(name, []) if options.more else []
+        with neighbour() if options.neighbour else nullcontext():
+            for _ in range(options.trials or count):
+                start, result = time.monotonic(), trial(builds, len(results))
+                results.append(result | {"seconds": round(time.monotonic() - start, 1)})
+                print(name, results[-1], flush=True)
+                path.write_text(json.dumps(saved) + "\n")
 
 
 if __name__ == "__main__":

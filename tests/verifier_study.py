@@ -88,8 +88,8 @@ def how_verified(fault, op, dtype, seed, repeats=False):
         try:
             worker.load(Entry("planted", "tests.faults:Planted", arguments=(fault,)))
             worker.set_up(job_of(work.graph.outputs), Method(samples=3, seed=seed))
-            worker._timer.warm_up()
-            worker._timer._short = False  # as for a large case, with no opening call
+            worker.timer.warm_up()
+            worker.timer._short = False  # as for a large case, with no opening call
             for count in range(3):
                 worker.sample(count == 2, others_waiting=False)
             return worker.call(Session.finish).readings["verified"]

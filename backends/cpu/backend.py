@@ -23,7 +23,7 @@ from ggbench.backends.cpu.tuning import Tuning
 from ggbench.backends.devices import Device
 from ggbench.backends.host import HostProgram, host_device
 from ggbench.backends.lowering import Lowering, lowering_of
-from ggbench.backends.protocol import Backend, Program, Step, kernel_name
+from ggbench.backends.protocol import Backend, Program, Sharing, Step, kernel_name
 from ggbench.ops.declaration import Op
 from ggbench.ops.definitions.casting import Dequantise, Quantise
 from ggbench.ops.definitions.copying import Cont
@@ -64,6 +64,9 @@ class CpuBackend(Backend):
         llvm = ".".join(map(str, binding.llvm_version_info))
         return {"llvmlite": llvmlite.__version__, "llvm": llvm, "llvm target": Target.host().cpu}
 
+    def sharing(self, threads: int) -> Sharing | str:
+        return Sharing(self.title)
+
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
         return CpuProgram(plan, Target.host(), Tuning.for_host(threads))
 
@@ -95,8 +98,14 @@ class CpuProgram(HostProgram):
         self._library, self._target, self._tuning = target.compile(self._module), target, tuning
         self._pool = ThreadPool(tuning.threads)
 
+    def join(self, host: Program) -> None:
+        assert isinstance(host, CpuProgram)
+        self._pool.close()
+        self._pool, self.buffer, self.has_its_hosts_tensors = host._pool, host.buffer, True
+
     def allocate(self) -> None:
-        super().allocate()
+        if not self.has_its_hosts_tensors:
+            super().allocate()
         self.run = self.runner(self._library)
 
     def runner(self, library: MachineCode) -> Step:

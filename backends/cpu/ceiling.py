@@ -17,7 +17,7 @@ from ggbench.backends.cpu.rows import Total
 from ggbench.backends.cpu.target import Target
 from ggbench.backends.cpu.tuning import Tuning
 from ggbench.backends.devices import Device
-from ggbench.backends.protocol import Program
+from ggbench.backends.protocol import Program, Sharing
 from ggbench.backends.racing import fastest
 from ggbench.ops.graph import op_of
 from ggbench.ops.planner import Plan
@@ -26,6 +26,9 @@ _STREAMS, _AHEAD_BYTES = 4, 1024
 
 
 class CpuCopyBackend(CpuBackend):
+    def sharing(self, threads: int) -> Sharing | str:
+        return "a copy is tuned anew in each round"
+
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
         return _CpuCopyProgram(plan, Target.host(), Tuning.for_host(threads))
 

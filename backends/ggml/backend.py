@@ -2,6 +2,8 @@
 
 import ctypes
 import re
+import sys
+import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -11,6 +13,8 @@ import numpy as np
 
 from ggbench.backends import nvml, system
 from ggbench.backends.devices import Device
+from ggbench.backends.ggml.borrowing import borrow_scratch, borrow_weights, context_of
+from ggbench.backends.ggml.copying import copy_renamed
 from ggbench.backends.ggml.graph import GgmlGraph, repacking
 from ggbench.backends.ggml.library import Library, MissingFunctionError
 from ggbench.backends.ggml.locate import BUILD_TYPE, build_type, default_library
@@ -18,7 +22,7 @@ from ggbench.backends.ggml.lowerings import LOWERINGS
 from ggbench.backends.ggml.placing import USAGE_ANY, USAGE_WEIGHTS, GuardedBuffers
 from ggbench.backends.host import host_device, reserve
 from ggbench.backends.lowering import find
-from ggbench.backends.protocol import Backend, Card, Program, Step, UnavailableError
+from ggbench.backends.protocol import Backend, Card, Program, Sharing, Step, UnavailableError
 from ggbench.ops.dtypes import QUANTISED, Array
 from ggbench.ops.graph import Graph, op_of
 from ggbench.ops.planner import Plan
@@ -27,6 +31,7 @@ from ggbench.ops.tensors import Tensor
 _CPU, _GPU, _INTEGRATED = 0, 1, 2  # ggml's device types; the others are accelerators
 _ROWLESS_WARNING_ELEMENTS = 1 << 16
 _THREADPOOL_PARAMS_BYTES = 1 << 14  # far more than any release's struct
+_MOST_COPIED_BYTES = 256 << 20
 
 
 class GgmlBackend(Backend):
@@ -34,14 +39,20 @@ class GgmlBackend(Backend):
 
     def __init__(self, path: str | None = None) -> None:
         self._named = path is not None
-        self._library = library = Library(Path(path) if path else default_library())
+        before = {*system.mapped_files()}
+        self._use(Library(Path(path) if path else default_library()))
+        self._files = self._library.loaded_files()
+        loaded = (file for file in system.mapped_files() if file not in {*before, *self._files})
+        self._needed = [file for file in loaded if ".so" in file.suffixes]
+
+    def _use(self, library: Library) -> None:
+        self._library = library
         handles = [library.backend_dev_get(n) for n in range(library.backend_dev_count())]
         # An accelerator such as BLAS may come first, but runs none of our ops.
         handles.sort(key=lambda handle: library.backend_dev_type(handle) not in (_CPU, _GPU))
         self._devices: dict[Device, int] = {self._describe(handle): handle for handle in handles}
         if not self._devices:
             raise UnavailableError(f"{library.path} has no devices. Is its libggml-cpu missing?")
-        self._files = library.loaded_files()
 
     def devices(self) -> list[Device]:
         return list(self._devices)
@@ -95,6 +106,18 @@ class GgmlBackend(Backend):
         )
         return super().scratch_bytes(graph, device) + max(copied, default=0)
 
+    def sharing(self, threads: int) -> Sharing | str:
+        files = self.files()
+        if sys.platform != "linux" or not all(file.name.startswith("libggml") for file in files):
+            return "only libraries named libggml, on Linux, can be loaded twice"
+        if threads > 1 and "OPENMP" not in self.versions()["ggml features"].split():
+            return "without OpenMP, each build has threads of its own"
+        if sum(file.stat().st_size for file in files) > _MOST_COPIED_BYTES:
+            return "a build is too large to copy for each round"
+        needed = [*map(str, self._needed)]
+        arguments = str(len(files)), *map(str, files), *needed
+        return Sharing(repr([self.title, *needed]), f"{__name__}:CopiedGgmlBackend", arguments)
+
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
         return GgmlProgram(self._library, self._handle(device), device, plan, threads)
 
@@ -134,6 +157,18 @@ class GgmlBackend(Backend):
             integrated=integrated,
             own_free_bytes=lambda: free_bytes,
         )
+
+
+class CopiedGgmlBackend(GgmlBackend):
+    """A build under other names, for a process that holds several."""
+
+    def __init__(self, count: str, *paths: str) -> None:
+        """`paths` are that many libraries of the build, and then the others that it needs."""
+        own, needed = [*map(Path, paths[: int(count)])], paths[int(count) :]
+        for path in needed:  # a copy would not find those that lie beside the original
+            system.load_library(Path(path))
+        with tempfile.TemporaryDirectory() as folder:
+            self._use(Library(*copy_renamed(own, Path(folder))))
 
 
 def _limits(node: Tensor, device: Device) -> list[str]:
@@ -198,6 +233,7 @@ class GgmlCard(Card):
 
 class GgmlProgram(Program):
     card: GgmlCard | None
+    _buffers: GuardedBuffers
     repacked: dict[Tensor, int]  # with the type of its buffer
 
     def __init__(
@@ -206,6 +242,8 @@ class GgmlProgram(Program):
         self._library, self.plan, self._on_host = library, plan, device.id == "cpu"
         self._backend = library.backend_dev_init(handle, None)
         self._free_pool = _attach_threads(library, handle, self._backend, threads)
+        self._context = context_of(self._backend, handle, threads) if self._on_host else None
+        self._lender: GgmlProgram | None = None
         self.card = GgmlCard(library, handle, device) if device.is_card else None
         self._memory = ExitStack()
         self.repacked = repacking(library, handle, plan.graph, plan.repackable)
@@ -232,6 +270,35 @@ class GgmlProgram(Program):
     @property
     def _is_a_chain(self) -> bool:
         return any(source.storage.op for node in self.plan.graph.nodes for source in node.sources)
+
+    def join(self, host: Program) -> None:
+        assert isinstance(host, GgmlProgram)
+        self._lender = host
+
+    def tune(self) -> None:
+        """Borrow what the builds allocate themselves, which they do as they first run."""
+        if (lender := self._lender) is None:
+            return
+        self.run()
+        lender.run()
+        if self._context and lender._context:
+            self._memory.callback(borrow_scratch(self._context, lender._context))
+        pairs = zip(self.plan.graph.inputs, lender.plan.graph.inputs, strict=True)
+        borrowed = [self._borrow(a, lender, b) for a, b in pairs if a in self.repacked]
+        has_the_rest = self._buffers.extents == lender._buffers.extents and not self._is_a_chain
+        self.has_its_hosts_tensors = has_the_rest and all(borrowed)
+
+    def _borrow(self, ours: Tensor, lender: "GgmlProgram", theirs: Tensor) -> bool:
+        if theirs not in lender.repacked:
+            return False
+        (own, size_bytes), (lent, lent_bytes) = self._extent(ours), lender._extent(theirs)
+        return size_bytes == lent_bytes and borrow_weights(self._made(ours), own, lent, size_bytes)
+
+    def _extent(self, weights: Tensor) -> tuple[int, int]:
+        library, made = self._library, self._made(weights)
+        return library.get_data(made), library.backend_buft_get_alloc_size(
+            self.repacked[weights], made
+        )
 
     def allocate(self) -> None:
         library, self._memory = self._library, ExitStack()
@@ -270,7 +337,8 @@ class GgmlProgram(Program):
         apart = [each for each in own if each not in in_place and each not in self.repacked]
         context = self._graph.new_context(2 * len(own))
         padding_bytes = plan.guard_bytes if self.card else 0
-        self._buffers = GuardedBuffers(library, context, self._kind, padding_bytes)
+        borrowed = self._lender._buffers.extents if self._lender else []
+        self._buffers = GuardedBuffers(library, context, self._kind, padding_bytes, borrowed)
         self._memory.callback(self._buffers.close)
         weights = plan.graph.weights
         self._buffers.place({t: made[t] for t in apart if t in weights}, USAGE_WEIGHTS)

@@ -102,6 +102,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_tensor_alloc": (c_int, _P, _P, _P),
     "backend_tensor_set": (None, _P, _P, c_size_t, c_size_t),
     "backend_tensor_get": (None, _P, _P, c_size_t, c_size_t),
+    "backend_cpu_buffer_from_ptr": (_P, _P, c_size_t),
     "backend_free": (None, _P),
 }
 
@@ -122,12 +123,13 @@ class MissingFunctionError(UnavailableError, AttributeError):
 class Library:
     """`library.free(context)` calls `ggml_free`."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, stem: str = "ggml") -> None:
+        """`stem` starts the name of each of the build's libraries."""
+        self.path, self._stem = path, stem
         os.environ["GGML_NO_BACKTRACE"] = "1"  # a failed assertion would start a debugger
         try:
             # By path and first, because a moved build tree still names its old folder.
-            parts = [*self._own("ggml-base"), *self._linked_backends(), path]
+            parts = [*self._own("base"), *self._linked_backends(), path]
             self._handles = [system.load_library(part) for part in parts]
             self.log_set(_LOG, None)
             if not self.backend_dev_count():
@@ -199,21 +201,18 @@ class Library:
         return text if re.fullmatch(r"[0-9a-f]+:[0-9a-f]{2}:[0-9a-f]{2}\.\d", text, re.I) else None
 
     def _own(self, name: str) -> list[Path]:
-        return libraries_below(self.path.parent, name)[:1]
+        return libraries_below(self.path.parent, f"{self._stem}-{name}")[:1]
 
     def _linked_backends(self) -> list[Path]:
         """The backend libraries that libggml names, and so will load, such as libggml-cpu."""
-        names = set(re.findall(rb"ggml-(\w+)\.(?:so|dll|[\d.]*dylib)", self.path.read_bytes()))
-        return [
-            part
-            for name in sorted(names - {b"base"})
-            for part in self._own(f"ggml-{name.decode()}")
-        ]
+        pattern = self._stem.encode() + rb"-(\w+)\.(?:so|dll|[\d.]*dylib)"
+        names = set(re.findall(pattern, self.path.read_bytes())) - {b"base"}
+        return [part for name in sorted(names) for part in self._own(name.decode())]
 
     def _load_modules(self) -> None:
         """Load dynamic backends from beside libggml, or from bin/ if it is in src/ or lib/."""
         for folder in (self.path.parent, self.path.parent.parent / "bin"):
-            if not self.backend_dev_count() and any(folder.glob("*ggml-cpu*")):
+            if not self.backend_dev_count() and any(folder.glob(f"*{self._stem}-cpu*")):
                 self.backend_load_all_from_path(os.fsencode(folder))
 
     def loaded_files(self) -> list[Path]:

@@ -1,6 +1,6 @@
 """Puts ggml's tensors into buffers of our own making, with guard bytes between them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ggbench.backends import system
 from ggbench.backends.ggml.library import Library
@@ -13,8 +13,20 @@ USAGE_ANY, USAGE_WEIGHTS = 0, 1
 class GuardedBuffers:
     """A device may limit a buffer's size, so tensors of one usage can need several."""
 
-    def __init__(self, library: Library, context: int, kind: int, padding_bytes: int) -> None:
-        """`kind` is the buffers' type. In each, the guards grow until they add `padding_bytes`."""
+    def __init__(
+        self,
+        library: Library,
+        context: int,
+        kind: int,
+        padding_bytes: int,
+        borrowed: Sequence[tuple[int, int]] = (),
+    ) -> None:
+        """`kind` is the buffers' type. In each, the guards grow until they add `padding_bytes`.
+
+        `borrowed` has the `extents` of another's buffers, to use instead of new memory.
+        """
+        self._borrowed = borrowed
+        self.extents: list[tuple[int, int]] = []  # each buffer's address and bytes
         self._library, self._context, self._kind = library, context, kind
         self._padding_bytes = padding_bytes
         self._buffers: dict[int, int] = {}  # by each of ggml's tensors that lies in one
@@ -64,11 +76,15 @@ class GuardedBuffers:
         guard_bytes = GUARD_BYTES * (len(tensors) + 1)
         padding_bytes = max(0, self._padding_bytes - guard_bytes)
         self.guard_bytes += guard_bytes + padding_bytes
-        if not (buffer := library.backend_buft_alloc_buffer(self._kind, end + padding_bytes)):
+        address, size_bytes = next(iter(self._borrowed[len(self.extents) :]), (0, 0))
+        if size_bytes == end:
+            buffer = library.backend_cpu_buffer_from_ptr(address, end)
+        elif not (buffer := library.backend_buft_alloc_buffer(self._kind, end + padding_bytes)):
             raise MemoryError("ggml could not allocate its buffer")
         self._buffers |= dict.fromkeys(offsets, buffer)
         library.backend_buffer_set_usage(buffer, usage)
         base = library.backend_buffer_get_base(buffer)
+        self.extents.append((base, end))
         if library.backend_buft_is_host(self._kind):  # the same pages as ours
             system.advise_huge_pages(base, end)
         for made, offset in offsets.items():

@@ -5,19 +5,17 @@ import math
 import random
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 
 from ggbench.listener import Listener
 from ggbench.measuring import warnings
 from ggbench.measuring.recording import Recording
-from ggbench.measuring.round import Round
+from ggbench.measuring.round import PartySeat, Results, Round
+from ggbench.measuring.seating import Seating
 from ggbench.measuring.yardstick import YardstickTimer
-from ggbench.nursery import Nurseries
 from ggbench.ops.errors import InputError
 from ggbench.planning.job import CaseError
 from ggbench.planning.schedule import Group, Schedule
-from ggbench.process import Worker
 from ggbench.records.deciding import FEWEST_ROUNDS, MOST_ROUNDS, Decision
 from ggbench.records.run import Run
 from ggbench.records.store import Saving, Store
@@ -26,7 +24,7 @@ from ggbench.worker.session import MOST_SAMPLES
 from ggbench.worker.timing import MIN_SAMPLE_S
 
 _ROUND_OVERHEAD_BYTES = 200e6  # a job's fixed cost, as the memory that takes about as long
-_SAVE_EVERY_S = 1.0
+_SAVE_EVERY_S, _SHARE_FOR_SAVING = 1.0, 0.01
 _FEWEST_FOR_INTERVAL, _MOST_LATE_ROUNDS = 2, 27
 _TIMED_PER_ROUND_S, _FEWEST_SAMPLES = 0.5, 5
 
@@ -46,8 +44,7 @@ class Measurement:
         self.recording = Recording(schedule, slower, is_thorough)
         self._numbers, self._counts = itertools.count(), dict.fromkeys(schedule.groups, 0)
         self._samples: dict[Group, int] = {}
-        self._kept: dict[int, dict[str, bytes]] = {}
-        self._started, self._saved = time.monotonic(), -math.inf
+        self._started, self._next_save = time.monotonic(), -math.inf
 
     def so_far(self) -> Run:
         return self.recording.so_far()
@@ -62,11 +59,11 @@ class Measurement:
         try:
             self._warn(crowding := warnings.other_programs(self._jobs))
             self._begin()
-            with Nurseries() as nurseries:
+            with Seating(self._jobs, self._request.method, self._listener.output) as seating:
                 for group, members in self._rounds():
-                    self._run_round(group, members, nurseries)
+                    self._run_round(group, members, seating)
                     self.recording.yardstick = yardstick_timer.read_if_affordable()
-                    if time.monotonic() - self._saved > _SAVE_EVERY_S:
+                    if time.monotonic() > self._next_save:
                         self._save(complete=False)
             if crowding and self.recording.yardstick and warnings.other_programs(self._jobs):
                 self.recording.yardstick.others_ran = True
@@ -117,31 +114,54 @@ class Measurement:
     def _open_in(self, group: Group) -> list[Decision]:
         return [*self.recording.open_in(group).values()]
 
-    def _run_round(self, group: Group, members: Sequence[int], nurseries: Nurseries) -> None:
-        number, method, started = next(self._numbers), self._request.method, time.monotonic()
-        alive = [index for index in members if index not in self.recording.errors]
+    def _run_round(self, group: Group, members: Sequence[int], seating: Seating) -> None:
+        self._show_progress(group, 0)
+        self._warn_of(alone := seating.try_alone(group, self._alive(members)))
+        self.recording.fail({n: each for n, each in alone.items() if isinstance(each, CaseError)})
+        number, started = next(self._numbers), time.monotonic()
+        alive = self._alive(members)
         random.Random().shuffle(alive)
-        results: dict[int, Result | CaseError] = {}
-        chooses = self.recording.undecided(group) and "samples" not in self._request.given
+        results: Results = {}
         try:
             for together in [alive] if group.take_turns else [[index] for index in alive]:
-                jobs = {index: self._jobs[index] for index in together}
-                samples = self._samples.get(group) or (self._cheap if chooses else method.samples)
-                start_worker = partial(Worker, on_output=self._listener.output, nurseries=nurseries)
-                current = Round(jobs, method, samples, number, self._kept, start_worker)
-                try:
-                    current.run(partial(self._show_progress, group))
-                finally:
-                    results |= current.results
-                self._samples[group] = current.samples
-                for index, result in current.results.items():
-                    if isinstance(result, Result):
-                        self._kept[index], results[index] = result.kept, replace(result, kept={})
-                        self._warn(warnings.after_round(jobs[index], result, [*jobs.values()]))
+                self._measure(group, together, seating, number, results)
         finally:
             self.recording.add(number, results, time.monotonic() - started)
         self._show_progress(group, 1)
         self._counts[group] += 1
+
+    def _measure(
+        self, group: Group, members: list[int], seating: Seating, number: int, results: Results
+    ) -> None:
+        """Add the members' results. If a shared worker ends early, the round starts again."""
+        chooses = self.recording.undecided(group) and "samples" not in self._request.given
+        samples = self._samples.get(group) or (
+            self._cheap if chooses else self._request.method.samples
+        )
+        current = Round(seats := seating.seats(group, members), samples, number)
+        try:
+            current.run(partial(self._show_progress, group))
+        finally:
+            results |= seating.take(current.results)
+        self._samples[group] = current.samples
+        self._warn_of(current.results)
+        for seat in (seat for seat in seats if isinstance(seat, PartySeat) and seat.trouble):
+            seating.part([*seat.jobs])
+            reason = "sharing one process failed"
+            self.recording.apart_because |= dict.fromkeys(seat.jobs, reason)
+            self._warn([warnings.parted([*seat.jobs.values()], str(seat.trouble))])
+        if not current.results.keys() >= {*members}:
+            rest = [index for index in members if not isinstance(results.get(index), CaseError)]
+            self._measure(group, rest, seating, number, results)
+
+    def _alive(self, members: Sequence[int]) -> list[int]:
+        return [index for index in members if index not in self.recording.errors]
+
+    def _warn_of(self, results: Results) -> None:
+        together = [self._jobs[index] for index in results]
+        for index, result in results.items():
+            if isinstance(result, Result):
+                self._warn(warnings.after_round(self._jobs[index], result, together))
 
     def _cheap(self, call_s: float) -> int:
         """Choose a number of samples small enough to leave most of the time for later rounds."""
@@ -181,10 +201,11 @@ class Measurement:
         self._listener.progress(share, f"{activity}, {count} undecided")
 
     def _save(self, complete: bool) -> Run:
-        run = self.recording.so_far(complete)
+        started, run = time.monotonic(), self.recording.so_far(complete)
         if run.cases or run.job:
             self.saving.save(run)
-        self._saved = time.monotonic()
+        took_s = time.monotonic() - started
+        self._next_save = started + min(max(_SAVE_EVERY_S, took_s / _SHARE_FOR_SAVING), 10)
         return run
 
     def _warn(self, texts: Iterable[str]) -> None:

@@ -36,6 +36,7 @@ class Recording:
         self.results: list[dict[int, Result]] = [{} for _ in schedule.jobs]  # by round
         self.errors = {index: job.refusal for index, job in enumerate(schedule.jobs) if job.refusal}
         self.warnings: list[str] = []
+        self.apart_because = schedule.builds_apart()
         self.yardstick: Yardstick | None = None
         self.sections: dict[str, Any] = {}  # the fields that a job adds to the run
         self._seconds: dict[int, float] = {}  # that each round took
@@ -60,6 +61,10 @@ class Recording:
             if all(number in self.results[index] for index in pair):
                 samples = (self.results[index][number].samples_s for index in pair)
                 decision.add(number, stats.round_log_ratio(*samples))
+
+    def fail(self, errors: Mapping[int, CaseError]) -> None:
+        self.errors |= errors
+        self._drop_broken_pairs()
 
     def open_in(self, group: Group) -> dict[Pair, Decision]:
         members = {*group.members}
@@ -114,7 +119,8 @@ class Recording:
         job, results = self._schedule.jobs[index], self.results[index]
         if error := self.errors.get(index):
             return replace(_planned(job), status=error.status, reason=error.reason)
-        return _measured(job, results) if results else _planned(job)
+        case = _measured(job, results) if results else _planned(job)
+        return replace(case, apart_because=self.apart_because.get(index))
 
     def _run(self, included: Sequence[int], complete: bool) -> Run:
         request, copy_of = self._schedule.request, self._schedule.copy_of

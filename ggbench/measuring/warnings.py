@@ -13,7 +13,7 @@ from ggbench.planning.fit import exclusive_clash
 from ggbench.planning.job import Job
 from ggbench.planning.schedule import Group
 from ggbench.records.run import Run
-from ggbench.units import MIB, format_mib, format_ranges, plural
+from ggbench.units import MIB, enumerated, format_mib, format_ranges, plural
 from ggbench.worker.result import Result
 
 _WORTH_THREADS_S, _ONE_CORE = 500e-6, 1.15
@@ -93,6 +93,14 @@ def idle_cores(run: Run) -> Iterator[str]:
             f"{title} kept only one core busy in {', '.join(ops)}, though it was given {threads} "
             "threads. If the machine was idle, it uses no more: for equal terms add --threads 1."
         )
+
+
+def parted(jobs: Sequence[Job], trouble: str) -> str:
+    titles = enumerated([*dict.fromkeys(job.entry.title for job in jobs)])
+    return (
+        f"{titles} could not share a process ({trouble}), so each case now has its own. "
+        "If no case fails there, a fault may be rare: repeat with more --rounds."
+    )
 
 
 def changed_files(jobs: Sequence[Job]) -> Iterator[str]:

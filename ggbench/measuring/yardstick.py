@@ -16,7 +16,7 @@ from ggbench.records.yardstick import Reading, Yardstick
 
 _COPIED_BYTES, _COPIES = 48 << 20, 2
 _SUMMED_ROW, _SUMMED_ROWS = 2048, 60_000  # a row stays in the first-level cache
-_ALWAYS_AFFORDABLE_S, _AFFORDABLE_SHARE = 0.25, 0.04
+_ALWAYS_AFFORDABLE_S, _AFFORDABLE_SHARE = 0.25, 0.02
 
 
 class YardstickTimer:

@@ -1,13 +1,13 @@
 """A job is a case with its backend and its device. It is what a worker is given."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from msgspec import structs
 
 from ggbench.backends import system
 from ggbench.backends.devices import Device
-from ggbench.backends.protocol import Backend
+from ggbench.backends.protocol import Backend, Sharing
 from ggbench.backends.registry import Entry
 from ggbench.cases.case import Case
 from ggbench.ops.graph import Graph
@@ -46,6 +46,7 @@ class Job:
     scratch_bytes: int = 0
     bytes_moved: int | None = None
     advice: str | None = None
+    sharing: Sharing | str = "they were not asked"  # how it shares a process, or why not
 
     @property
     def graph(self) -> Graph:
@@ -59,6 +60,15 @@ class Job:
     @cached_property
     def plan(self) -> Plan:
         return self.case.plan_on(self.entry)
+
+    @property
+    def shared_entry(self) -> Entry:
+        """How to make the backend in a process that it shares."""
+        if isinstance(self.sharing, Sharing) and self.sharing.factory:
+            return replace(
+                self.entry, factory=self.sharing.factory, arguments=self.sharing.arguments
+            )
+        return self.entry
 
     def tolerances(self, backend: Backend) -> dict[Tensor, Tolerance]:
         """The backend's tolerances for the graph before and after fusion.

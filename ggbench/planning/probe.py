@@ -1,6 +1,6 @@
 """Asks backends about this machine, in workers: the parent never loads a peer or a driver."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Concatenate
 
@@ -32,6 +32,12 @@ class Prober:
         self._probes: dict[Entry, Probe] = {}
         self._workers: dict[Entry, Worker] = {}
 
+    def probe_all(self, entries: Sequence[Entry]) -> list[Probe]:
+        """Probe several backends, whose workers load at the same time."""
+        for entry in (entry for entry in entries if entry not in self._probes):
+            self._worker(entry)
+        return [*map(self.probe, entries)]
+
     def probe(self, entry: Entry) -> Probe:
         if entry not in self._probes:
             try:
@@ -51,12 +57,7 @@ class Prober:
 
         After a failure the next question goes to a new worker, so a crash costs one answer.
         """
-        if (worker := self._workers.get(entry)) is None:
-            # Nothing is timed here, and threads that spin would take other workers' cores.
-            restful = replace(
-                entry, environment=(*entry.environment, ("OMP_WAIT_POLICY", "PASSIVE"))
-            )
-            worker = self._workers[entry] = Worker(restful, self.listener.output)
+        worker = self._worker(entry)
         try:
             return worker.call(method, *arguments, **keywords)
         except CaseError as error:
@@ -69,3 +70,12 @@ class Prober:
         """Stop the workers. A later question starts a new one."""
         while self._workers:
             self._workers.popitem()[1].close()
+
+    def _worker(self, entry: Entry) -> Worker:
+        if entry not in self._workers:
+            # Nothing is timed here, and threads that spin would take other workers' cores.
+            environment = *entry.environment, ("OMP_WAIT_POLICY", "PASSIVE")
+            self._workers[entry] = Worker(
+                replace(entry, environment=environment), self.listener.output
+            )
+        return self._workers[entry]

@@ -13,6 +13,7 @@ from ggbench.ops.graph import Graph
 from ggbench.ops.work import Work, mostly_reads
 from ggbench.planning.fit import Budget
 from ggbench.planning.job import Job
+from ggbench.planning.parties import form_parties, why_apart
 from ggbench.planning.placement import is_unsupported, place
 from ggbench.planning.probe import Prober
 from ggbench.records.pairing import Pair
@@ -24,6 +25,7 @@ class Group:
 
     members: tuple[int, ...]
     take_turns: bool = True  # else they cannot be alive together, and run one after the other
+    parties: tuple[tuple[int, ...], ...] = ()  # the members that share a worker
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,31 @@ class Schedule:
             [*request.pairs, *copy_of.items()],
             lambda members: budget.fits([jobs[index] for index in members]),
         )
+        groups = [
+            replace(group, parties=form_parties({index: jobs[index] for index in group.members}))
+            if group.take_turns
+            else group
+            for group in groups
+        ]
         return cls(request, jobs, copy_of, groups)
+
+    def builds_apart(self) -> dict[int, str]:
+        """Give the reason for each build of ggml that cannot share a worker with its rival."""
+        reasons: dict[int, str] = {}
+        for pair in self.request.pairs:
+            jobs = [self.jobs[index] for index in pair]
+            are_builds = {job.entry.name for job in jobs} == {"ggml"} and jobs[0].entry != jobs[
+                1
+            ].entry
+            for group in (g for g in self.groups if are_builds and {*pair} <= {*g.members}):
+                if not any({*pair} <= {*party} for party in group.parties):
+                    reason = (
+                        why_apart(*jobs)
+                        if group.take_turns
+                        else "they do not fit in memory together"
+                    )
+                    reasons |= dict.fromkeys(pair, reason)
+        return reasons
 
     @property
     def asked(self) -> list[Job]:

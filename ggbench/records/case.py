@@ -235,6 +235,10 @@ class CaseRecord(Settings, Struct, kw_only=True):
         NotNegative | None, Figure(combine=statistics.median)
     ] = None
     breakdown: Annotated[list[KernelTime] | None, Figure(combine=_median_kernels)] = None
+    shares: Annotated[  # with the cases that it is compared with
+        Literal["tensors", "process"] | None, Figure(combine=itemgetter(-1))
+    ] = None
+    apart_because: Annotated[str | None, _PLANNED] = None  # why builds of ggml share no process
     replayed: Annotated[bool | None, Figure(combine=all)] = None  # each batch was a recorded graph
     weights_buffer: Annotated[str | None, _FIRST_ROUND] = None  # where ggml kept the weights
     host_peak_source: Annotated[str | None, _FIRST_ROUND] = None

@@ -15,7 +15,17 @@ def method_sentence(run: Run) -> str:
     samples = _extent((len(one) for case in measured for one in case.samples_s), "sample")
     how = "in full" if all(case.verified == "full" for case in measured) else "by sampling"
     state = "" if run.complete else "Incomplete run. "
-    return f"{state}Medians of {rounds} of {samples}. Results verified {how}."
+    sentences = [f"{state}Medians of {rounds} of {samples}.", *_pairing(measured)]
+    return " ".join([*sentences, f"Results verified {how}."])
+
+
+def _pairing(cases: Sequence[CaseRecord]) -> list[str]:
+    reasons = dict.fromkeys(case.apart_because for case in cases if case.apart_because)
+    some = "Some cases" if any(not case.shares for case in cases) else "The cases"
+    lines = (
+        [f"{some} alternated call by call in one process."] if any(c.shares for c in cases) else []
+    )
+    return lines + [f"Builds took turns in separate processes, because {each}." for each in reasons]
 
 
 def whose_kernels(cases: Sequence[CaseRecord]) -> list[str]:

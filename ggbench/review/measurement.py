@@ -15,6 +15,7 @@ from ggbench.planning.job import Job
 from ggbench.planning.placement import TRIAL_WAS_WRONG
 from ggbench.planning.schedule import Group, Schedule
 from ggbench.records.checks import Outcome
+from ggbench.records.deciding import FEWEST_ROUNDS
 from ggbench.records.store import Store
 from ggbench.review.record import CheckShift, Review, shift
 
@@ -82,9 +83,13 @@ class ReviewMeasurement(Measurement):
         return ((group, group.members) for group in groups)
 
     def _screening(self) -> Iterator[Group]:
-        for count in range(_SCREENING_ROUNDS):
-            # A case that only one side runs is verified once.
-            yield from (g for g in self._schedule.groups if not count or self._open_in(g))
+        for count in range(FEWEST_ROUNDS):
+            for group in self._schedule.groups:
+                # One worker serves a whole pass of the groups that share it, so those are cheap.
+                is_due = count < _SCREENING_ROUNDS or (group.parties and self._share_of_time() < 1)
+                # A case that only one side runs is verified once.
+                if is_due and (not count or self._open_in(group)):
+                    yield group
 
     def _following(self) -> Iterator[Group]:
         def urgency(group: Group) -> float:

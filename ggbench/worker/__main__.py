@@ -24,13 +24,12 @@ def serve() -> None:
 
     from ggbench.backends import system
     from ggbench.planning.job import CaseError
-    from ggbench.worker.session import Session
 
     system.die_with_parent()
     system.Suspensions.watch()
     np.seterr(all="ignore")  # infinity and NaN are results here, for the verifier to judge
     sys.setrecursionlimit(10_000)  # the reference takes a few frames for each node of a chain
-    session = Session()
+    session = pickle.load(requests)()  # a Session or a Party
     while requests.peek(1):
         try:
             reply = session.call(pickle.load(requests))
@@ -49,7 +48,7 @@ def nurse(modules: list[str]) -> None:
     from ggbench.backends import system
 
     system.die_with_parent()
-    for module in ("ggbench.worker.session", "numpy.random", "gguf", *modules):
+    for module in ("ggbench.worker.party", "numpy.random", "gguf", *modules):
         with contextlib.suppress(Exception):  # the worker will say what is wrong
             importlib.import_module(module)
     if len(os.listdir("/proc/self/task")) > 1:  # noqa: PTH208

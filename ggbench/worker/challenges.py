@@ -7,10 +7,12 @@ between calls.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from ggbench.backends import kept
 from ggbench.backends.protocol import POISONS, Program
 from ggbench.ops.bounds import wide
 from ggbench.ops.declaration import ValueRange
@@ -52,7 +54,12 @@ class Challenges:
         costly = self._reads * _RUN > _READS_PER_SITE
         self._summaries: dict[Tensor, Array] = {}
         count = 1 if costly else min(_SITES, capacity * _SITES_PER_CALL)
-        self._sites = [self._site(1 if costly else _RUN, chance) for _ in range(count)]
+        self._tensors = [*plan.graph.inputs, *plan.graph.results]
+        self._sites = kept.of_the_graph(
+            "sites",
+            lambda: [self._site(1 if costly else _RUN, chance) for _ in range(count)],
+            self._tensors,
+        )
         run_bytes = _RUN * max(result.dtype.block_bytes for result in plan.graph.results)
         self._answers = np.ones((capacity, _SITES_PER_CALL, run_bytes), np.uint8)
         self._answered, self._poison = 0, np.full(run_bytes, POISONS[0], np.uint16).view(np.uint8)
@@ -139,6 +146,10 @@ class Challenges:
         return Patch(tensor, offset, np.array([another], block.dtype))
 
     def _challenge(self, number: int) -> tuple[list[Site], list[Patch]]:
+        make = partial(self._new_challenge, number)
+        return kept.of_the_graph(f"challenge {number}", make, self._tensors)
+
+    def _new_challenge(self, number: int) -> tuple[list[Site], list[Patch]]:
         chance = np.random.default_rng([*self._seed, number])
         sites = [self._sites[n] for n in chance.permutation(len(self._sites))[:_SITES_PER_CALL]]
         patches: list[Patch] = []

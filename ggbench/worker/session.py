@@ -94,6 +94,7 @@ class Session:
             threads=threads,
             scratch_bytes=backend.scratch_bytes(graph, job.on),
             bytes_moved=backend.bytes_moved(graph),
+            sharing=backend.sharing(threads),
             advice=backend.advice(graph, job.on, threads),
         )
 
@@ -110,6 +111,7 @@ class Session:
         method: Method,
         round_number: int = 0,
         from_earlier: dict[str, bytes] | None = None,
+        host: Program | None = None,
     ) -> None:
         kept.kept = dict(from_earlier or {})
         device, self._job, self._method = job.on, job, method
@@ -127,7 +129,9 @@ class Session:
         calls = 3 * max(method.samples, MOST_SAMPLES) + 8
         seed = [method.seed, round_number]
         self._verifier = Verifier(job.graph, plan, blocks, tolerances, coverage, seed, calls)
-        program = self._program = self.backend.prepare(plan, device, job.threads)
+        program = self.program = self.backend.prepare(plan, device, job.threads)
+        if host:
+            program.join(host)
         if self._watch:
             self._watch.take_baseline(program)
         gc.disable()
@@ -139,10 +143,10 @@ class Session:
         self._resident.forget()
         restore = self._verifier.restore if plan.overwritten else None
         timer = CardTimer if device.is_card else Timer
-        self._timer = timer(program, self._verifier.challenges, restore)
+        self.timer = timer(program, self._verifier.challenges, restore)
 
     def warm_up(self) -> None:
-        self._timer.warm_up()
+        self.timer.warm_up()
         if self._watch:
             self._watch.read_memory()
 
@@ -150,22 +154,23 @@ class Session:
         """Make the calls with nothing between them, for a profiler. Gives the mean seconds."""
         start = time.perf_counter()
         for _ in range(calls):
-            self._program.run()
-        self._program.synchronize()
+            self.program.run()
+        self.program.synchronize()
         return (time.perf_counter() - start) / calls
 
-    def get_ready(self) -> float:
+    def get_ready(self, others_waiting: bool = True) -> float:
         """Prepare for timing, and return roughly how many seconds one call takes."""
         if self._job.copies:
             self._host_peak_bytes = self._resident.stop()  # the copies do not count
-            self._copies = [self._verifier.twin(self._program) for _ in range(self._job.copies)]
-            self._timer.rotate_through(self._copies)
-        self._timer.choose_batch()
-        self._pass_turn()
-        return self._timer.call_s
+            self._copies = [self._verifier.twin(self.program) for _ in range(self._job.copies)]
+            self.timer.rotate_through(self._copies)
+        self.timer.choose_batch()
+        if others_waiting:
+            self._pass_turn()
+        return self.timer.call_s
 
     def sample(self, is_last: bool, others_waiting: bool) -> None:
-        timer = self._timer
+        timer = self.timer
         # A result repeats only if its inputs do, so the last call then gets them unchanged.
         challenged = not (is_last and self._verifier.coverage.repetition)
         if not (challenged or self._samples_s):
@@ -175,7 +180,7 @@ class Session:
             suspensions = system.Suspensions.count
             kernel_s = timer.kernel_sample()
             if is_last:
-                self._verifier.poison(self._program)  # so that no earlier result is verified
+                self._verifier.poison(self.program)  # so that no earlier result is verified
             sample_s = timer.sample(own=is_last, challenged=challenged)
         self._samples_s.append(sample_s)
         if kernel_s:
@@ -189,7 +194,7 @@ class Session:
 
     def finish(self) -> Result:
         """Verify what the last timed call left, and the answers to every sample's challenge."""
-        program, method, verifier, timer = self._program, self._method, self._verifier, self._timer
+        program, method, verifier, timer = self.program, self._method, self._verifier, self.timer
         # Before the verifier takes its scratch.
         host_peak_bytes = self._host_peak_bytes if self._copies else self._resident.stop()
         files = {str(path): _hash(path) for path in program.loaded_files()}
@@ -228,11 +233,17 @@ class Session:
             files=files,
         )
 
+    def verify_another_call(self) -> str:
+        """Verify the challenges and one more call, since other programs may share the results."""
+        self._verifier.poison(self.program)
+        self.timer.warm_up()
+        return self._verifier.check(self.program, self.timer.warm_up)
+
     def clear(self) -> None:
         """Give back what `set_up` took, so that another may follow."""
         for copy in self._copies:
             copy.release()
-        self._program.close()
+        self.program.close()
         gc.collect()
 
     def _error(self) -> float | None:
@@ -240,7 +251,7 @@ class Session:
         if job.graph.weights and job.entry.build and not job.entry.repacks:
             return None  # a user's kernel may keep the weights that it first saw
         with suppress(Exception):  # a kernel that refuses these values keeps its verified times
-            return relative_error(self._program, job.graph, self._method.seed)
+            return relative_error(self.program, job.graph, self._method.seed)
         return None
 
     def _card_readings(self, card: CardRound) -> dict[str, Any]:
@@ -251,7 +262,7 @@ class Session:
             "context_bytes": card.context_bytes,
             "kernel_samples_s": self._kernel_samples_s or None,
             "latency_samples_s": self._latency_samples_s or None,
-            "replayed": self._timer.is_replayed,
+            "replayed": self.timer.is_replayed,
         }
 
     def _pass_turn(self) -> None:
@@ -267,13 +278,13 @@ def _hash(path: Path) -> str:
 def _input_blocks(job: Job, method: Method, coverage: Coverage) -> dict[Tensor, Array]:
     """Make the inputs' blocks, and keep the costly ones for later rounds.
 
-    A chain's blocks take a search to find, and long periods take time.
+    A chain's blocks take a search to find, and long periods and quantised blocks take time.
     """
     make = partial(input_blocks, job.graph, method.seed, method.fill, coverage.input_periods)
-    if len(job.graph.nodes) == 1 and not coverage.repetition:
+    is_quantised = any(tensor.dtype.is_quantised for tensor in job.graph.inputs)
+    if len(job.graph.nodes) == 1 and not (coverage.repetition or is_quantised):
         return make()
-    blocks = kept.remember("inputs", lambda: pickle.dumps([*make().values()]))
-    return dict(zip(job.graph.inputs, pickle.loads(blocks), strict=True))
+    return kept.of_the_graph("inputs", make, job.graph.inputs)
 
 
 def _spell(value: float) -> HeadValue:

@@ -92,6 +92,25 @@ class Timer:
             self._wall_s += time.perf_counter() - start_s
         return elapsed_s / calls
 
+    def before_turns(self, was_idle: bool) -> None:
+        """Prepare a sample that is made of turns, between which other programs run."""
+        self._challenges.draw()
+        if self._short and was_idle:
+            self._calls(1, own=True)
+
+    def turn(self, calls: int, challenged: bool, was_evicted: bool) -> float:
+        """Time some calls, in seconds for each. The inputs are left as they were found."""
+        program = self._program
+        if was_evicted and self._short:
+            self._calls(1, own=True)
+        if not challenged:
+            return self._calls(calls, own=True) / calls
+        self._challenges.pose(program)
+        elapsed_s = self._calls(1, own=True)
+        self._challenges.note_answer(program)
+        self._challenges.withdraw(program)
+        return (elapsed_s + self._calls(calls - 1, own=True)) / calls
+
     def kernel_sample(self) -> float | None:
         """Time one call with a card's own events. Without a card this gives None."""
         return None

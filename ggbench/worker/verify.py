@@ -31,6 +31,10 @@ class WrongResultError(Exception):
     """The message names the first wrong element."""
 
 
+class TrespassError(WrongResultError):
+    """An input or a guard has changed, which any program that shares them may have done."""
+
+
 @dataclass(frozen=True)
 class Coverage:
     """How much of a result goes to the reference. Without a limit, all of it does."""
@@ -162,7 +166,7 @@ class Verifier:
             held = program.read(guard, 0, guard.elements)
             if (bits(held) != bits(_guard_nans(guard, number))[0]).any():
                 node = _user_of(neighbour, self._plan.graph)
-                raise WrongResultError(f"it wrote beside its output, in {_call(node)}")
+                raise TrespassError(f"it wrote beside its output, in {_call(node)}")
 
     def _check_inputs(self, program: Program) -> None:
         for number, tensor in enumerate(self._plan.graph.inputs):
@@ -174,7 +178,7 @@ class Verifier:
                 if len(changed := offsets[bits(actual) != bits(held)]):
                     name = tensor.name or f"{number} ({format_shape(tensor.shape)})"
                     place = _place(tensor, changed[0] * tensor.dtype.block_elements)
-                    raise WrongResultError(f"it changed its input {name} at {place}")
+                    raise TrespassError(f"it changed its input {name} at {place}")
 
     def _check_result(
         self, program: Program, tensor: Tensor, summaries: dict[Tensor, Array] | None

@@ -189,7 +189,7 @@ job = job_of(ops.add(a, b), session.describe()[0][0], cache={cache!r})
 session.set_up(job, Method(samples=2))
 session.warm_up()
 session.get_ready()
-session._timer._chance.choice = lambda calls: calls[-1]  # the copy that is verified at the end
+session.timer._chance.choice = lambda calls: calls[-1]  # the copy that is verified at the end
 for is_last in (False, True):
     session.sample(is_last, others_waiting=False)
 read = session.finish().readings

@@ -24,7 +24,7 @@ def timed(monkeypatch):
 
         def run(self, on_step):
             now[0], self.samples = now[0] + 1, 3
-            for index, job in self._jobs.items():
+            for index, job in (each for seat in self.seats for each in seat.jobs.items()):
                 count = next(counts.setdefault(index, itertools.count()))
                 samples = [seconds(job, count) * (1 + 1e-4 * ((count + index) % 2))] * 3
                 readings = {"samples_s": samples, "host_peak_bytes": 1 << 20, "verified": "full"}

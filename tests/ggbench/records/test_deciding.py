@@ -102,3 +102,17 @@ def test_one_disturbed_round_does_not_hide_a_factor_of_two():
 
 def test_rounds_that_often_differ_are_not_left_out():
     assert verdict_of(stats.mean_ratio([0, 0.001, 0.002, 0.7, 0.7])) == "inconclusive"
+
+
+def test_among_seventy_a_gate_stops_the_slow_one_and_no_other():
+    chance = random.Random(0)
+
+    def standing(slowdown):
+        decision = Decision(70, Policy(0.05), is_thorough=True)
+        for number in range(200):
+            if not decision.is_done:
+                decision.add(number, math.log(slowdown) + chance.gauss(0, 0.02))
+        return decision.ruling.standing
+
+    for _ in range(20):
+        assert [standing(1.08), *{standing(1) for _ in range(69)}] == ["too slow", "within"]
