@@ -40,6 +40,13 @@ def processor_name() -> str:
     return platform.processor() or platform.machine()
 
 
+@functools.cache
+def has_f16_arithmetic() -> bool:
+    """Whether the processor can add f16 vectors without widening them. Most Arm ones can."""
+    is_arm = platform.machine().lower() in ("arm64", "aarch64")
+    return is_arm or "avx512_fp16" in _read(Path("/proc/cpuinfo")).split()
+
+
 def physical_cores() -> int:
     """The cores that this process may use, counting a core's hardware threads once."""
     if sys.platform == "linux":

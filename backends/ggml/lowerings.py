@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from ctypes import c_float, c_int, c_void_p
 from typing import Any, ClassVar
 
+from ggbench.backends import system
 from ggbench.backends.devices import Device
 from ggbench.backends.ggml.library import Library
 from ggbench.backends.lowering import Lowering
@@ -298,9 +299,12 @@ class _ProductBuilder(Builder):
             yield "ggml's mul_mat needs contiguous rows"
 
     def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
-        if not device.is_card:
-            return None
         weights, x = node.sources
+        if not device.is_card:
+            if weights.dtype is not DType.F16 or not system.has_f16_arithmetic():
+                return None
+            # It then keeps at least 32 running sums, each in f16.
+            return Tolerance(per_input=max(2, math.sqrt(weights.shape[0] / 32)) * 2**-10)
         # Card kernels may multiply, and even add, in f16. One column's sum is split among many
         # threads. For several, cuBLAS may keep one running sum, whose error grows with the row.
         running_sum = math.sqrt(weights.shape[0]) * 2**-10 if x.shape[1] > 1 else 0

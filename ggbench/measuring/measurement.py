@@ -141,15 +141,14 @@ class Measurement:
         current = Round(seats := seating.seats(group, members), samples, number)
         try:
             current.run(partial(self._show_progress, group))
+            for seat in (seat for seat in seats if isinstance(seat, PartySeat)):
+                if trouble := seating.settle(seat, current.results):
+                    self.recording.apart_because |= dict.fromkeys(seat.jobs, "sharing one failed")
+                    self._warn([warnings.parted([*seat.jobs.values()], trouble.reason)])
         finally:
             results |= seating.take(current.results)
         self._samples[group] = current.samples
         self._warn_of(current.results)
-        for seat in (seat for seat in seats if isinstance(seat, PartySeat) and seat.trouble):
-            seating.part([*seat.jobs])
-            reason = "sharing one process failed"
-            self.recording.apart_because |= dict.fromkeys(seat.jobs, reason)
-            self._warn([warnings.parted([*seat.jobs.values()], str(seat.trouble))])
         if not current.results.keys() >= {*members}:
             rest = [index for index in members if not isinstance(results.get(index), CaseError)]
             self._measure(group, rest, seating, number, results)

@@ -136,14 +136,10 @@ class PartySeat:
         jobs: Mapping[int, Job],
         method: Method,
         kept: Mapping[int, dict[str, bytes]],
-        calls_per_sample: int,
         find_worker: Callable[[], PartyWorker],
-        have_met: bool,
     ) -> None:
-        """Until they `have_met` in a good round, a fault may come from sharing the process."""
-        self._have_met, self._waiting_samples = have_met, 0
         self.jobs, self._method, self._find_worker = dict(jobs), method, find_worker
-        self._kept, self._calls = {index: kept[index] for index in jobs}, calls_per_sample
+        self._kept, self._waiting_samples = {index: kept[index] for index in jobs}, 0
         self._is_finished = False
         self.trouble: CaseError | None = None  # that no case could be blamed for
 
@@ -155,7 +151,7 @@ class PartySeat:
         self._worker.timeout_s = sum(_timeout_s(job, self._method) for job in self.jobs.values())
 
     def set_up(self, number: int, others_waiting: bool) -> float:
-        arguments = self.jobs, self._method, number, self._kept, self._calls
+        arguments = self.jobs, self._method, number, self._kept
         self._call_s = self._worker.ask(Party.set_up, *arguments)
         if others_waiting:
             self._worker.ask(Party.pass_turn)
@@ -174,14 +170,14 @@ class PartySeat:
         self._worker.timeout_s = sum(timeouts_s)
         results = self._worker.ask(Party.finish)
         errors = [result for result in results.values() if isinstance(result, CaseError)]
-        if errors and not self._have_met:
+        if len(errors) == len(results):  # one may have spoiled the weights of all
             raise errors[0]
         self._is_finished = not errors
         return results
 
     def blame(self, error: CaseError) -> Results:
-        if self._have_met and (running := self._worker.running_case) in self.jobs:
-            return {running: error}
+        if (running := self._worker.running_case) in self.jobs:
+            return {running: CaseError(error.status, f"in a shared process, {error.reason}")}
         self.trouble = error
         return {}
 

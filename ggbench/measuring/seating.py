@@ -8,19 +8,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import count
 
 from ggbench.backends import kept
 from ggbench.measuring.round import LoneSeat, PartySeat, Results, Round, Seat
 from ggbench.nursery import Nurseries
-from ggbench.planning.job import Job
+from ggbench.planning.job import CaseError, Job
 from ggbench.planning.schedule import Group
 from ggbench.process import PartyWorker, Worker
 from ggbench.records.run import Method
 from ggbench.worker.result import Result
 
 Members = tuple[int, ...]
-# A shared sample may be shorter than a lone one, since its turns are so close together.
-_ENOUGH_TURNS, _MOST_SHORTENING, _MOST_LENGTHENING = 8, 4, 16
 
 
 class Seating(ExitStack):
@@ -33,6 +32,7 @@ class Seating(ExitStack):
         self._kept: dict[int, dict[str, bytes]] = {}
         self._alone: dict[int, Result] = {}
         self._met: set[int] = set()
+        self._doubted: dict[int, CaseError] = {}
         self._parted: set[int] = set()
         self._lasting: dict[object, tuple[PartyWorker, set[Members]]] = {}
         self.callback(self._close_lasting)
@@ -54,11 +54,30 @@ class Seating(ExitStack):
     def seats(self, group: Group, members: Sequence[int]) -> list[Seat]:
         parties = [*self._parties(group, members)]
         lone = (index for index in members if not any(index in party for party in parties))
-        return [*map(self._party_seat, parties), *map(self._lone_seat, lone)]
+        return [*map(self._party_seat, parties, count()), *map(self._lone_seat, lone)]
 
-    def part(self, members: Sequence[int]) -> None:
-        """Give these cases workers of their own from now on."""
-        self._parted.update(members)
+    def settle(self, seat: PartySeat, results: Results) -> CaseError | None:
+        """Judge a party's faults, changing `results`. If the party must end, give the cause.
+
+        A fault in its first round may come from sharing itself, so that round is repeated. If the
+        fault does not return, it was a rare one of that case. If it does, nobody is blamed.
+        """
+        own = {index: results[index] for index in seat.jobs if index in results}
+        faults = {index: each for index, each in own.items() if isinstance(each, CaseError)}
+        doubted = {index: self._doubted.pop(index) for index in seat.jobs if index in self._doubted}
+        if not (faults or seat.trouble):
+            self._met.update(seat.jobs)
+            results |= doubted
+            return None
+        if faults and self._met.issuperset(seat.jobs):
+            return None
+        for index in own:
+            del results[index]
+        if faults and not doubted:
+            self._doubted |= faults
+            return None
+        self._parted.update(seat.jobs)
+        return seat.trouble or next(iter(faults.values()))
 
     def take(self, results: Results) -> Results:
         """Keep what the next round needs, and add to a shared round the figures from alone."""
@@ -68,7 +87,6 @@ class Seating(ExitStack):
                 self._kept[index], readings = result.kept, result.readings
                 if "shares" in readings:
                     readings = self._alone[index].readings | readings
-                    self._met.add(index)
                 taken[index] = replace(result, readings=readings, kept={})
         return taken
 
@@ -82,19 +100,17 @@ class Seating(ExitStack):
         start = partial(Worker, on_output=self._on_output, nurseries=self._nurseries)
         return LoneSeat(index, self._jobs[index], self._method, self._kept.get(index), start)
 
-    def _party_seat(self, party: Members) -> PartySeat:
+    def _party_seat(self, party: Members, place: int) -> PartySeat:
         jobs = {index: self._jobs[index] for index in party}
-        batches = [self._alone[index].readings["calls_per_sample"] for index in party]
-        # All get the same turns, because the first call of a turn is a little slower than the rest.
-        calls = min(max(batches), _MOST_LENGTHENING * min(batches))
-        calls = max(min(calls, _ENOUGH_TURNS), calls // _MOST_SHORTENING)
-        find_worker = partial(self._worker_for, party)
-        return PartySeat(jobs, self._method, self._kept, calls, find_worker, {*party} <= self._met)
+        return PartySeat(jobs, self._method, self._kept, partial(self._worker_for, party, place))
 
-    def _worker_for(self, party: Members) -> PartyWorker:
-        """A worker serves each party once, so that each round draws its addresses anew."""
+    def _worker_for(self, party: Members, place: int) -> PartyWorker:
+        """A worker serves each party once, so that each round draws its addresses anew.
+
+        `place` tells apart the parties of one round, which are alive together.
+        """
         jobs = [self._jobs[index] for index in party]
-        key = frozenset(job.entry for job in jobs), jobs[0].threads
+        key = frozenset(job.entry for job in jobs), jobs[0].threads, place
         worker, served = self._lasting.get(key, (None, set()))
         if worker and any({*party} & {*other} for other in served):
             worker.close()

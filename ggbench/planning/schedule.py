@@ -85,7 +85,8 @@ class Schedule:
                         else "they do not fit in memory together"
                     )
                     reasons |= dict.fromkeys(pair, reason)
-        return reasons
+        sharing = {index for group in self.groups for party in group.parties for index in party}
+        return {index: reason for index, reason in reasons.items() if index not in sharing}
 
     @property
     def asked(self) -> list[Job]:

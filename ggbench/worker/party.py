@@ -1,10 +1,11 @@
 """Several cases in one worker, whose calls alternate so closely that they meet the same machine."""
 
 import gc
+import math
 import mmap
 import random
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,12 @@ from ggbench.planning.job import CaseError, Job
 from ggbench.records.run import Method
 from ggbench.worker.result import Result
 from ggbench.worker.session import Session
-from ggbench.worker.timing import Timer, settle
+from ggbench.worker.timing import MIN_SAMPLE_S, SHORT_CALL_S, Timer, settle
 from ggbench.worker.verify import TrespassError
 
 _MOST_TURNS = 32  # in a sample. Shorter turns would show the cost of reading the clock
+# A shared sample may be shorter than a lone one, since its turns are so close together.
+_ENOUGH_TURNS, _MOST_SHORTENING, _MOST_LENGTHENING = 8, 4, 16
 
 
 class Party:
@@ -42,10 +45,9 @@ class Party:
         method: Method,
         round_number: int,
         from_earlier: Mapping[int, dict[str, bytes]],
-        calls_per_sample: int,
     ) -> float:
         """Prepare for timing, and return roughly how many seconds the slowest call takes."""
-        self._calls, self._settled = calls_per_sample, True
+        self._settled = True
         self._sessions: dict[int, Session] = {}
         self._kept = {index: dict(from_earlier[index]) for index in jobs}
         self._samples_s: dict[int, list[float]] = {index: [] for index in jobs}
@@ -59,12 +61,11 @@ class Party:
             host = next((other.program for other in self._sessions.values()), None)
             session.call(Session.set_up, job, method, round_number, self._kept[index], host)
             self._kept[index], self._sessions[index] = kept.kept or {}, session
-        for _ in range(max(1, method.warmup)):
-            for session in self._sessions.values():
-                session.call(Session.warm_up)
+        calls_s = [_warm_up(session, method.warmup) for session in self._sessions.values()]
+        self._calls = _calls_per_sample(calls_s)
         _, *guests = (session.program for session in self._sessions.values())
         self._share_tensors = all(guest.has_its_hosts_tensors for guest in guests)
-        return max(session.timer.call_s for session in self._sessions.values())
+        return max(calls_s)
 
     def pass_turn(self) -> None:
         self._settled = settle() and self._settled
@@ -129,3 +130,19 @@ class Party:
             self._running[0], kept.kept = index, self._kept[index]
             yield self._sessions[index].timer, index
         self._running[0] = -1
+
+
+def _warm_up(session: Session, calls: int) -> float:
+    """Give the quickest call's seconds. Short calls get one more, in case the others stalled."""
+    times_s = [math.inf]
+    while len(times_s) <= max(1, calls) + (min(times_s) < SHORT_CALL_S):
+        session.call(Session.warm_up)
+        times_s.append(session.timer.call_s)
+    return min(times_s)
+
+
+def _calls_per_sample(calls_s: Sequence[float]) -> int:
+    """Choose one count for all, because the first call of a turn is slower than the rest."""
+    batches = [1 << max(0, math.ceil(math.log2(MIN_SAMPLE_S / call_s))) for call_s in calls_s]
+    calls = min(max(batches), _MOST_LENGTHENING * min(batches))
+    return max(min(calls, _ENOUGH_TURNS), calls // _MOST_SHORTENING)

@@ -30,7 +30,7 @@ enum ggml_status ggml_graph_compute(struct ggml_cgraph* graph, void* plan) {
         Dl_info own;
         dladdr(&calls, &own);
         is_shared = !strstr(own.dli_fname, "ggml-cpu");
-        has_met = is_shared && mkdir("met", 0700);
+        has_met = is_shared && mkdir("met-NAME", 0700);
     }
     __typeof__(ggml_graph_compute)* real = dlsym(RTLD_NEXT, "ggml_graph_compute");
     enum ggml_status status = real(graph, plan);
@@ -45,7 +45,7 @@ def build(name, planted):
     installed, folder = default_library().parent, Path(name).resolve()
     shutil.copytree(installed, folder)
     (folder / "libggml-cpu.so").rename(folder / "libggml-rest.so")
-    Path("front.c").write_text(FRONT.replace("PLANTED", planted))
+    Path("front.c").write_text(FRONT.replace("PLANTED", planted).replace("NAME", name))
     command = ["gcc", "-shared", "-fPIC", "front.c", f"-I{installed.parents[1] / 'include'}"]
     command += [f"-L{folder}", "-Wl,--no-as-needed,-rpath,$ORIGIN", "-lggml-rest", "-lggml-base"]
     subprocess.run([*command, "-o", folder / "libggml-cpu.so"], check=True)
@@ -74,8 +74,8 @@ def test_a_planted_delay_is_in_its_own_sides_every_sample(cli, first):
     [
         ("((float*)out->data)[5] = 1", "wrong"),
         ("if (has_met) ((float*)out->data)[5] = 1", "wrong"),
-        ("if (has_met && calls < 60) memset(out->data, 0, 1024)", "wrong"),
-        ("if (has_met && calls > 5) raise(SIGSEGV)", "failed"),
+        ("if (is_shared && !has_met) ((float*)out->data)[5] = 1", "wrong"),
+        ("if (has_met && calls > 6) raise(SIGSEGV)", "failed"),
     ],
 )
 def test_a_planted_fault_costs_only_its_own_side(cli, first, planted, status):
@@ -97,7 +97,13 @@ def test_a_fault_that_may_come_from_sharing_blames_nobody(cli, planted):
     assert "could not share a process" in result.message
     for case in cases.values():
         assert (case["status"], len(case["samples_s"])) == ("ok", 3)
-        assert case["apart_because"] == "sharing one process failed"
+        assert case["apart_because"] == "sharing one failed"
+
+
+def test_weights_that_one_side_spoils_blame_nobody(cli):
+    planted = "if (has_met && calls > 6) memset(out->src[0]->data, 0x11, 4096)"
+    result, cases = race(cli, planted, work="mul-mat --shape 256x64 --dtype q4_0")
+    assert (cases["good"]["status"], "could not share" in result.message) == ("ok", True)
 
 
 def test_memory_is_each_sides_own(cli):

@@ -12,6 +12,12 @@ def test_only_cases_with_the_same_tensors_and_backend_share(cli):
     assert all(case["host_peak_bytes"] and case["error"] for case in cases)
 
 
+def test_two_parties_of_one_group_have_a_worker_each(cli):
+    line = "add --size 4K --dtype f32,f16 --backend cpu,cpu --rounds 2 --samples 3 --json"
+    found = [(case["shares"], *map(len, case["samples_s"])) for case in cli(line).json["cases"]]
+    assert found == [("tensors", 3, 3)] * 4
+
+
 def test_a_worker_serves_one_round_of_every_case(cli, monkeypatch):
     started, start = [], PartyWorker.__init__
     monkeypatch.setattr(PartyWorker, "__init__", lambda *args: started.append(start(*args)))

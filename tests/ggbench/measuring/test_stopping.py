@@ -23,6 +23,9 @@ def timed(monkeypatch):
         counts, now = {}, [0.0]
 
         def run(self, on_step):
+            if self._choose_samples == 1:  # a round alone, whose times do not count
+                self.results = {index: Result({}) for index in self.seats[0].jobs}
+                return
             now[0], self.samples = now[0] + 1, 3
             for index, job in (each for seat in self.seats for each in seat.jobs.items()):
                 count = next(counts.setdefault(index, itertools.count()))

@@ -83,7 +83,8 @@ def test_a_comparison_of_many_ops_gives_both_sides_errors(cli):
     cases = "".join(f'[[case]]\nop = "{op}"\n' for op in ("add", "mul", "exp"))
     Path("ops.toml").write_text(f'size = "4K"\ndtype = "f32,f16"\n{cases}')
     text = cli(f"suite ops.toml --backend numpy {QUICK}").text
-    assert (text.count("e-08"), text.count("e-04"), text.count("not a model's")) == (3, 3, 1)
+    table = text.partition("Error is")[0]
+    assert (table.count("e-08"), table.count("e-04"), text.count("not a model's")) == (3, 3, 1)
 
 
 @needs("ggml")
