@@ -29,6 +29,7 @@ def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("GGBENCH_RESULTS_DIR", raising=False)
     monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)  # some tests start a pytest of their own
+    monkeypatch.setattr("ggbench.backends.kept.kept", None)  # a session in this process sets it
     root = str(Path(__file__).parent.parent)
     monkeypatch.setenv("PYTHONPATH", root, prepend=os.pathsep)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
+from ggbench.backends import kept
 from ggbench.cli import terminal
 from ggbench.files import create_folder, write_atomically
 from ggbench.listener import Listener
@@ -52,6 +53,8 @@ def profile(schedule: Schedule, calls: int) -> None:
         mean_s = session.call(Session.run_bare, calls)
     except CaseError as error:
         raise InputError(f"the case failed: {error}") from error
+    finally:
+        kept.kept = None  # this process is no worker, and may go on to other cases
     unit, scale = time_unit(mean_s)
     terminal.tell(
         f"Ran {plural(calls, 'call')}, {significant(mean_s * scale)} {unit} each on average. "
