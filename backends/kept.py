@@ -27,22 +27,31 @@ def of_the_graph(description: str, make: Callable[[], Value], tensors: Sequence[
     """Remember what does not depend on the backend. The value may refer to these tensors."""
     if kept is None:
         return make()
-    places = {id(tensor): place for place, tensor in enumerate(tensors)}
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, each: object) -> int | None:
-            return places.get(id(each))
-
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, place: int) -> object:
-            return tensors[place]
 
     def pickled() -> bytes:
-        Pickler(file := io.BytesIO()).dump(make())
+        _Pickler(file := io.BytesIO(), tensors).dump(make())
         return file.getvalue()
 
-    value: Value = Unpickler(io.BytesIO(remember(description, pickled, _OF_THE_GRAPH))).load()
+    value: Value = _Unpickler(remember(description, pickled, _OF_THE_GRAPH), tensors).load()
     return value
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, tensors: Sequence[object]) -> None:
+        super().__init__(file)
+        self._places = {id(tensor): place for place, tensor in enumerate(tensors)}
+
+    def persistent_id(self, each: object) -> int | None:
+        return self._places.get(id(each))
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, tensors: Sequence[object]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._tensors = tensors
+
+    def persistent_load(self, place: int) -> object:
+        return self._tensors[place]
 
 
 def once(description: str, check: Callable[[], None]) -> None:

@@ -1,6 +1,6 @@
 """Runs a graph once in this process, on the caller's own arrays."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from typing import Concatenate
 
@@ -30,6 +30,9 @@ class _ProberHere(Prober):
     def __init__(self) -> None:
         super().__init__(Listener())
         self.sessions: dict[Entry, Session] = {}
+
+    def start(self, entries: Sequence[Entry]) -> None:
+        """There are no workers to start."""
 
     def ask(
         self,

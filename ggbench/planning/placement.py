@@ -20,7 +20,8 @@ TRIAL_WAS_WRONG = "was wrong"  # ends the reason for a limit that a build seemed
 
 
 def place(cases: Sequence[Case], prober: Prober) -> list[Job]:
-    probes = prober.probe_all([case.entry for case in cases if case.entry])
+    prober.start(entries := [case.entry for case in cases if case.entry])
+    probes = [*map(prober.probe, entries)]
     for probe in (probe for probe in probes if probe.error and probe.entry.build):
         raise InputError(f"{probe.entry.title} cannot be used: {probe.error}")
     chosen = {case: _first_that_runs(case, prober) for case in cases if case.entry is None}

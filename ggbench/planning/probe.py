@@ -32,11 +32,10 @@ class Prober:
         self._probes: dict[Entry, Probe] = {}
         self._workers: dict[Entry, Worker] = {}
 
-    def probe_all(self, entries: Sequence[Entry]) -> list[Probe]:
-        """Probe several backends, whose workers load at the same time."""
+    def start(self, entries: Sequence[Entry]) -> None:
+        """Start the workers of backends that are yet to be probed, so that they load together."""
         for entry in (entry for entry in entries if entry not in self._probes):
             self._worker(entry)
-        return [*map(self.probe, entries)]
 
     def probe(self, entry: Entry) -> Probe:
         if entry not in self._probes:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from ggbench import compare, compute, load, measure, ops
+from ggbench.process import Worker
 from tests.runs import case, save
 
 A, B = ops.tensor("f16", (4, 2)), ops.tensor("f16", (4,))
@@ -162,3 +163,9 @@ def test_named_graphs_give_each_kernel_its_share():
     assert sum(each.share for each in unfused.breakdown) == pytest.approx(1)
     assert repr(run).startswith("gate of")
     assert "Kernels of unfused: mul " in repr(run)
+
+
+def test_compute_starts_no_process(monkeypatch):
+    monkeypatch.setattr(Worker, "__init__", lambda *_, **__: pytest.fail("a worker started"))
+    a = ops.tensor("f32", (4,))
+    assert compute(-a, {a: np.ones(4)}, "numpy").sum() == -4
