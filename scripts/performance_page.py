@@ -4,7 +4,7 @@ import json
 import re
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,9 +70,16 @@ _HEADLINES = {
     "fused silu(a*b+c), 4096x8192": ("fusion-silu", [4096, 8192]),
 }
 _STUDIES = {
-    "equal": "our kernel against itself",
-    "slowed": "against itself slowed by 5%",
-    "suite": "20 equal pairs under a 5% gate",
+    "equal": "two copies of ggml",
+    "slowed": "one is 3% slower",
+    "ours": "our kernel against itself",
+    "review-equal": "review of a comment",
+    "review-slowed": "review of a norm that is 8% slower",
+}
+_SAVED_PAIRS = {
+    "equal": "equal code",
+    "slowed": "10% slower",
+    "busy": "equal, but the second is busy",
 }
 
 
@@ -170,20 +177,30 @@ def machines() -> str:
     )
 
 
-def study_table() -> str:
-    def counted(outcomes: dict[str, int]) -> str:
-        return ", ".join(f"{count:,} {name}" for name, count in Counter(outcomes).most_common())
+def counted(outcomes: Iterable[str] | Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in Counter(outcomes).most_common())
 
+
+def study_table() -> str:
+    def cells(trials: list[dict[str, Any]]) -> list[str]:
+        outcomes = (
+            trial["outcome"] + (" with some cases undecided" if trial.get("undecided") else "")
+            for trial in trials
+        )
+        return [counted(outcomes), f"{statistics.median(t['seconds'] for t in trials):.1f}"]
+
+    idle, beside = study("verdicts")["idle"], study("verdicts")["neighbour"]
+    rows = [[about, *cells(idle[name]), *cells(beside[name])] for name, about in _STUDIES.items()]
+    return table(["runs", "idle", "median s", "beside the neighbour", "median s"], rows, 5)
+
+
+def drift_table() -> str:
     rows = [
-        [
-            about,
-            counted(study(name)["outcomes"]),
-            counted(study("simulated")[name]),
-            f"{statistics.median(study(name)['seconds']):.0f}",
-        ]
-        for name, about in _STUDIES.items()
+        [about, counted(own["verdicts"]), counted(own["gate"]), counted(flat["gate"])]
+        for name, about in _SAVED_PAIRS.items()
+        for own, flat in [(study("drift")["yardstick"][name], study("drift")["flat"][name])]
     ]
-    return table(["pair", "real runs", "simulated", "median s"], rows, 3)
+    return table(["pair", "verdicts", "a 5% gate", "the gate with a flat 10%"], rows, 4)
 
 
 def median_error(turns: list[list[float]]) -> str:
@@ -289,8 +306,12 @@ def page(card_folders: Path = CARDS) -> str:
             whole_s=significant(study("whole-command")["seconds"]),
             losses=losses(),
             studies=study_table(),
-            study_machine=study("equal")["machine"],
-            noise=statistics.stdev(study("noise")["log_ratios"]),
+            study_machine=study("verdicts")["machine"],
+            drifts=drift_table(),
+            drift_noise=statistics.stdev(study("drift")["yardstick"]["equal"]["time_ratios"]),
+            named_busy=study("drift")["yardstick"]["busy"]["machine_named"],
+            named_idle=study("drift")["yardstick"]["equal"]["machine_named"],
+            marked=", ".join(map(str, study("drift")["marked"])) or "none",
             **study("faults"),
             models=model_table(),
             scaled_token=median_error(study("models")["scaled"]["rates"]["1"]),
