@@ -44,6 +44,13 @@ def enumerated(words: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
+def few(words: Sequence[str], most: int = 3) -> str:
+    """List the first distinct words, and count the rest: `a, b, c and 2 more`."""
+    distinct = list(dict.fromkeys(words))
+    more = f" and {len(distinct) - most} more" if len(distinct) > most else ""
+    return ", ".join(distinct[:most]) + more
+
+
 def format_ranges(numbers: list[int]) -> str:
     """Format sorted numbers as ranges, such as `0-3,8`."""
     starts = [n for n in numbers if n - 1 not in numbers]

@@ -194,6 +194,22 @@ def study_table() -> str:
     return table(["runs", "idle", "median s", "beside the neighbour", "median s"], rows, 5)
 
 
+def review_table() -> str:
+    """The wrong results share a row, in which a review must name the op that was patched."""
+    patches = study("reviews")["patches"]
+    wrong = {name.split()[1]: each for name, each in patches.items() if name.startswith("wrong")}
+    named = [each for op, each in wrong.items() if f"{op} in test" in " ".join(each["answer"])]
+    failed = sum(each["exit code"] == 1 for each in named)
+    longest_s = max(each["seconds"] for each in wrong.values())
+    rows = [[f"{len(wrong)} wrong ops, one at a time", f"{failed} failed", f"≤{longest_s}"]]
+    rows += [
+        [name, each["answer"][0], str(each["seconds"])]
+        for name, each in patches.items()
+        if not name.startswith("wrong")
+    ]
+    return table(["patch", "answer", "s"], rows, 2)
+
+
 def drift_table() -> str:
     rows = [
         [about, counted(own["verdicts"]), counted(own["gate"]), counted(flat["gate"])]
@@ -307,6 +323,7 @@ def page(card_folders: Path = CARDS) -> str:
             losses=losses(),
             studies=study_table(),
             study_machine=study("verdicts")["machine"],
+            reviews=review_table(),
             drifts=drift_table(),
             drift_noise=statistics.stdev(study("drift")["yardstick"]["equal"]["time_ratios"]),
             named_busy=study("drift")["yardstick"]["busy"]["machine_named"],

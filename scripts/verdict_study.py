@@ -31,7 +31,7 @@ from ggbench.reports.machine import machine_sentence
 from ggbench.review.builds import BuildCache
 from ggbench.review.checkout import Checkout
 from ggbench.review.judgement import Judgement
-from ggbench.review.measurement import ReviewMeasurement
+from ggbench.review.own_race import OwnRace
 from ggbench.review.preparing import Builds, Question
 from ggbench.review.record import Review
 
@@ -84,11 +84,11 @@ def neighbour() -> Iterator[None]:
 @cache
 def build(checkout: Path, plant: str) -> Path:
     sources = Checkout.around(checkout).at("HEAD", plant)
-    text = sources.files[_PLANTED_FILE]
+    text = sources.files[name := sources.prefix + _PLANTED_FILE]
     if _CALL not in text:
         sys.exit(f"{_PLANTED_FILE} has changed, so no slowdown can be planted.")
     planted = b"#include <chrono>\n" + text.replace(_CALL, _PLANTS[plant].encode())
-    sources = replace(sources, files=sources.files | {_PLANTED_FILE: planted})
+    sources = replace(sources, files=sources.files | {name: planted})
     return BuildCache(checkout.parent / "cache", [], Listener()).build(sources)
 
 
@@ -109,12 +109,12 @@ def ours_against_itself(builds: dict[str, Path], number: int) -> Summary:
 
 
 def review(builds: dict[str, Path], number: int) -> Summary:
-    """Review with the defaults, but without the checks."""
+    """Race our own ops as a review does, with its defaults."""
     request = Question("ggml", 0.05, {}, "").request(builds, Listener())
     base, change = Builds.given({"ggml_lib": builds}).sides
-    record = Review(base=base, change=change, cmake_arguments=[], threshold=0.05, planned_checks=0)
+    record = Review(base=base, change=change, cmake_arguments=[], threshold=0.05)
     schedule = Schedule.of(request, Listener())
-    run = ReviewMeasurement(schedule, Listener(), None, record, [], schedule.jobs[:2]).run()
+    run = OwnRace(schedule, Listener(), record.threshold).run()
     judgement = Judgement(run, record)
     named = {run.cases[each.case].op for each in judgement.those("too slow", "looks too slow")}
     outcome = judgement.verdict + (f" for {', '.join(sorted(named))}" if named else "")

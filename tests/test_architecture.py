@@ -66,7 +66,7 @@ def test_only_its_command_and_the_record_know_of_a_job():
             or (isinstance(node, ast.ImportFrom) and node.module.startswith(f"ggbench.{job}."))
         }
         outside = {name for name in users if not name.startswith(f"{job}.")}
-        assert outside == {f"cli.commands.{job}", "records.run"}
+        assert outside - {"review.model_race"} == {f"cli.commands.{job}", "records.run"}
 
 
 def test_no_name_serves_two_classes():

@@ -21,7 +21,7 @@ from ggbench.reports.history import HistoryReport
 from ggbench.reports.report import RunReport
 
 _MAX_REASONS = 10
-_EXIT_CODES = {"failed": 1, "undecided": 3}
+_EXIT_CODES = {"failed": 1, "unexercised": 2, "undecided": 3}
 
 
 def as_page(

@@ -50,7 +50,7 @@ class Measurement:
         return self.recording.so_far()
 
     def run(self) -> Run:
-        if not (self._schedule.groups or self.recording.sections):
+        if not self._schedule.groups:
             reasons = dict.fromkeys(f"{job.entry.title}: {job.refusal}" for job in self._jobs)
             raise InputError("\n".join(["no case can run.", *list(reasons)[:6]]))
         complete = False
@@ -58,7 +58,7 @@ class Measurement:
         yardstick_timer = YardstickTimer(job.settings.threads or 1 for job in on_host)
         try:
             self._warn(crowding := warnings.other_programs(self._jobs))
-            self._begin()
+            self._warn(warnings.before_measuring(self._jobs, self._schedule.groups))
             with Seating(self._jobs, self._request.method, self._listener.output) as seating:
                 for group, members in self._rounds():
                     self._run_round(group, members, seating)
@@ -76,9 +76,6 @@ class Measurement:
         finally:
             run = self._save(complete)
         return run
-
-    def _begin(self) -> None:
-        self._warn(warnings.before_measuring(self._jobs, self._schedule.groups))
 
     def _rounds(self) -> Iterator[tuple[Group, Sequence[int]]]:
         return self._until_decided() if self._request.max_time_s else self._as_asked()
@@ -201,7 +198,7 @@ class Measurement:
 
     def _save(self, complete: bool) -> Run:
         started, run = time.monotonic(), self.recording.so_far(complete)
-        if run.cases or run.job:
+        if run.cases:
             self.saving.save(run)
         took_s = time.monotonic() - started
         self._next_save = started + min(max(_SAVE_EVERY_S, took_s / _SHARE_FOR_SAVING), 10)

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import asdict, replace
 
@@ -38,7 +37,6 @@ class Recording:
         self.warnings: list[str] = []
         self.apart_because = schedule.builds_apart()
         self.yardstick: Yardstick | None = None
-        self.sections: dict[str, Any] = {}  # the fields that a job adds to the run
         self._seconds: dict[int, float] = {}  # that each round took
         gated = dict.fromkeys(request.gated_pairs, slower)
         self.decisions = {
@@ -146,7 +144,6 @@ class Recording:
             ceilings=list(copies.values()),
             warnings=list(self.warnings),
             yardstick=self.yardstick,
-            **self.sections,
         )
 
 

@@ -16,10 +16,11 @@ from ggbench.model.recording import ModelRecording, race_key
 from ggbench.model.scenarios import Scenario
 from ggbench.planning.job import CaseError
 from ggbench.records.deciding import FEWEST_ROUNDS, MOST_ROUNDS, Decision
+from ggbench.records.judge import Policy
 from ggbench.records.run import Method, Run
 from ggbench.records.store import Saving
 
-_FEWEST_FOR_INTERVAL = 3
+_FEWEST_FOR_INTERVAL, _MOST_LATE_ROUNDS = 3, 27
 
 
 class ModelMeasurement:
@@ -33,19 +34,20 @@ class ModelMeasurement:
         peers: list[str] | None,
         listener: Listener,
         saving: Saving,
+        slower: float | None = None,
     ) -> None:
-        """`peers` is None unless the matrices are to be raced."""
+        """`peers` is None unless the matrices are to be raced. `slower` is a gate's threshold."""
         self._recording, self._bench, self._peers = recording, bench, peers
         self._rounds, self._samples = given_rounds, given_samples
         self._listener, self.saving = listener, saving
-        self._deadline = time.monotonic() + (method.max_time_s or math.inf)
+        self._max_time_s, self._slower = method.max_time_s or math.inf, slower
         self._done_s = self._planned_s = 0.0  # both as the pilots guess them
 
     def so_far(self) -> Run:
         return self._recording.so_far()
 
     def run(self) -> Run:
-        complete = False
+        complete, self._deadline = False, time.monotonic() + self._max_time_s
         try:
             self._measure_ceilings()
             with closing(self._bench):
@@ -77,19 +79,23 @@ class ModelMeasurement:
         for test in tests:
             self._bench.file(test.cut)
         if self._rounds is None:
-            recording.decisions = {pair: Decision(len(recording.pairs)) for pair in recording.pairs}
+            count, policy = len(recording.pairs), Policy(self._slower)
+            is_thorough = self._slower is not None
+            recording.decisions = {p: Decision(count, policy, is_thorough) for p in recording.pairs}
 
     def _run_rounds(self) -> None:
-        recording, round_s = self._recording, 0.0
+        recording, round_s, late_rounds = self._recording, 0.0, 0
         on_host = (each for each in recording.scenarios if own_ops.device_of(each) == "cpu")
         yardstick_timer = YardstickTimer(each.placement.threads for each in on_host)
         for number in range(self._rounds or MOST_ROUNDS):
             started, wanted = time.monotonic(), recording.scenarios
             if self._rounds is None and number >= _FEWEST_FOR_INTERVAL:
                 is_extra = number >= FEWEST_ROUNDS
-                if started + round_s * (1 if is_extra else 0.5) > self._deadline:
-                    return
-                wanted = self._undecided() if is_extra else wanted
+                if late_rounds or started + round_s * (1 if is_extra else 0.5) > self._deadline:
+                    late_rounds += 1
+                    if self._slower is None or late_rounds > _MOST_LATE_ROUNDS:
+                        return
+                wanted = self._undecided(bool(late_rounds)) if is_extra or late_rounds else wanted
             if not (tests := self._tests_of(wanted)):
                 return
             for test in tests:
@@ -102,9 +108,11 @@ class ModelMeasurement:
             round_s = time.monotonic() - started
             self._save(complete=False)
 
-    def _undecided(self) -> list[Scenario]:
+    def _undecided(self, is_late: bool) -> list[Scenario]:
+        """After time is up, only what keeps a gate from passing is measured further."""
         recording = self._recording
-        pairs = (pair for pair, decision in recording.decisions.items() if not decision.is_done)
+        decisions = recording.decisions.items()
+        pairs = (pair for pair, d in decisions if not d.is_done and (not is_late or d.hangs))
         sides = ([recording.scenarios[index] for index in pair] for pair in pairs)
         return [each for both in sides if not recording.errors.keys() & both for each in both]
 

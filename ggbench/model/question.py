@@ -18,7 +18,7 @@ from ggbench.model.stand_in import Scratch
 from ggbench.ops.errors import InputError
 from ggbench.ops.options import Given
 from ggbench.records.run import Method, Run
-from ggbench.records.store import Saving, Store
+from ggbench.records.store import Saving
 
 
 class ModelQuestion:
@@ -36,9 +36,7 @@ class ModelQuestion:
         self._scratch = Scratch(scratch, self._method.seed)
 
     def protect(self, *written: Path | None) -> None:
-        for path in (path for path in written if path and path.is_file()):
-            if any(map(path.samefile, self._model.files)):
-                raise InputError(f"{path} is the model, which would be lost. Name another file.")
+        self._model.protect(*written)
 
     def sizes(self, listener: Listener) -> Run:
         try:
@@ -50,7 +48,7 @@ class ModelQuestion:
             return own_sizes(self._model, self._command)
 
     def measurement(
-        self, races_matrices: bool, listener: Listener, store: Store | None
+        self, races_matrices: bool, listener: Listener, saving: Saving, slower: float | None = None
     ) -> ModelMeasurement:
         named = (registry.find_backend(each) for each in options.PEERS.values(self._given))
         peers = [entry.name for entry in named if entry and entry.name != "ggml"]
@@ -74,7 +72,8 @@ class ModelQuestion:
             self._samples,
             peers if races_matrices else None,
             listener,
-            Saving(store),
+            saving,
+            slower,
         )
 
     def _recording(self) -> ModelRecording:

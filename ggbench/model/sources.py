@@ -35,6 +35,11 @@ class Model:
         """The file to give llama.cpp, if the model is whole. Of several, it takes the first."""
         return self.files[0] if self.is_whole else None
 
+    def protect(self, *written: Path | None) -> None:
+        for path in (path for path in written if path and path.is_file()):
+            if any(map(path.samefile, self.files)):
+                raise InputError(f"{path} is the model, which would be lost. Name another file.")
+
 
 def find_model(text: str) -> Model:
     if page := _HUB_PAGE.fullmatch(text):

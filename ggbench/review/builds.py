@@ -1,10 +1,11 @@
-"""Builds ggml's shared libraries, and keeps them in a cache.
+"""Builds ggml's shared libraries and the tree's programs, and keeps them in a cache.
 
 All sources with the same arguments are built in one tree, so a change compiles only what it
 touches, and at the same paths as its base. Each result is copied out under its content's hash.
 """
 
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -20,9 +21,10 @@ from ggbench.backends.cpu.target import Target
 from ggbench.files import create_folder
 from ggbench.listener import Listener
 from ggbench.ops.errors import InputError
-from ggbench.review.checkout import Sources
+from ggbench.review.sources import TESTS_PROGRAM, Sources
 
 MOST_TREES, MOST_BUILDS = 3, 8
+_COMPILED = "compiled.json"
 _COMPILERS = {"CC": "cc", "CXX": "c++", "CUDACXX": "nvcc"}
 _VARIABLES = *_COMPILERS, "CFLAGS", "CXXFLAGS", "CUDAFLAGS", "LDFLAGS", "CMAKE_GENERATOR"
 _SET_IN_GIT_HOOKS = "GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR"
@@ -35,24 +37,59 @@ project(review C CXX)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(GGML_LLAMAFILE_DEFAULT ON)
 set(GGML_CUDA_GRAPHS_DEFAULT ON)
 if(NOT MSVC)
     add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-falign-functions=64>")
 endif()
-add_subdirectory(ggml)
+if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+    add_link_options(LINKER:--build-id=none) # it would differ even if only line numbers do
+endif()
+add_subdirectory(tree/${REVIEW_GGML} ggml)
+add_custom_target(review)
+add_dependencies(review ggml ${REVIEW_PROGRAMS})
+if(EXISTS ${CMAKE_SOURCE_DIR}/tree/tests/test-backend-ops.cpp AND CMAKE_SYSTEM_NAME STREQUAL Linux)
+    find_package(Threads REQUIRED)
+    add_executable(test-backend-ops tree/tests/test-backend-ops.cpp)
+    target_compile_features(test-backend-ops PRIVATE cxx_std_17)
+    target_compile_options(test-backend-ops PRIVATE -O1) # more takes minutes, and it is not timed
+    target_link_libraries(test-backend-ops PRIVATE ggml Threads::Threads)
+    add_dependencies(review test-backend-ops)
+endif()
+if(REVIEW_PROGRAMS)
+    option(LLAMA_BUILD_COMMON "" ON)
+    option(LLAMA_BUILD_TOOLS "" ON)
+    option(LLAMA_OPENSSL "" OFF)
+    option(LLAMA_CURL "" OFF)
+    add_subdirectory(tree llama)
+    foreach(untimed llama-common common cpp-httplib)
+        if(TARGET ${untimed} AND NOT MSVC)
+            target_compile_options(${untimed} PRIVATE -O0)
+        endif()
+    endforeach()
+endif()
 """
 
 
 class BuildCache:
-    def __init__(self, folder: Path, arguments: Sequence[str], listener: Listener) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        arguments: Sequence[str],
+        listener: Listener,
+        programs: Sequence[str] = (),
+    ) -> None:
+        """`programs` are those of llama.cpp that are built too."""
         if not shutil.which("cmake"):
             raise InputError("cmake is not installed. Install it, as with: pip install cmake")
         create_folder(folder, "Choose another --build-cache.")
         self._folder, self._arguments, self._listener = folder.resolve(), arguments, listener
+        self._programs = programs
 
     def build(self, sources: Sources) -> Path:
-        """The folder that holds its libraries."""
+        """The folder that holds its libraries and programs."""
+        sources = sources.to_build(with_llama=bool(self._programs))
         built = self._folder / "builds" / _short_hash(self._setting, sources.digest)
         lock = filelock.FileLock(self._folder / "lock")
         try:
@@ -92,30 +129,44 @@ class BuildCache:
             "-DCMAKE_BUILD_TYPE=Release",
             *self._arguments,
             "-DBUILD_SHARED_LIBS=ON",
+            f"-DREVIEW_PROGRAMS={';'.join(self._programs)}",
         ]
 
     def _make(self, sources: Sources, tree: Path, built: Path) -> None:
         source, build, log = tree / "source", tree / "build", tree / "build.log"
-        files = {f"ggml/{name}": content for name, content in sources.files.items()}
+        files = {f"tree/{name}": content for name, content in sources.files.items()}
         _synchronise(source, files | {"CMakeLists.txt": _PROJECT})
         os.utime(tree)
         _keep_latest(tree.parent, MOST_TREES)
         # Else the last sources' option defaults and libraries would outlive them.
-        for stale in (log, build / "CMakeCache.txt", *_libraries(build)):
+        for stale in (log, build / "CMakeCache.txt", *self._products(build)):
             stale.unlink(missing_ok=True)
-        self._cmake([*self._options, "-S", source, "-B", build], sources, log)
+        options = *self._options, f"-DREVIEW_GGML={sources.prefix}"
+        self._cmake([*options, "-S", source, "-B", build], sources, log)
         parallel = "--parallel", str(limits.usable_cpus())
         self._cmake(
-            ["--build", build, "--config", "Release", "--target", "ggml", *parallel], sources, log
+            ["--build", build, "--config", "Release", "--target", "review", *parallel], sources, log
         )
         unfinished = tree / "unfinished"
         shutil.rmtree(unfinished, ignore_errors=True)
         (unfinished / "bin").mkdir(parents=True)
-        for library in _libraries(build):
-            shutil.copy(library, unfinished / "bin", follow_symlinks=False)
+        for product in self._products(build):
+            shutil.copy(product, unfinished / "bin", follow_symlinks=False)
+        if (commands := build / "compile_commands.json").is_file():
+            compiled = (Path(each["file"]) for each in json.loads(commands.read_bytes()))
+            own = [path for path in compiled if path.is_relative_to(source / "tree")]
+            names = [path.relative_to(source / "tree").as_posix() for path in own]
+            (unfinished / _COMPILED).write_text(json.dumps(names))
         shutil.copy(build / "CMakeCache.txt", unfinished)  # for the record's build type
         built.parent.mkdir(exist_ok=True)
         unfinished.rename(built)
+
+    def _products(self, build: Path) -> list[Path]:
+        libraries = map(system.library_pattern, ("ggml*", "llama*"))
+        programs = (
+            name + ending for name in (TESTS_PROGRAM, *self._programs) for ending in ("", ".exe")
+        )
+        return [path for name in (*libraries, *programs) for path in build.glob(f"bin/**/{name}")]
 
     def _cmake(self, arguments: Sequence[str | Path], sources: Sources, log: Path) -> None:
         # ggml asks git for its commit, and must not hear of a repository around the cache.
@@ -144,12 +195,14 @@ class BuildCache:
             )
 
 
+def compiled_files(built: Path) -> list[str] | None:
+    """The sources that a build compiled, or None if its generator does not tell."""
+    path = built / _COMPILED
+    return json.loads(path.read_bytes()) if path.is_file() else None
+
+
 def _short_hash(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
-
-
-def _libraries(build: Path) -> list[Path]:
-    return [*build.glob(f"bin/**/{system.library_pattern('ggml*')}")]
 
 
 def _synchronise(folder: Path, files: dict[str, bytes]) -> None:
@@ -173,12 +226,12 @@ def _keep_latest(folder: Path, count: int) -> None:
 
 
 def _first_error(log: Path) -> str:
-    """Quote the first error in a build log, with paths relative to ggml's folder.
+    """Quote the first error in a build log, with paths relative to the checkout.
 
     It takes three lines, because CMake's own errors go on below their first.
     """
     text = log.read_text(encoding="utf-8").replace(
-        f"{(log.parent / 'source/ggml').as_posix()}/", ""
+        f"{(log.parent / 'source/tree').as_posix()}/", ""
     )
     lines = [line for line in text.splitlines() if line.strip()]
     first = next((n for n, line in enumerate(lines) if _ERROR.search(line)), max(0, len(lines) - 3))

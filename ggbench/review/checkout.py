@@ -1,6 +1,5 @@
-"""Reads ggml's sources out of a git checkout, and changes nothing in it."""
+"""Reads the sources out of a git checkout, and changes nothing in it."""
 
-import hashlib
 import io
 import os
 import shutil
@@ -8,26 +7,14 @@ import subprocess
 import tarfile
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from ggbench.ops.errors import InputError, quoted
 from ggbench.review.record import Side
+from ggbench.review.sources import Sources, is_wanted
 
 _HEADER = "include/ggml.h"
-_BUILT_FROM = "CMakeLists.txt", "cmake", "include", "src"  # so other edits cost no build
 _SHALLOW = "This clone is shallow: fetch its history with `git fetch --unshallow`."
-
-
-@dataclass(frozen=True)
-class Sources:
-    side: Side
-    files: dict[str, bytes]  # by their paths in ggml's folder
-
-    @cached_property
-    def digest(self) -> str:
-        hashes = [(name, hashlib.sha256(self.files[name]).hexdigest()) for name in self.files]
-        return hashlib.sha256(repr(sorted(hashes)).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -80,32 +67,53 @@ class Checkout:
         side = Side(name=name, revision=base, commit=commit, is_merge_base=commit != tip)
         return self._sources(side)
 
+    def working_tree(self, name: str) -> Sources:
+        """Read the sources with uncommitted edits, and new files that git does not ignore."""
+        listed = _git(self._root, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+        paths = {path: self._root / path for path in self._wanted(listed)}
+        files = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+        commit = self._commit("HEAD")
+        is_edited = any(files.get(name) != text for name, text in self._files(commit).items())
+        has_new_files = not self._listed(commit).issuperset(files)
+        side = Side(name=name, commit=commit, edited=is_edited or has_new_files)
+        return Sources(side, files, self._prefix)
+
     def _sources(self, side: Side) -> Sources:
-        commit = str(side.commit)
-        listed = _git(self.ggml, "ls-tree", "-z", "--name-only", commit, "--", *_BUILT_FROM)
-        files = {}
-        if parts := _names(listed):
-            data = io.BytesIO(_git(self.ggml, "archive", "--format=tar", commit, "--", *parts))
-            with tarfile.open(fileobj=data) as archive:
-                for member in archive:
-                    is_inside = ".." not in PurePosixPath(member.name).parts
-                    with suppress(KeyError):  # a link to what is not built
-                        if is_inside and (file := archive.extractfile(member)):
-                            files[member.name] = file.read()
-        if _HEADER not in files:
+        files = self._files(str(side.commit))
+        if self._prefix + _HEADER not in files:
             raise InputError(
                 f"{side.title} has no {(self.ggml / _HEADER).relative_to(self.top)}. "
                 "Choose a later revision."
             )
-        return Sources(side, files)
+        return Sources(side, files, self._prefix)
 
-    def working_tree(self, name: str) -> Sources:
-        """Read the sources with uncommitted edits, and new files that git does not ignore."""
-        options = "-z", "--cached", "--others", "--exclude-standard"
-        paths = _names(_git(self.ggml, "ls-files", *options, "--", *_BUILT_FROM))
-        files = {p: (self.ggml / p).read_bytes() for p in paths if (self.ggml / p).is_file()}
-        edited = bool(_git(self.ggml, "status", "--porcelain", "-unormal", "--", *_BUILT_FROM))
-        return Sources(Side(name=name, commit=self._commit("HEAD"), edited=edited), files)
+    def _files(self, commit: str) -> dict[str, bytes]:
+        wanted, files = self._listed(commit), {}
+        if parts := {f":(literal){name.partition('/')[0]}" for name in wanted}:
+            data = io.BytesIO(_git(self._root, "archive", "--format=tar", commit, "--", *parts))
+            with tarfile.open(fileobj=data) as archive:
+                for member in (member for member in archive if member.name in wanted):
+                    is_inside = ".." not in PurePosixPath(member.name).parts
+                    with suppress(KeyError):  # a link to what is not built
+                        if is_inside and (file := archive.extractfile(member)):
+                            files[member.name] = file.read()
+        return files
+
+    def _listed(self, commit: str) -> set[str]:
+        return self._wanted(_git(self._root, "ls-tree", "-r", "-z", "--name-only", commit))
+
+    def _wanted(self, listing: bytes) -> set[str]:
+        names = (os.fsdecode(name) for name in listing.split(b"\0") if name)
+        return {name for name in names if is_wanted(name, self._prefix)}
+
+    @property
+    def _root(self) -> Path:
+        """The folder of the project that holds ggml, or ggml's own."""
+        return self.top if self.ggml == self.top else self.ggml.parent
+
+    @property
+    def _prefix(self) -> str:
+        return "" if self.ggml == self.top else f"{self.ggml.name}/"
 
     @property
     def _is_shallow(self) -> bool:
@@ -138,7 +146,3 @@ def _git(folder: Path, *arguments: str) -> bytes:
         said = done.stderr.decode(errors="replace").strip().partition("\n")[0]
         raise InputError(f"git says: {said.removeprefix('fatal: ').rstrip('.')}.")
     return done.stdout
-
-
-def _names(listing: bytes) -> list[str]:
-    return [os.fsdecode(name) for name in listing.split(b"\0") if name]

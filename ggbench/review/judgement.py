@@ -28,7 +28,7 @@ class Judgement:
         return {pair: kind for pair, kind in shifts.items() if kind}
 
     def ops_that_are(self, *kinds: Shift) -> list[str]:
-        checked = (each.outcome.op for each in self.review.shifts if each.kind in kinds)
+        checked = (each.outcome.op for each in self.review.all_shifts if each.kind in kinds)
         raced = (b for (_, b), kind in self.race_shifts.items() if kind in kinds)
         return [*checked, *(self.run.cases[index].op for index in raced)]
 
@@ -61,10 +61,25 @@ class Judgement:
         return [case.op for case in own if case.status == "failed"]
 
     @property
-    def verdict(self) -> Literal["failed", "incomplete", "undecided", "passed"]:
+    def why_empty(self) -> str | None:
+        """Say why a review without any fault has still not judged what it was asked to."""
+        statuses = {case.status for case in self.run.cases}
+        if not self.run.comparisons and statuses - {"ok", "unsupported"}:
+            return "no case ran on both builds, so speed was not judged. Try another --op."
+        tested = self.review.coverage.tested if self.review.coverage else []
+        has_tried = tested or self.review.planned_checks or self.run.cases
+        has_run = any(each.compared or each.alone for each in tested) or self.review.passed_checks
+        if has_tried and not (has_run or self.run.comparisons):
+            return "neither build runs any of these cases. Try another --op or --dtype."
+        return None
+
+    @property
+    def verdict(self) -> Literal["failed", "incomplete", "unexercised", "undecided", "passed"]:
         faults = self.ops_that_are(*FAILING) or self.untimed_ops
         if faults or self.those("too slow") or self.failing_doubts:
             return "failed"
         if not self.run.complete:
             return "incomplete"
+        if (coverage := self.review.coverage) and coverage.gaps and not coverage.is_exercised:
+            return "unexercised"
         return "undecided" if self.those("looks too slow") else "passed"

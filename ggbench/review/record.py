@@ -1,4 +1,4 @@
-"""What a review adds to its run: the two sides, and how their checks differ."""
+"""What a review adds to its run: the two sides, how their checks differ, and what it covers."""
 
 from typing import Annotated, Literal, TypeAlias
 
@@ -11,6 +11,7 @@ Shift: TypeAlias = Literal[
 ]
 NEW_FAULTS: tuple[Shift, ...] = "newly wrong", "newly failing"
 FAILING: tuple[Shift, ...] = *NEW_FAULTS, "newly unsupported"
+TREE_CASE = "case"  # the parameter that names a raced case of test-backend-ops
 _FAULTS = "wrong", "failed"
 _NOT_RUN = "unsupported", "too_large"
 
@@ -39,8 +40,35 @@ class Side(Struct, kw_only=True):
 
 class CheckShift(Struct, kw_only=True):
     kind: Shift
-    shape: str  # of the case's first input
+    shape: str  # of the case's first input; empty for a case of test-backend-ops
     outcome: Outcome  # on the side that did not pass, and else on the new one
+
+
+class TestedOp(Struct, kw_only=True):
+    """An op of ggml's test-backend-ops, and the counts of its cases."""
+
+    op: str
+    cases: int
+    compared: int = 0  # with the base's results
+    alone: int = 0  # run on each side by itself
+
+
+class Gap(Struct, kw_only=True):
+    """Changed code that nothing exercised."""
+
+    names: list[str]  # of files or ops
+    why: str  # with the option that would exercise it
+
+
+class Coverage(Struct, kw_only=True):
+    code_differs: bool  # in the builds' machine code
+    reached: list[str]  # the ops that the changed code serves
+    is_general: bool  # it may reach any other op too
+    is_exercised: bool = False  # some of the changed code has run
+    tested: list[TestedOp] = []
+    shifts: list[CheckShift] = []  # that test-backend-ops found
+    gaps: list[Gap] = []
+    notes: list[str] = []  # of what was not compared, or not raced
 
 
 class Review(Struct, kw_only=True):
@@ -49,10 +77,15 @@ class Review(Struct, kw_only=True):
     cmake_arguments: list[str] = []
     threshold: Annotated[float, Meta(ge=0, le=1e6)]  # the slowdown that fails it, as a fraction
     fails_if_inconclusive: bool = False
-    planned_checks: int
+    planned_checks: int = 0
     finished_checks: int = 0
     passed_checks: int = 0  # on the new side
     shifts: list[CheckShift] = []
+    coverage: Coverage | None = None
+
+    @property
+    def all_shifts(self) -> list[CheckShift]:
+        return [*self.shifts, *(self.coverage.shifts if self.coverage else ())]
 
 
 def shift(before: str, after: str) -> Shift | None:

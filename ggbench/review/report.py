@@ -1,5 +1,6 @@
 """A review as one answer: the verdict, what changed, and what a reader needs to trust it."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,11 +13,13 @@ from ggbench.reports import names, sentences
 from ggbench.reports.changes import Change, at_worst, change_blocks
 from ggbench.reports.layout import Block, Folded, Heading, Statements, Verbatim
 from ggbench.reports.report import JobReport, footer
+from ggbench.review.coverage import coverage_sentences, gap_sentences
 from ggbench.review.judgement import Judgement
-from ggbench.review.record import FAILING, NEW_FAULTS, CheckShift, Shift
-from ggbench.units import plural
+from ggbench.review.record import FAILING, NEW_FAULTS, TREE_CASE, CheckShift, Shift
+from ggbench.review.sources import TESTS_PROGRAM
+from ggbench.units import few, plural
 
-_MOST_NAMED, _MOST_DETAILED = 3, 8
+_MOST_DETAILED = 8
 _MORE_ROUNDS = "To decide more, raise --max-time or narrow the review with --op."
 
 
@@ -44,12 +47,14 @@ class ReviewReport(JobReport):
                 f"over {limit} slower in": self._ops(judged.those("too slow")),
                 "a slowdown is not ruled out in": self._ops(judged.failing_doubts),
             }
-            return f"Failed: {'; '.join(f'{k} {_few(v)}' for k, v in faults.items() if v)}."
+            return f"Failed: {'; '.join(f'{k} {few(v)}' for k, v in faults.items() if v)}."
+        if judged.verdict == "unexercised":
+            return "Not reviewed: nothing that ran exercises the change."
+        if judged.verdict == "passed" and self._ran_nothing:
+            return "Passed: no machine code differs."
         suspects = self._ops(judged.those("looks too slow"))
         if judged.verdict == "undecided":
-            return (
-                f"Undecided: no new faults, but it looks over {limit} slower in {_few(suspects)}."
-            )
+            return f"Undecided: no new faults, but it looks over {limit} slower in {few(suspects)}."
         counts = {
             "faster": len(judged.those("faster")),
             "a little slower": len(judged.those("slower")),
@@ -83,6 +88,8 @@ class ReviewReport(JobReport):
         """Why it did not pass, for a reader who does not see the report."""
         kinds = (*FAILING, "shared fault") if self.judgement.untimed_ops else FAILING
         lines = [self.verdict]
+        if self.judgement.verdict == "unexercised":
+            lines += gap_sentences(self.judgement.review)
         lines += [f"{kind}: {line}" for kind in kinds for line, _ in self._shifts(kind)]
         lines += [f"{c.shared} is {c.slowdown}." for c in self.changes_that_are("too slow")]
         lines += [
@@ -96,6 +103,8 @@ class ReviewReport(JobReport):
         blocks: list[Block] = [Heading(self.verdict), *self._correctness()]
         if moved := self.charted:
             blocks += self._table(moved)
+        if commands := self._commands_for_slow_cases():
+            blocks.append(Verbatim(commands))
         if suspects := self.changes_that_are("looks too slow"):
             lines = [f"{c.shared} looks {c.slowdown}, but that is not proven." for c in suspects]
             blocks.append(Statements(lines))
@@ -113,6 +122,7 @@ class ReviewReport(JobReport):
                 blocks.append(Folded(summary, self._table(undecided)))
         if suspects or undecided:
             blocks.append(Statements([_MORE_ROUNDS]))
+        blocks.append(Statements(gap_sentences(self.judgement.review)))
         blocks.append(Statements(self.method()))
         if for_sharing or self.with_footer:
             blocks += footer(self.run, self._versions())
@@ -127,12 +137,20 @@ class ReviewReport(JobReport):
         )
         places = {(c.device_name, c.threads) for c in self.run.cases if c.status == "ok"}
         devices = [f"{name}, {plural(n, 'thread')}" if n else str(name) for name, n in places]
-        return [
-            f"{self.title}{options}.",
-            self._checks_sentence(),
-            *(f"Raced on {device}." for device in sorted(devices)),
-            sentences.method_sentence(self.run),
+        verified = structs.replace(self.run, cases=[c for c in self.run.cases if c.verified])
+        unverified = [
+            case.op for case in self.run.cases if case.status == "ok" and not case.verified
         ]
+        lines = [f"{self.title}{options}.", *coverage_sentences(self.run, review)]
+        lines += [self._checks_sentence()] if review.planned_checks else []
+        lines += [f"Raced on {device}." for device in sorted(devices)]
+        lines += [sentences.method_sentence(verified)] if verified.cases else []
+        if unverified:
+            lines.append(
+                f"The timed results of {few(unverified)} come from the tree's own programs, and "
+                "ggbench has not verified them."
+            )
+        return lines
 
     def document(self) -> object:
         return structs.asdict(self.run) | {"verdict": self.judgement.verdict}
@@ -144,11 +162,23 @@ class ReviewReport(JobReport):
         if finished < review.planned_checks:
             return f"Only {finished:,} of {review.planned_checks:,} checks have run."
         if not review.shifts:
-            return f"Both builds pass all {passed:,} checks that ggml supports."
+            return f"Both builds pass all {passed:,} of ggbench's checks that ggml supports."
         return (
             f"Of {finished:,} checks, the change passes {passed:,}, fails {failed:,}, and does not "
             f"support {finished - passed - failed:,}."
         )
+
+    def _commands_for_slow_cases(self) -> list[str]:
+        slow = (self.run.cases[c.case] for c in self.judgement.those("too slow", "looks too slow"))
+        named = (str(case.params[TREE_CASE]) for case in slow if TREE_CASE in case.params)
+        return [shlex.join([TESTS_PROGRAM, "perf", "-o", name]) for name in named]
+
+    @property
+    def _ran_nothing(self) -> bool:
+        review = self.judgement.review
+        if not review.coverage or review.coverage.code_differs:
+            return False
+        return not (review.coverage.tested or review.planned_checks or self.run.cases)
 
     @property
     def _threshold(self) -> str:
@@ -169,6 +199,8 @@ class ReviewReport(JobReport):
 
     def _case_name(self, index: int) -> str:
         case = self.run.cases[index]
+        if case.backend != "ggml":  # a whole model has no shape
+            return f"{case.name} {case.dtype}"
         return f"{case.name or names.op_name(case)} {case.dtype} {names.shape_name(case)}"
 
     def _table(self, found: Sequence[Change]) -> list[Block]:
@@ -184,7 +216,7 @@ class ReviewReport(JobReport):
             for line, command in found:
                 details += [Statements([line]), *([Verbatim([command])] if command else [])]
             if kind == "shared fault" and not self.judgement.untimed_ops:
-                ops = _few([line.partition(" ")[0] for line, _ in found])
+                ops = few([line.partition(" ")[0] for line, _ in found])
                 yield Folded(
                     f"Both builds have faults in {ops}. They are not the change's.", details
                 )
@@ -199,6 +231,12 @@ class ReviewReport(JobReport):
 
     def _shifts(self, kind: Shift) -> Iterator[tuple[str, str | None]]:
         """A sentence for each op and dtype, with a command that repeats its first case."""
+        coverage, named = self.judgement.review.coverage, set()
+        for each in (each for each in coverage.shifts if each.kind == kind) if coverage else ():
+            if (outcome := each.outcome).op not in named:
+                reason = f": {outcome.reason}" if outcome.reason else ""
+                yield f"{outcome.op} in {TESTS_PROGRAM}, {outcome.about}{reason}", None
+                named.add(outcome.op)
         alike: dict[tuple[str, str], list[CheckShift]] = {}
         for each in (each for each in self.judgement.review.shifts if each.kind == kind):
             alike.setdefault((each.outcome.op, each.outcome.dtype), []).append(each)
@@ -212,13 +250,6 @@ class ReviewReport(JobReport):
             case = self.run.cases[old if kind == "mended" else new]
             if found == kind and (case.op, case.dtype) not in alike:
                 reason = f": {case.reason}" if case.reason else ""
-                yield (
-                    f"{case.op} {case.dtype}, in the race ({names.shape_name(case)}){reason}",
-                    None,
-                )
-
-
-def _few(ops: Sequence[str]) -> str:
-    distinct = list(dict.fromkeys(ops))
-    more = f" and {len(distinct) - _MOST_NAMED} more" if len(distinct) > _MOST_NAMED else ""
-    return ", ".join(distinct[:_MOST_NAMED]) + more
+                size = case.name if case.backend != "ggml" else names.shape_name(case)
+                work = case.params.get(TREE_CASE, size)
+                yield f"{case.op} {case.dtype}, in the race ({work}){reason}", None

@@ -61,7 +61,7 @@ def command(
     from ggbench.model.question import ModelQuestion
     from ggbench.model.report import ModelReport
     from ggbench.ops.errors import InputError
-    from ggbench.records.store import Store
+    from ggbench.records.store import Saving, Store
 
     if dry_run and (plot or ops):
         raise InputError("--dry-run gives nothing to plot or to race. Leave one out.")
@@ -72,9 +72,8 @@ def command(
     if dry_run:
         destination.send(ModelReport(question.sizes(listener)))
         return
-    measurement = question.measurement(
-        ops, listener, None if no_save else Store.for_saving(results_dir)
-    )
+    saving = Saving(None if no_save else Store.for_saving(results_dir))
+    measurement = question.measurement(ops, listener, saving)
     report = ModelReport(run_to_its_end(measurement, listener, destination))
     try:
         destination.send(report)

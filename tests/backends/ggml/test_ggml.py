@@ -12,10 +12,11 @@ import pytest
 from ggbench import compute, measure, ops
 from ggbench.backends.cpu.backend import CpuBackend
 from ggbench.backends.cpu.target import Target
-from ggbench.backends.ggml.backend import GgmlBackend, GgmlProgram
+from ggbench.backends.ggml.backend import GgmlBackend
 from ggbench.backends.ggml.library import SIGNATURES, InitParams, Library
 from ggbench.backends.ggml.locate import default_library, find_library
 from ggbench.backends.ggml.lowerings import LOWERINGS
+from ggbench.backends.ggml.program import GgmlProgram
 from ggbench.measuring.round import Round
 from ggbench.ops.definitions.rows import GetRows
 from ggbench.ops.dtypes import FLOATS, QUANTISED

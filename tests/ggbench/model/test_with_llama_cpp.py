@@ -139,6 +139,21 @@ def test_builds_take_turns_and_get_a_verdict(cli, llama, simulated):
     assert "llama.cpp:new is the fastest that fits." in text
 
 
+def test_a_review_gates_the_model_like_any_case(cli, llama, simulated):
+    """Only libllama differs, so no op is raced. The stand-in clock makes `old` the slower."""
+    for name, ending in (("new", b""), ("old", b"another build")):
+        Path(name, "bin").mkdir(parents=True)
+        Path(name, "bin/libllama.so").write_bytes(ending)
+        for path in (*llama.glob("llama-[bqf]*"), *llama.parent.glob("lib/libggml*")):
+            Path(name, "bin", path.name).symlink_to(path)
+    line = "review --ggml-lib new=new --ggml-lib old=old --device cpu"
+    assert "Add --model" in cli(line).message
+    result = cli(f"{line} --model {write('tiny.gguf')}")
+    assert (result.code, result.out.splitlines()[0]) == (1, "Failed: over 5% slower in model.")
+    assert ("generating" in result.out, "prompt of 64" in result.out) == (True, True)
+    assert cli("show").out.startswith(result.out)
+
+
 def test_the_spellings_of_a_mix_are_one_case_that_compare_can_name(cli, simulated):
     line = f"model {write('tiny.gguf')} --batch 1,512 --context 8,512 --rounds 2"
     assert len(cli(f"{line} --dtype q4_K,Q4_K_M,Q8_0 --label a --json").json["estimates"]) == 6

@@ -12,7 +12,7 @@ from ggbench.cases.suites import read_suite
 from ggbench.listener import Listener
 from ggbench.ops.catalog import CHECKED
 from ggbench.ops.errors import InputError
-from ggbench.review import builds, measurement, preparing
+from ggbench.review import builds, own_checks, preparing, reviewing
 from ggbench.review.checkout import Checkout
 from tests.ggbench.measuring.test_stopping import timed  # noqa: F401
 from tests.helpers import ROOT, needs
@@ -34,10 +34,10 @@ SMALL += " --fail-if-slower 99999%"
 @pytest.fixture(autouse=True)
 def _small(tmp_path, monkeypatch):
     """A few of add's checks, and one case to race."""
-    every = preparing.trials
+    every = reviewing.trials
     chosen = "every row length", "in place"
     few = lambda *a: (t for t in every(*a) if t.about in chosen or t.number == 1)  # noqa: E731
-    monkeypatch.setattr(preparing, "trials", few)
+    monkeypatch.setattr(reviewing, "trials", few)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     Path("small.toml").write_text('[[case]]\nop = "add"\nshape = "64x4"\ndtype = "f16"\n')
 
@@ -134,6 +134,10 @@ def test_a_failed_build_shows_its_first_error_and_its_log(cli):
         ("master --repo ggml --op ad", "Did you mean 'add'"),
         ("master --repo ggml --op add --dtype q4_K", "no case of add in q4_K"),
         ("master --repo ggml --build-cache ggml/cache", "lies in the checkout"),
+        ("master --repo ggml --op ssm-konv", "Did you mean 'ssm-conv'"),
+        ("master --repo ggml --model llama-3.2-1b", "is not llama.cpp"),
+        ("master --repo ggml --model lama", "unknown model"),
+        ("master --repo ggml --context 512", "Add --model"),
         ("master --ggml-lib a=b", "names finished builds"),
     ],
 )
@@ -166,12 +170,11 @@ def test_the_suite_has_every_op_and_ggml_runs_all_of_it_without_advice(cli):
 
 
 @pytest.fixture
-def race(cli, timed, monkeypatch):  # noqa: F811
+def race(cli, timed):  # noqa: F811
     """Takes the change's time for each op, where the base takes 1."""
 
     def run(times, options=""):
         timed(lambda job, n: times(job.case.work.op, n) if job.entry.build == "new" else 1)
-        monkeypatch.setattr(measurement, "time", sys.modules["ggbench.measuring.measurement"].time)
         both = f"--ggml-lib old={default_library()} --ggml-lib new={default_library()}"
         return cli(f"review {both} --op sub,div,neg,abs,sqr --dtype f32 {options}")
 
@@ -217,13 +220,13 @@ def test_time_goes_to_what_seems_to_have_moved(cli, race):
 
 def test_an_interrupted_review_keeps_what_it_found(cli, monkeypatch):
     edit(make_checkout("ggml"), 'name = "ggml_sub";')
-    note = measurement.ReviewMeasurement._note
+    note = own_checks.OwnChecks._note
 
     def interrupted(*arguments):
         note(*arguments)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(measurement.ReviewMeasurement, "_note", interrupted)
+    monkeypatch.setattr(own_checks.OwnChecks, "_note", interrupted)
     assert cli(f"review master --repo ggml {SMALL}").code == 130
     shown = cli("show")
     assert (shown.out.startswith("Failed: new faults"), "Only 1 of" in shown.out) == (True, True)
