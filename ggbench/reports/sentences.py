@@ -8,7 +8,7 @@ from ggbench.records.run import Run
 from ggbench.units import plural, significant
 
 
-def method_sentence(run: Run) -> str:
+def method_sentence(run: Run, results: str = "Results") -> str:
     if not (measured := [case for case in run.cases if case.status == "ok"]):
         return "Nothing was timed."
     rounds = _extent((min(len(case.samples_s), run.settings.rounds) for case in measured), "round")
@@ -16,7 +16,7 @@ def method_sentence(run: Run) -> str:
     how = "in full" if all(case.verified == "full" for case in measured) else "by sampling"
     state = "" if run.complete else "Incomplete run. "
     sentences = [f"{state}Medians of {rounds} of {samples}.", *_pairing(measured)]
-    return " ".join([*sentences, f"Results verified {how}."])
+    return " ".join([*sentences, f"{results} verified {how}."])
 
 
 def _pairing(cases: Sequence[CaseRecord]) -> list[str]:

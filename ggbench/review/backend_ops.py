@@ -65,7 +65,7 @@ class TreeCase:
         return math.prod(max(1, int(n)) for n in re.findall(r"(?<![\w.])\d+", self.parameters))
 
 
-class TestResult(NamedTuple):
+class TreeResult(NamedTuple):
     status: Literal["passed", "unsupported", "wrong", "failed"]
     reason: str | None = None
 
@@ -115,7 +115,7 @@ class BackendOps:
 
     def test(
         self, cases: Sequence[TreeCase], side: int, against_base: bool, deadline: float = math.inf
-    ) -> dict[TreeCase, TestResult]:
+    ) -> dict[TreeCase, TreeResult]:
         """Test a side's device, until the deadline or the first crash.
 
         The reference is the base's CPU backend if `against_base`, and else the side's own.
@@ -126,7 +126,7 @@ class BackendOps:
         waiting = dict.fromkeys(case for case in self._listed[program] if case in wanted)
         arguments = ["test", "-b", "change" if is_bridged else self._device]
         arguments += ["-o", ",".join(map(str, waiting))]
-        results: dict[TreeCase, TestResult] = {}
+        results: dict[TreeCase, TreeResult] = {}
         said: list[str] = []
         environment = self._with_change(as_device=True) if is_bridged else {}
         with closing(self._lines(program, arguments, environment)) as lines:
@@ -136,13 +136,13 @@ class BackendOps:
                     continue
                 case, status = TreeCase(found[2], found[3]), _STATUSES[found[4]]
                 if case in waiting or status == "wrong":  # a case may be listed twice
-                    results[case] = TestResult(status, _first_difference(found[1]))
+                    results[case] = TreeResult(status, _first_difference(found[1]))
                 waiting.pop(case, None)
                 said.clear()
                 if time.monotonic() > deadline:
                     return results
         if waiting:
-            results[next(iter(waiting))] = TestResult("failed", _cause(said))
+            results[next(iter(waiting))] = TreeResult("failed", _cause(said))
         return results
 
     def time(self, case: TreeCase, sides: Sequence[int], patience_s: int | None = None) -> Timed:

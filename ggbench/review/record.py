@@ -44,7 +44,7 @@ class CheckShift(Struct, kw_only=True):
     outcome: Outcome  # on the side that did not pass, and else on the new one
 
 
-class TestedOp(Struct, kw_only=True):
+class OpCounts(Struct, kw_only=True):
     """An op of ggml's test-backend-ops, and the counts of its cases."""
 
     op: str
@@ -65,7 +65,7 @@ class Coverage(Struct, kw_only=True):
     reached: list[str]  # the ops that the changed code serves
     is_general: bool  # it may reach any other op too
     is_exercised: bool = False  # some of the changed code has run
-    tested: list[TestedOp] = []
+    tested: list[OpCounts] = []
     shifts: list[CheckShift] = []  # that test-backend-ops found
     gaps: list[Gap] = []
     notes: list[str] = []  # of what was not compared, or not raced

@@ -144,7 +144,8 @@ class ReviewReport(JobReport):
         lines = [f"{self.title}{options}.", *coverage_sentences(self.run, review)]
         lines += [self._checks_sentence()] if review.planned_checks else []
         lines += [f"Raced on {device}." for device in sorted(devices)]
-        lines += [sentences.method_sentence(verified)] if verified.cases else []
+        results = "Results of our own ops" if unverified else "Results"
+        lines += [sentences.method_sentence(verified, results)] if verified.cases else []
         if unverified:
             lines.append(
                 f"The timed results of {few(unverified)} come from the tree's own programs, and "

@@ -1,5 +1,6 @@
 """Tests the change on the cases of ggml's test-backend-ops, with the base as the reference."""
 
+import math
 import random
 import time
 from collections import defaultdict
@@ -8,13 +9,14 @@ from itertools import zip_longest
 
 from ggbench.listener import Listener
 from ggbench.records.checks import Outcome
-from ggbench.review.backend_ops import BASE, CHANGE, BackendOps, TestResult, TreeCase
+from ggbench.review.backend_ops import BASE, CHANGE, BackendOps, TreeCase, TreeResult
 from ggbench.review.reach import Reach
-from ggbench.review.record import FAILING, CheckShift, Coverage, Shift, TestedOp, shift
+from ggbench.review.record import FAILING, CheckShift, Coverage, OpCounts, Shift, shift
 from ggbench.units import few
 
 REACHED_S, OTHERS_S = 45, 45
 _SAMPLE, _FIRST_BATCH = 3, 8  # cases of each op
+_LARGE = 10_000_000  # such a case can take many seconds
 _MOST_ARGUMENT_BYTES = 100_000  # Linux takes 128 KiB
 _REPEATED_AT_ONCE, _REPEATS, _REPEATS_ON_THE_BASE = 3, 3, 3
 
@@ -31,7 +33,7 @@ class TreeTests:
         self._program, self._reach, self._are_apart = program, reach, are_apart
         self._coverage, self._listener = coverage, listener
         self._in_base = {*program.test_cases(BASE)}
-        self._tested: dict[str, TestedOp] = {}
+        self._tested: dict[str, OpCounts] = {}
         self._faulty: set[str] = set()
         self._unsteady: set[str] = set()
 
@@ -42,7 +44,7 @@ class TreeTests:
         by_op = defaultdict(list)
         for case in filter(is_wanted, cases):
             by_op[case.op].append(case)
-        self._tested = {op: TestedOp(op=op, cases=len(own)) for op, own in by_op.items()}
+        self._tested = {op: OpCounts(op=op, cases=len(own)) for op, own in by_op.items()}
         self._coverage.tested = [*self._tested.values()]
 
         chance = random.Random(seed)
@@ -52,9 +54,8 @@ class TreeTests:
         reached = [op for op in by_op if self._reach.has(op) or op in with_new_cases]
         others = [queue for op, queue in queues.items() if op not in reached]
         self._work_through([queues[op] for op in reached], REACHED_S, "testing what changed")
-        if not self._reach.is_general or self._faulty:
-            others = [queue[:_SAMPLE] for queue in others]
-        self._work_through(others, OTHERS_S, "testing the other ops")
+        seconds = OTHERS_S if self._reach.is_general and not self._faulty else 0
+        self._work_through(others, seconds, "testing the other ops")
         if self._unsteady:
             ops = few(sorted(self._unsteady))
             self._coverage.notes.append(f"A case of {ops} failed once, and passed when repeated.")
@@ -70,26 +71,33 @@ class TreeTests:
         return sorted(cases, key=rank)
 
     def _work_through(self, queues: list[list[TreeCase]], seconds: float, activity: str) -> None:
-        """Every op gets its sample, however long that takes."""
+        """Every op gets its sample, however long that takes. Other cases follow for `seconds`."""
+        self._listener.progress(0, activity)
+        sampled = dict.fromkeys(case for queue in queues for case in _sample(queue))
+        self._test([*sampled], math.inf)
         start = time.monotonic()
-        for number, batch in enumerate(_batches(queues)):
-            deadline = start + seconds if number else float("inf")
-            while batch := [case for case in batch if case.op not in self._faulty]:
-                if time.monotonic() > deadline:
-                    return
-                self._listener.progress(min(0.99, (time.monotonic() - start) / seconds), activity)
-                is_compared = self._is_compared(batch[0])
-                alike = [case for case in batch if self._is_compared(case) == is_compared]
-                results = self._program.test(_fitting(alike), CHANGE, is_compared, deadline)
-                self._judge(results, is_compared)
-                batch = [case for case in batch if case not in results]
+        for batch in _batches([[case for case in own if case not in sampled] for own in queues]):
+            if (spent_s := time.monotonic() - start) >= seconds:
+                return
+            self._listener.progress(spent_s / seconds, activity)
+            self._test(batch, start + seconds)
+
+    def _test(self, cases: list[TreeCase], deadline: float) -> None:
+        while cases := [case for case in cases if case.op not in self._faulty]:
+            if time.monotonic() > deadline:
+                return
+            is_compared = self._is_compared(cases[0])
+            alike = [case for case in cases if self._is_compared(case) == is_compared]
+            results = self._program.test(_fitting(alike), CHANGE, is_compared, deadline)
+            self._judge(results, is_compared)
+            cases = [case for case in cases if case not in results]
 
     def _is_compared(self, case: TreeCase) -> bool:
         """The base's program makes the graph, so it must know the case and make it alike."""
         is_rebuilt = case.op in self._reach.rebuilt_ops
         return case in self._in_base and not (self._are_apart or is_rebuilt)
 
-    def _judge(self, results: dict[TreeCase, TestResult], is_compared: bool) -> None:
+    def _judge(self, results: dict[TreeCase, TreeResult], is_compared: bool) -> None:
         doubted = [case for case, result in results.items() if result.status != "passed"]
         before = self._on_base(doubted, is_compared)
         suspects: dict[str, dict[TreeCase, Shift]] = defaultdict(dict)
@@ -106,7 +114,7 @@ class TreeTests:
             self._confirm(own, results, is_compared)
 
     def _confirm(
-        self, suspects: dict[TreeCase, Shift], first: dict[TreeCase, TestResult], is_compared: bool
+        self, suspects: dict[TreeCase, Shift], first: dict[TreeCase, TreeResult], is_compared: bool
     ) -> None:
         """Inputs are not seeded. So a fault must show again, and never on the base."""
         cases = sorted(suspects, key=lambda case: case.size)
@@ -129,13 +137,13 @@ class TreeTests:
                 return again
         return []
 
-    def _on_base(self, cases: Sequence[TreeCase], is_compared: bool) -> dict[TreeCase, TestResult]:
-        results = {case: TestResult("unsupported") for case in cases if case not in self._in_base}
+    def _on_base(self, cases: Sequence[TreeCase], is_compared: bool) -> dict[TreeCase, TreeResult]:
+        results = {case: TreeResult("unsupported") for case in cases if case not in self._in_base}
         while waiting := [case for case in cases if case not in results]:
             results |= self._program.test(waiting, BASE, is_compared)
         return results
 
-    def _record(self, kind: Shift, case: TreeCase, result: TestResult, others: int = 0) -> None:
+    def _record(self, kind: Shift, case: TreeCase, result: TreeResult, others: int = 0) -> None:
         outcome = Outcome(
             op=case.op,
             dtype=":".join(case.dtypes),
@@ -150,12 +158,17 @@ class TreeTests:
         self._coverage.shifts.append(CheckShift(kind=kind, shape="", outcome=outcome))
 
 
+def _sample(queue: list[TreeCase]) -> list[TreeCase]:
+    small = [case for case in queue if case.size <= _LARGE]
+    return small[:_SAMPLE] or [min(queue, key=lambda case: case.size)]
+
+
 def _batches(queues: list[list[TreeCase]]) -> Iterator[list[TreeCase]]:
     """Take ever more cases from each op at a time, because each start of the program is slow."""
-    start, end = 0, _SAMPLE
+    start, end = 0, _FIRST_BATCH
     while parts := [queue[start:end] for queue in queues if len(queue) > start]:
         yield [case for turn in zip_longest(*parts) for case in turn if case]
-        start, end = end, max(_FIRST_BATCH, 3 * end)
+        start, end = end, 3 * end
 
 
 def _fitting(cases: Sequence[TreeCase]) -> Sequence[TreeCase]:

@@ -35,7 +35,7 @@ from ggbench.worker.inputs import input_blocks
 from ggbench.worker.result import Result
 from ggbench.worker.timing import Timer, settle
 from ggbench.worker.trial import Limit, run_trial, trials_of_limits
-from ggbench.worker.verify import REFERENCE_ELEMENTS, Coverage, Verifier, WrongResultError
+from ggbench.worker.verify import REFERENCE_ELEMENTS, Extent, Verifier, WrongResultError
 
 Arguments = ParamSpec("Arguments")
 Answer = TypeVar("Answer")
@@ -123,7 +123,7 @@ class Session:
         self._settled = True
         self._watch = CardWatch(device) if device.is_card else None
         is_unlimited = method.verify == "full"
-        coverage = Coverage() if is_unlimited else Coverage.within(job.graph, REFERENCE_ELEMENTS)
+        coverage = Extent() if is_unlimited else Extent.within(job.graph, REFERENCE_ELEMENTS)
         blocks, tolerances = _input_blocks(job, method, coverage), job.tolerances(self.backend)
         # A card's sample has three challenges, and testing for reused answers has some more.
         calls = 3 * max(method.samples, MOST_SAMPLES) + 8
@@ -275,7 +275,7 @@ def _hash(path: Path) -> str:
     return kept.remember(identity, lambda: content_hash(path).encode()).decode()
 
 
-def _input_blocks(job: Job, method: Method, coverage: Coverage) -> dict[Tensor, Array]:
+def _input_blocks(job: Job, method: Method, coverage: Extent) -> dict[Tensor, Array]:
     """Make the inputs' blocks, and keep the costly ones for later rounds.
 
     A chain's blocks take a search to find, and long periods and quantised blocks take time.

@@ -15,7 +15,7 @@ from ggbench.ops.planner import guarded
 from ggbench.planning.job import Job
 from ggbench.worker.inputs import input_blocks
 from ggbench.worker.values import with_values
-from ggbench.worker.verify import Coverage, Verifier
+from ggbench.worker.verify import Extent, Verifier
 
 _REPEATS = 2  # calls after the first, with new inputs
 _REFERENCE_ELEMENTS = 1 << 20  # the few larger cases exist for their stores
@@ -37,9 +37,9 @@ def run_trial(backend: Backend, job: Job, values: Values, seed: int) -> float:
         reason = reason or backend.special_values_differ(job.graph, job.on)
     if reason:
         raise UnavailableError(reason)
-    plan, coverage = guarded(job.plan), Coverage.within(job.graph, _REFERENCE_ELEMENTS)
+    plan, coverage = guarded(job.plan), Extent.within(job.graph, _REFERENCE_ELEMENTS)
     if values != "ordinary":  # these have lengths of their own
-        coverage = Coverage(coverage.most_elements)
+        coverage = Extent(coverage.most_elements)
     ordinary = input_blocks(job.graph, seed, None, coverage.input_periods)
     blocks, tolerances = with_values(job.graph, ordinary, values, seed), job.tolerances(backend)
     verifier = Verifier(job.graph, plan, blocks, tolerances, coverage, [seed], calls=_REPEATS)

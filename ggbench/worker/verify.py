@@ -36,14 +36,14 @@ class TrespassError(WrongResultError):
 
 
 @dataclass(frozen=True)
-class Coverage:
+class Extent:
     """How much of a result goes to the reference. Without a limit, all of it does."""
 
     most_elements: int | None = None
     repetition: Repetition | None = None  # of a result that is larger
 
     @classmethod
-    def within(cls, graph: Graph, elements: int) -> "Coverage":
+    def within(cls, graph: Graph, elements: int) -> "Extent":
         most = max(1, elements // _costliness(graph))
         if all(result.elements <= most for result in graph.results):
             return cls()
@@ -72,7 +72,7 @@ class Verifier:
         plan: Plan,
         blocks: Mapping[Tensor, Array],
         tolerances: Mapping[Tensor, Tolerance],
-        coverage: Coverage,
+        coverage: Extent,
         seed: Sequence[int],
         calls: int,
     ) -> None:

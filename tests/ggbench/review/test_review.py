@@ -131,7 +131,7 @@ def test_a_failed_build_shows_its_first_error_and_its_log(cli):
         ("'master; touch shell' --repo ggml", "no revision"),
         ("master --repo ggml-real", "cannot be read as a checkout"),
         ("master --repo other", "is not ggml"),
-        ("master --repo ggml --op ad", "Did you mean 'add'"),
+        ("master --repo ggml --op addd", "Did you mean 'add'"),
         ("master --repo ggml --op add --dtype q4_K", "no case of add in q4_K"),
         ("master --repo ggml --build-cache ggml/cache", "lies in the checkout"),
         ("master --repo ggml --op ssm-konv", "Did you mean 'ssm-conv'"),

@@ -7,7 +7,7 @@ from ggbench.ops.graph import Graph
 from ggbench.ops.planner import guarded, plan_memory
 from ggbench.ops.reference import Reference
 from ggbench.worker.inputs import input_blocks
-from ggbench.worker.verify import Coverage, Verifier, WrongResultError
+from ggbench.worker.verify import Extent, Verifier, WrongResultError
 from tests.helpers import BINARY, DTYPES, random_values
 
 T = ops.tensor
@@ -19,7 +19,7 @@ def check(out, damage, coverage=None, inplace=False):
     if isinstance(out, int):
         out = ops.add(ops.tensor("f32", (out,)), ops.tensor("f32", (out,)))
     plan = guarded(plan_memory(graph := Graph.of(out), inplace))
-    program, coverage = NumpyProgram(plan, 1), coverage or Coverage.within(graph, LIMIT)
+    program, coverage = NumpyProgram(plan, 1), coverage or Extent.within(graph, LIMIT)
     blocks = input_blocks(graph, 0, None, coverage.input_periods)
     verifier = Verifier(graph, plan, blocks, {}, coverage, [0], 1)
     program.allocate()
@@ -44,7 +44,7 @@ def skip(start, count):
 
 def test_right_results_pass_and_say_how_much_was_seen():
     assert check(1000, skip(0, 0)) == check(LARGE, skip(0, 0)) == "full"
-    assert check(LARGE, skip(0, 0), Coverage(LIMIT)) == "sampled"
+    assert check(LARGE, skip(0, 0), Extent(LIMIT)) == "sampled"
 
 
 @pytest.mark.parametrize("index", [1, 300_000, 5_432_109, LARGE - 1])
@@ -84,7 +84,7 @@ def test_a_result_that_differs_within_its_bound_passes_and_is_sampled_only_if_mo
     ids=repr,
 )
 def test_tiles_views_and_chains_repeat_too(out):
-    assert Coverage.within(Graph.of(out), LIMIT).repetition
+    assert Extent.within(Graph.of(out), LIMIT).repetition
     assert check(out, skip(0, 0)) == "full"
 
     def spoil(result, before):
@@ -96,12 +96,12 @@ def test_tiles_views_and_chains_repeat_too(out):
 
 def test_sampling_finds_one_unwritten_element_anywhere():
     with pytest.raises(WrongResultError, match="9,999,999 was never written"):
-        check(LARGE, skip(9_999_999, 1), Coverage(LIMIT))
+        check(LARGE, skip(9_999_999, 1), Extent(LIMIT))
 
 
 def test_sampling_finds_an_unwritten_page_in_place():
     with pytest.raises(WrongResultError):
-        check(LARGE, skip(8_999_999, 1024), Coverage(LIMIT), inplace=True)
+        check(LARGE, skip(8_999_999, 1024), Extent(LIMIT), inplace=True)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
