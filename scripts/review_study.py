@@ -21,9 +21,16 @@ from ggbench.review.report import ReviewReport
 
 STUDIES = Path(__file__).parents[1] / "results/reference/studies"
 _OPS = "ggml/src/ggml-cpu/ops.cpp"
-_SPIN = """const int64_t began = ggml_time_us(); {call}
-    const int64_t end = began + (ggml_time_us() - began) * {factor};
-    while (ggml_time_us() < end) {{}}"""
+# By the thread's own clock, because a review stops each build during the other's turn.
+_SPIN = """const auto used = [] {{
+        timespec now;
+        clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+        return now.tv_sec + now.tv_nsec * 1e-9;
+    }};
+    const double began = used();
+    {call}
+    const double end = began + (used() - began) * {factor};
+    while (used() < end) {{}}"""
 _SSM_CONV = "ggml_compute_forward_ssm_conv_f32(params, dst);"
 _DECODE = "auto status = ggml_backend_sched_graph_compute_async(sched.get(), gf);"
 
@@ -82,8 +89,10 @@ def review(checkout: Path, patch: Patch, options: list[str]) -> dict[str, object
     path = checkout / patch.file
     original = path.read_text()
     place = original.index(patch.old, original.index(patch.after))
-    path.write_text(original[:place] + patch.new + original[place + len(patch.old) :])
+    includes = "#include <ctime>\n" if "timespec" in patch.new else ""
+    path.write_text(includes + original[:place] + patch.new + original[place + len(patch.old) :])
     saved = checkout.parent / "review.json"
+    saved.unlink(missing_ok=True)
     command = [sys.executable, "-m", "ggbench", "review", "HEAD", "--repo", str(checkout)]
     command += [*patch.options, *options, "--no-save", "-o", str(saved)]
     try:

@@ -11,6 +11,7 @@ from ggbench.model.llama_cpp import LlamaCpp, LlamaError, Placement
 from ggbench.model.shortening import Layers
 from ggbench.model.sources import Model
 from ggbench.model.stand_in import ModelFile, Scratch
+from ggbench.model.turns import TurnTaker
 from ggbench.units import format_bytes
 
 
@@ -74,14 +75,14 @@ class Bench:
         self._writing_s += time.monotonic() - start
         return self._files[cut]
 
-    def run(self, test: BenchTest) -> BenchResult:
+    def run(self, test: BenchTest, turns: TurnTaker | None = None) -> BenchResult:
         prompt, generated = (
             (0, test.tokens) if test.batch == 1 else (test.tokens, test.also_generated)
         )
         arguments = ["-p", str(prompt), "-n", str(generated)]
         try:
             records = test.llama.bench(
-                self.file(test.cut), test.placement, arguments, test.depths, test.repetitions
+                self.file(test.cut), test.placement, arguments, test.depths, test.repetitions, turns
             )
         except LlamaError as error:
             raise LlamaError(f"{error} {self._advice(test)}") from None

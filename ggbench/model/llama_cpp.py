@@ -7,7 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from typing import Any
 from ggbench.backends import system
 from ggbench.model.record import DeviceMemory
 from ggbench.model.stand_in import ModelFile
+from ggbench.model.turns import TurnTaker
 from ggbench.ops.errors import InputError
 from ggbench.units import MIB
 
@@ -174,6 +175,7 @@ class LlamaCpp:
         test: Sequence[str],
         depths: Sequence[int],
         repetitions: int,
+        turns: TurnTaker | None = None,
     ) -> list[dict[str, Any]]:
         """Run llama-bench, and return its record of each test at each depth in turn."""
         # Its lists are separated by commas, so those within one value are spelled otherwise.
@@ -186,10 +188,15 @@ class LlamaCpp:
         arguments += ["-fa", "auto" if self._has_automatic_attention else "1"]
         arguments += ["-t", str(placement.threads), "-d", ",".join(map(str, depths))]
         arguments += ["-m", file.path, *test, "-r", str(repetitions), "-o", "jsonl"]
-        lines = self._run(BENCH, arguments, file).stdout.splitlines()
+        lines = self._run(BENCH, arguments, file, turns=turns).stdout.split("\n")
         # It does not escape the file's name, nor the patterns of a split.
         found = (re.sub(r'"(model_filename|tensor_buft_overrides)": ".*?", ', "", x) for x in lines)
-        return [json.loads(line, strict=False) for line in found if line.startswith("{")]
+        records = {n: json.loads(x, strict=False) for n, x in enumerate(found) if x.startswith("{")}
+        if turns:  # its clock also ran while it was stopped
+            for line, record in records.items():
+                running_s = turns.running_s(line, sum(record["samples_ns"]) / 1e9)
+                record["samples_ns"] = [1e9 * running_s / repetitions]
+        return [*records.values()]
 
     @cached_property
     def _devices(self) -> list[LlamaCard]:
@@ -222,7 +229,12 @@ class LlamaCpp:
         return f"{what} ({self.name})" if self.name else what
 
     def _run(
-        self, program: str, arguments: Sequence[str], *files: ModelFile, may_fail: bool = False
+        self,
+        program: str,
+        arguments: Sequence[str],
+        *files: ModelFile,
+        may_fail: bool = False,
+        turns: TurnTaker | None = None,
     ) -> subprocess.CompletedProcess[str]:
         path = self.programs[program]
         # LLAMA_ARG_ variables would change what some of the programs do, and not the others.
@@ -234,17 +246,16 @@ class LlamaCpp:
             environment["LD_LIBRARY_PATH"] = os.pathsep.join(search)
         for each in files:
             each.file.seek(0)  # on macOS the program shares this position
+        at_once = partial(subprocess.run, capture_output=True, encoding="utf-8", errors="replace")
+        run: Callable[..., subprocess.CompletedProcess[str]] = turns.run if turns else at_once
         try:
-            done = subprocess.run(
+            done = run(
                 [path, *arguments],
                 cwd=files[0].folder if files else None,
                 env=environment,
                 pass_fds=[each.file.fileno() for each in files if each.folder is None],
                 preexec_fn=system.die_with_parent if sys.platform == "linux" else None,
                 stdin=subprocess.DEVNULL,
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
                 timeout=self.timeout_s,
             )
         except subprocess.TimeoutExpired:

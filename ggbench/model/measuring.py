@@ -2,8 +2,10 @@
 
 import math
 import random
+import sys
 import time
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 from ggbench.listener import Listener
@@ -14,6 +16,7 @@ from ggbench.model.llama_cpp import LlamaError
 from ggbench.model.recipes import RecipePlanner
 from ggbench.model.recording import ModelRecording, race_key
 from ggbench.model.scenarios import Scenario
+from ggbench.model.turns import TurnTaker
 from ggbench.planning.job import CaseError
 from ggbench.records.deciding import FEWEST_ROUNDS, MOST_ROUNDS, Decision
 from ggbench.records.judge import Policy
@@ -98,8 +101,8 @@ class ModelMeasurement:
                 wanted = self._undecided(bool(late_rounds)) if is_extra or late_rounds else wanted
             if not (tests := self._tests_of(wanted)):
                 return
-            for test in tests:
-                self._run_test(test, number)
+            for together in self._paired(tests):
+                self._run_tests(together, number)
                 recording.yardstick = yardstick_timer.read_if_affordable()
             for pair, decision in recording.decisions.items():
                 theirs, ours = (recording.times_s(recording.scenarios[index]) for index in pair)
@@ -124,13 +127,36 @@ class ModelMeasurement:
         random.Random().shuffle(tests)
         return sorted(tests, key=lambda test: (test.batch, len(test.depths), test.cut.layers))
 
-    def _run_test(self, test: BenchTest, number: int) -> None:
-        recording = self._recording
+    def _paired(self, tests: Sequence[BenchTest]) -> list[list[BenchTest]]:
+        """Under a gate, the two builds run each test at once if the processor can hold both."""
+        recording, partners = self._recording, dict[BenchTest, frozenset[BenchTest]]()
+        for pair in recording.pairs if self._slower is not None and sys.platform == "linux" else ():
+            sides = [recording.scenarios[index] for index in pair]
+            host = [each.memory[-1] for each in sides]
+            both_fit = sum(each.total_bytes for each in host) <= (host[0].free_bytes or 0)
+            if both_fit and all(own_ops.device_of(each) == "cpu" for each in sides):
+                own = (recording.recipes[each].tests for each in sides if each in recording.recipes)
+                for both in zip(*own, strict=False):
+                    partners |= dict.fromkeys(both, frozenset(both))
+        groups = dict.fromkeys(partners.get(test, frozenset([test])) for test in tests)
+        return [[test for test in tests if test in group] for group in groups]
+
+    def _run_tests(self, tests: Sequence[BenchTest], number: int) -> None:
         share = self._done_s / self._planned_s
         self._listener.progress(min(share, 0.99), f"llama-bench, round {number + 1}")
-        self._done_s += self._planner.test_s(test)
+        self._done_s += sum(map(self._planner.test_s, tests))
+        if len(tests) == 1:
+            self._run_test(tests[0], number)
+            return
+        with ThreadPoolExecutor(1) as processor, ThreadPoolExecutor(len(tests)) as sides:
+            runs = [sides.submit(self._run_test, t, number, TurnTaker(processor)) for t in tests]
+            for run in runs:
+                run.result()
+
+    def _run_test(self, test: BenchTest, number: int, turns: TurnTaker | None = None) -> None:
+        recording = self._recording
         try:
-            recording.results[test][number] = self._bench.run(test)
+            recording.results[test][number] = self._bench.run(test, turns)
         except LlamaError as error:
             users = (each for each, recipe in recording.recipes.items() if test in recipe.tests)
             recording.errors |= dict.fromkeys(users, CaseError("failed", str(error)))

@@ -48,10 +48,13 @@ def coverage_sentences(run: Run, review: Review) -> Iterator[str]:
     if not coverage or not (coverage.tested or review.planned_checks or run.cases):
         return
     compared = {each.op: each.compared for each in coverage.tested if each.compared}
-    raced = [run.cases[each.case].op for each in run.comparisons]
+    cases = [run.cases[each.case] for each in run.comparisons]
+    raced = [case.op for case in cases if case.backend == "ggml"]
+    parts = [_cases_of(len(raced), len({*raced}))] if raced or not cases else []
+    parts += ["the model"] if len(cases) > len(raced) else []
     yield (
         f"Compared {_cases_of(sum(compared.values()), len(compared))} with the base, and raced "
-        f"{_cases_of(len(raced), len({*raced}))}."
+        f"{' and '.join(parts)}."
     )
     if coverage.reached:
         own = [each for each in coverage.tested if each.op in coverage.reached]

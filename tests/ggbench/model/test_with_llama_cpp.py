@@ -29,7 +29,7 @@ def simulated(monkeypatch):
     """Gives llama-bench a known time for a token: one for each byte, and one for the cache."""
     files = []
 
-    def bench(self, file, placement, test, depths, repetitions):
+    def bench(self, file, placement, test, depths, repetitions, turns):
         file.file.seek(0)
         header, _ = read_header(file.file, "it")
         layers = {layer_of(name)[0] for name in header.tensors} - {None}
