@@ -27,6 +27,7 @@ from ggbench.review.sources import TESTS_PROGRAM
 
 BASE, CHANGE = 0, 1
 _SILENCE_S = 60
+_STOPPED = "it was stopped by"
 # A turn passes once the other side's threads rest, and their usual spinning is half of a round.
 SHORT_SPINS = {"GOMP_SPINCOUNT": "30000", "KMP_BLOCKTIME": "1"}
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -70,6 +71,11 @@ class TreeResult(NamedTuple):
     reason: str | None = None
 
 
+class TreeListing(NamedTuple):
+    shapes: dict[TreeCase, str]  # of each case's result, in the order in which the cases run
+    crash: str | None  # that cut the list short
+
+
 class TimedRound(NamedTuple):
     calls: int  # in a sample
     samples_s: list[float]
@@ -94,11 +100,24 @@ class BackendOps:
 
     def test_cases(self, side: int) -> list[TreeCase]:
         """List a side's cases in the order in which it runs them."""
-        return self._listed[side]
+        return [*self._listed[side].shapes]
+
+    def faults_in_graphs(self) -> dict[TreeCase, TreeResult]:
+        """Find the cases that the change builds wrongly. A comparison runs the base's graphs."""
+        (before, old_crash), (after, crash) = self._listed[BASE], self._listed[CHANGE]
+        faults = {
+            case: TreeResult("wrong", f"its result is {after[case]}, and was {shape}")
+            for case, shape in before.items()
+            if after.get(case, shape) != shape
+        }
+        lost = next((case for case in before if case not in after), None)
+        if lost and crash and not old_crash:
+            faults[lost] = TreeResult("failed", crash)
+        return faults
 
     def performance_cases(self, side: int) -> list[TreeCase]:
         try:
-            return self._list(side, "perf")
+            return [*self._list(side, "perf").shapes]
         except NoBackendOpsError:
             return []
 
@@ -107,7 +126,7 @@ class BackendOps:
         old, new = (list(self._lines(side, ["--list-ops"], {})) for side in (BASE, CHANGE))
         if old != new:
             return "the builds have different ops"
-        unused = ["support", "-b", "change", "-o", str(self._listed[BASE][0])]
+        unused = ["support", "-b", "change", "-o", str(self.test_cases(BASE)[0])]
         lines = list(self._lines(BASE, unused, self._with_change(as_device=True)))
         if not any(re.match(r"Backend \d+/\d+: change", line) for line in lines):
             return f"the change does not load beside the base ({_cause(lines)})"
@@ -123,7 +142,7 @@ class BackendOps:
         is_bridged = against_base and side == CHANGE
         program = BASE if against_base else side
         wanted = {*cases}
-        waiting = dict.fromkeys(case for case in self._listed[program] if case in wanted)
+        waiting = dict.fromkeys(case for case in self.test_cases(program) if case in wanted)
         arguments = ["test", "-b", "change" if is_bridged else self._device]
         arguments += ["-o", ",".join(map(str, waiting))]
         results: dict[TreeCase, TreeResult] = {}
@@ -171,14 +190,22 @@ class BackendOps:
         result_bytes, all_bytes, *shape = map(int, result.split()[1:])
         return Timed(shape, result_bytes, all_bytes, rounds)
 
-    def _list(self, side: int, mode: str) -> list[TreeCase]:
+    def _list(self, side: int, mode: str) -> TreeListing:
         """The program's own listing leaves out its fused cases, and those for performance."""
         environment = {"LD_PRELOAD": str(self._bridge), "GGBENCH_LIST": "1"}
         lines = list(self._lines(side, [mode, "-b", self._device], environment))
-        listed = (TreeCase(found[2], found[3]) for found in map(_RESULT.match, lines) if found)
-        if not (cases := [*dict.fromkeys(listed)]):
-            raise NoBackendOpsError(f"{TESTS_PROGRAM} lists no cases ({_cause(lines)})")
-        return cases
+        shapes, shape, said = dict[TreeCase, str](), "", list[str]()
+        for line in lines:
+            if line.startswith("shape "):
+                shape = line.removeprefix("shape ")
+            elif found := _RESULT.match(line):
+                shapes[TreeCase(found[2], found[3])], shape, said = shape, "", []
+            else:
+                said.append(line)
+        has_crashed = bool(said) and said[-1].startswith(_STOPPED)
+        if not shapes and not (has_crashed and side == CHANGE):
+            raise NoBackendOpsError(f"{TESTS_PROGRAM} lists no cases ({_cause(said)})")
+        return TreeListing(shapes, _cause(said) if has_crashed else None)
 
     def _with_change(self, as_device: bool) -> dict[str, str]:
         folders = self._folders[BASE], self._renamed.parent, self._folders[CHANGE]
@@ -235,7 +262,7 @@ def _output(process: subprocess.Popen[bytes]) -> Iterator[str]:
     while select.select([process.stdout], [], [], _SILENCE_S)[0]:
         if not (chunk := os.read(process.stdout.fileno(), 1 << 16)):
             if (code := process.wait()) < 0:
-                yield f"it was stopped by {signal.Signals(-code).name}"
+                yield f"{_STOPPED} {signal.Signals(-code).name}"
             return
         *lines, unfinished = (unfinished + chunk).split(b"\n")
         yield from (_COLOUR.sub("", line.decode(errors="replace")) for line in lines)

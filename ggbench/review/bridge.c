@@ -1,7 +1,7 @@
 // Loaded into ggml's test-backend-ops, this gives it three abilities.
 //
 // Through GGML_BACKEND_PATH, it offers a second build's device under the name "change".
-// Through LD_PRELOAD with GGBENCH_LIST set, it refuses every case, so that each is only printed.
+// Through LD_PRELOAD with GGBENCH_LIST set, it prints each node's shape, and refuses every case.
 // Through LD_PRELOAD otherwise, it times the first case, on both builds if there is a second.
 //
 // GGBENCH_CHANGE is the second build's libggml, whose libraries have been renamed. No header of
@@ -10,6 +10,7 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <glob.h>
+#include <inttypes.h>
 #include <libgen.h>
 #include <signal.h>
 #include <stdbool.h>
@@ -76,9 +77,16 @@ void *ggml_backend_init(void) {
     return GGML(library, backend_dev_backend_reg, void *, void *)(device);
 }
 
-bool ggml_backend_supports_op(void *backend, void *node) {
-    if (getenv("GGBENCH_LIST")) return false;
-    return GGML(RTLD_NEXT, backend_supports_op, bool, void *, void *)(backend, node);
+bool ggml_backend_supports_op(void *backend, struct tensor *node) {
+    if (!getenv("GGBENCH_LIST")) {
+        return GGML(RTLD_NEXT, backend_supports_op, bool, void *, void *)(backend, node);
+    }
+    if (strcmp(GGML(RTLD_NEXT, op_desc, char *, void *)(node), "NONE") != 0) {
+        const int64_t *shape = node->shape;
+        printf("shape %" PRId64 "x%" PRId64 "x%" PRId64 "x%" PRId64 "\n", shape[0], shape[1],
+               shape[2], shape[3]);
+    }
+    return false;
 }
 
 static double now_s(clockid_t clock) {
@@ -139,6 +147,7 @@ static void time_round(struct side *sides, int count, void *graph) {
 
 // With GGBENCH_PATIENCE, SIGALRM ends a case whose inputs or whose rounds need more seconds.
 __attribute__((constructor)) static void limit_the_start(void) {
+    setvbuf(stdout, NULL, _IOLBF, 0); // so that a crash loses no line
     if (getenv("GGBENCH_PATIENCE")) alarm(atoi(getenv("GGBENCH_PATIENCE")));
 }
 

@@ -1,9 +1,10 @@
 """Says how much of the change a review has covered."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from ggbench.ops.catalog import CHECKED
 from ggbench.records.run import Run
+from ggbench.review.preparing import Question
 from ggbench.review.record import FAILING, Coverage, Gap, Review
 from ggbench.review.scope import Scope
 from ggbench.units import few, plural
@@ -11,17 +12,29 @@ from ggbench.units import few, plural
 _MOST_FILES = 5
 
 
-def close_coverage(coverage: Coverage, run: Run, scope: Scope, asked_ops: Collection[str]) -> None:
+def close_coverage(coverage: Coverage, run: Run, scope: Scope, question: Question) -> None:
     """Find whether any changed code has run, and add the reached ops that have not."""
     assert run.review
-    raced = [run.cases[each.case] for each in run.comparisons]
+    raced, asked_ops = [run.cases[each.case] for each in run.comparisons], question.ops
     ran = {each.op for each in coverage.tested if each.compared or each.alone}
+    ran |= {each.outcome.op for each in coverage.shifts if each.kind in FAILING}
     ran |= {case.op for case in raced if case.backend == "ggml"}
     if run.review.passed_checks:  # each reached op of ours is checked, unless --op leaves it out
         ran |= {*CHECKED} & {*coverage.reached} & {*(asked_ops or CHECKED)}
     has_model = any(case.backend != "ggml" for case in raced)
     has_ops = bool(ran or run.review.passed_checks)
-    is_reached = bool(ran & {*coverage.reached}) or (coverage.is_general and has_ops)
+    is_narrowed = bool(asked_ops and coverage.reached)
+    is_reached = bool(ran & {*coverage.reached}) or (
+        coverage.is_general and has_ops and not is_narrowed
+    )
+    asked_dtypes, served = {dtype.lower() for dtype in question.dtypes}, scope.reach.only_dtypes
+    if asked_dtypes and served and asked_dtypes.isdisjoint(served):
+        coverage.gaps.append(Gap(names=served, why="The change serves that. Add it to --dtype."))
+        is_reached = False
+    if rebuilt := sorted(scope.reach.rebuilt_ops):
+        coverage.notes.append(
+            f"Of how the change makes the nodes of {few(rebuilt)}, only the shapes are compared."
+        )
     coverage.is_exercised = is_reached or has_model
 
     missed = [op for op in coverage.reached if op not in ran]
@@ -59,8 +72,9 @@ def coverage_sentences(run: Run, review: Review) -> Iterator[str]:
     if coverage.reached:
         own = [each for each in coverage.tested if each.op in coverage.reached]
         done, listed = sum(x.compared + x.alone for x in own), sum(x.cases for x in own)
+        is_whole = len(own) == len(coverage.reached)
         others = ", and perhaps any other op" if coverage.is_general else ""
-        share = f" {done:,} of the {listed:,} cases of those ran." if listed else ""
+        share = f" {done:,} of the {listed:,} cases of those ran." if is_whole else ""
         yield f"The change reaches {few(coverage.reached)}{others}.{share}"
     elif coverage.is_general:
         yield "The change may reach any op."
@@ -74,9 +88,9 @@ def coverage_sentences(run: Run, review: Review) -> Iterator[str]:
     tested = {each.op for each in coverage.tested if each.compared or each.alone}
     unraced = [op for op in coverage.reached if op in tested and op not in raced]
     if _has_faults(review):
-        yield "Once a result was wrong, the other ops were not raced."
+        yield "After a fault, no other op is raced."
     elif unraced and run.complete:
-        yield f"Not raced, for want of a performance case that is short enough: {few(unraced)}."
+        yield f"Not raced, because no performance case suits: {few(unraced)}."
 
 
 def _cases_of(cases: int, ops: int) -> str:

@@ -13,7 +13,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from ggbench.review.names import OP_CONSTANT, declared_ops, holds_one_of, spelled
-from ggbench.review.sources import Sources
+from ggbench.review.sources import TESTS_SOURCE, Sources
 
 _WORD = re.compile(r"[A-Za-z_]\w*")
 _WRAPPER = re.compile(r'^\s*(?:namespace[\w\s:]*|extern "C"\s*)\{', re.MULTILINE)
@@ -21,6 +21,9 @@ _LABEL = re.compile(r"\s*(?:case\s+(\w+)|default)\s*:")
 _MAKES_NODE = re.compile(rf"->op\s*=\s*{OP_CONSTANT}")
 _LAYOUT = re.compile(r"(?:typedef )?(?:enum|struct)\b[^(;]*\{|#\s*define GGML_MAX_")
 _SHARED_HEADERS = "ggml.h", "ggml-backend.h", "ggml-impl.h", "ggml-backend-impl.h"
+_NOT_IN_GRAPHS = re.compile(r"(?:typedef )?enum ggml_(?:ftype|log_level)\b")
+# Not those of 8 bits, which also hold the activations of other types.
+_QUANTISED_TYPE = re.compile(r"_([it]?q[1-6](?:_[a-z0-9]{1,3})?|[mn][xv]fp4)(?=_|$)")
 _RUNS_EVERY_OP = "graph_compute"
 
 
@@ -30,7 +33,8 @@ class Reach:
     is_general: bool = False  # it may reach any other op too
     rebuilt_ops: frozenset[str] = frozenset()  # whose nodes the change makes differently
     moves_layouts: bool = False  # of the enums and structs that ggml's libraries share
-    changed_names: str = ""  # of functions, which often name the dtypes that they serve
+    changed_names: Collection[str] = ()  # of functions, which often name the dtypes that they serve
+    unused: Collection[str] = ()  # the changed functions that neither an op nor a test leads to
     declared: Collection[str] = field(default_factory=frozenset)  # all of ggml's ops
 
     def has(self, op: str) -> bool:
@@ -40,7 +44,14 @@ class Reach:
 
     def serves(self, dtypes: Iterable[str]) -> bool:
         """Whether a changed function is named for one of these dtypes, other than the usual f32."""
-        return any(dtype.lower() in self.changed_names for dtype in dtypes if dtype != "f32")
+        names = " ".join(self.changed_names).lower()
+        return any(dtype.lower() in names for dtype in dtypes if dtype != "f32")
+
+    @property
+    def only_dtypes(self) -> list[str]:
+        """The quantised types that the changed functions are named for, if every one is."""
+        found = [_QUANTISED_TYPE.search(name.lower()) for name in self.changed_names]
+        return sorted({each[1] for each in found if each}) if all(found) else []
 
 
 class _Piece(NamedTuple):
@@ -62,36 +73,56 @@ def find_reach(old: Sources, new: Sources, edited: Collection[str], live: Iterab
         before = {*_pieces(old.code(name), known)} if name in edited else after
         changed |= before ^ after
         if PurePosixPath(name).name in _SHARED_HEADERS:
-            moves_layouts |= any(_LAYOUT.match(piece.text) for piece in before ^ after)
+            moves_layouts |= any(_is_shared_layout(piece.text) for piece in before ^ after)
         for piece in before | after:
             for word in {*_WORD.findall(piece.text)}:
                 users[word].add(piece)
 
-    ways = [_follow(piece, users) for piece in changed]
+    ways = {piece: _follow(piece, users) for piece in changed}
     stems = {spelled(PurePosixPath(name).stem) for name in edited}  # a shader is loaded by its name
-    rebuilt = {spelled(op) for piece in changed for op in _MAKES_NODE.findall(piece.text)} & known
+    in_tests = {*_WORD.findall(new.code(TESTS_SOURCE))}
+    rebuilt = {op for way in ways.values() for op in way.rebuilt_ops} & known
+    aimless = {piece: way for piece, way in ways.items() if not (way.ops or way.is_general)}
+    # A backend's own code is also called through pointers, and its shaders by their names.
+    is_a_backends = any(re.search(r"src/ggml-\w+/", name) for name in edited)
+    unused = {p for p, way in aimless.items() if not (is_a_backends or way.names & in_tests)}
     return Reach(
-        ops=frozenset(stems & known).union(*(ops for ops, _ in ways)),
-        is_general=not ways or any(is_general for _, is_general in ways),
+        ops=frozenset(stems & known).union(*(way.ops for way in ways.values())),
+        is_general=not ways or any(w.is_general for w in ways.values()) or unused != {*aimless},
         rebuilt_ops=frozenset(rebuilt),
         moves_layouts=moves_layouts,
-        changed_names=" ".join(str(piece.name) for piece in changed).lower(),
+        changed_names={str(piece.name) for piece in changed},
+        unused=sorted({str(piece.name) for piece in unused}),
         declared=known,
     )
 
 
-def _follow(start: _Piece, users: dict[str, set[_Piece]]) -> tuple[set[str], bool]:
-    """Find the ops that use a piece, and whether any other op may use it too."""
-    ops: set[str] = set()
-    seen: set[str | None] = set()
-    waiting = [start]
+def _is_shared_layout(definition: str) -> bool:
+    return bool(_LAYOUT.match(definition)) and not _NOT_IN_GRAPHS.match(definition)
+
+
+class _Way(NamedTuple):
+    """All that uses a piece."""
+
+    ops: set[str]
+    rebuilt_ops: set[str]  # which use it to make their nodes
+    names: set[str | None]
+
+    @property
+    def is_general(self) -> bool:
+        return any(name is None or _RUNS_EVERY_OP in name for name in self.names)
+
+
+def _follow(start: _Piece, users: dict[str, set[_Piece]]) -> _Way:
+    way, waiting = _Way(set(), set(), set()), [start]
     while waiting:
         piece = waiting.pop()
-        ops |= piece.ops
-        if not piece.ops and piece.name not in seen:
-            seen.add(piece.name)
+        way.ops.update(piece.ops)
+        way.rebuilt_ops.update(map(spelled, _MAKES_NODE.findall(piece.text)))
+        if not piece.ops and piece.name not in way.names:
+            way.names.add(piece.name)
             waiting += users.get(piece.name or "", ())
-    return ops, not ops or any(name is None or _RUNS_EVERY_OP in name for name in seen)
+    return way
 
 
 def _pieces(code: str, known: Collection[str]) -> Iterator[_Piece]:
@@ -124,6 +155,10 @@ def _name(lines: list[str]) -> str | None:
         macro = re.match(r"\s*#\s*define\s+(\w+)", lines[0])
         return macro[1] if macro else None
     text = re.sub(r"template\s*<[^{;]*?>|\[[^]]*]|__\w+__\s*\([^)]*\)+", " ", " ".join(lines[:40]))
+    if pointer := re.match(r"[^{(=;]*\(\s*\*\s*(\w+)\s*\)", text):
+        return pointer[1]
+    for _ in range(3):  # template arguments may be nested
+        text = re.sub(r"<[^<>{(;=]*>", " ", text)
     head = re.split(r"[{(=;<]| : ", text, maxsplit=1)[0]
     words = _WORD.findall(head)
     return words[-1] if words else None

@@ -63,6 +63,8 @@ class ReviewReport(JobReport):
         found = [f"{count} {what}" for what, count in counts.items() if count]
         if not (counts["faster"] or counts["a little slower"]):
             found.insert(0, "none faster or slower" if self.run.comparisons else "nothing timed")
+        if uncompared := self._uncompared_ops:
+            found.append(f"{few(uncompared)} not compared with the base")
         so_far = "Passed:" if judged.verdict == "passed" else "Incomplete. So far"
         return f"{so_far} no new faults; {', '.join(found)}."
 
@@ -173,6 +175,14 @@ class ReviewReport(JobReport):
         slow = (self.run.cases[c.case] for c in self.judgement.those("too slow", "looks too slow"))
         named = (str(case.params[TREE_CASE]) for case in slow if TREE_CASE in case.params)
         return [shlex.join([TESTS_PROGRAM, "perf", "-o", name]) for name in named]
+
+    @property
+    def _uncompared_ops(self) -> list[str]:
+        """The reached ops that were only tested alone, which on a processor shows little."""
+        if not (coverage := self.judgement.review.coverage):
+            return []
+        alone = (each.op for each in coverage.tested if each.alone and not each.compared)
+        return [op for op in alone if coverage.is_general or op in coverage.reached]
 
     @property
     def _ran_nothing(self) -> bool:

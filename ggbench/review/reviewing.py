@@ -101,14 +101,15 @@ class Reviewing:
                 _Relay(None, receive=self._receive_model),
             )
         try:
-            if scope.ggml_differs or scope.tests_differ or (self._question.ops and not scope.gaps):
+            reaches_ops = scope.reach.ops or scope.reach.is_general
+            if reaches_ops or scope.tests_differ or (self._question.ops and not scope.gaps):
                 with tempfile.TemporaryDirectory() as scratch:
                     self._review_ops(Path(scratch))
             if model and self._faulty_ops:
                 self._coverage.notes.append("The model was not raced, because results are wrong.")
             elif model:
                 model.run()
-            close_coverage(self._coverage, self.so_far(), scope, self._question.ops)
+            close_coverage(self._coverage, self.so_far(), scope, self._question)
             complete = True
         finally:
             run = self.so_far(complete)

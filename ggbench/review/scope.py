@@ -10,9 +10,10 @@ from ggbench.review.builds import compiled_files
 from ggbench.review.machine_code import libraries_differ
 from ggbench.review.reach import Reach, find_reach
 from ggbench.review.record import Gap
-from ggbench.review.sources import TESTS_SOURCE, Sources, ggml_parts, is_code
+from ggbench.review.sources import TESTS_SOURCE, Sources, ggml_parts, is_code, is_script
 
 _NEEDS_A_MODEL = "Only llama.cpp's programs run that. Add --model llama-3.2-1b."
+_NO_OP_USES_IT = "No op uses that. Add --model llama-3.2-1b if llama.cpp does."
 _NOT_COMPILED = "This build leaves that out. Use a machine or a --cmake-arg that compiles it."
 _NOT_REVIEWED = "A review runs only ggml and llama.cpp's own library. Test that in another way."
 _OTHER_MODEL = "That serves another architecture. Give --model a model of that one."
@@ -81,12 +82,14 @@ class Edits:
         for name, why in idle.items():
             by_reason[why].append(name)
         gaps = [Gap(names=names, why=why) for why, names in by_reason.items()]
+        if reach.unused and self._architecture is None:
+            gaps.append(Gap(names=[*reach.unused], why=_NO_OP_USES_IT))
         return Scope(ggml_differs, llama_differs, TESTS_SOURCE in edited, reach, gaps)
 
     def _is_edited(self, name: str) -> bool:
         """Whether more than its comments and spacing have changed."""
         may_make_code = self._is_ggmls(name) and not name.endswith(".md")
-        if not (is_code(name) or may_make_code):
+        if not (is_code(name) or is_script(name) or may_make_code):
             return False
         return self._old.code(name).split() != self._new.code(name).split()
 
@@ -130,7 +133,8 @@ class Edits:
         return not any(PurePosixPath(each).parent == path.parent for each in self._compiled)
 
     def _has_edited_branch(self, name: str) -> bool:
-        return _under_if(self._old.code(name)) != _under_if(self._new.code(name))
+        is_cmake = name.endswith((".cmake", "CMakeLists.txt"))
+        return is_cmake or _under_if(self._old.code(name)) != _under_if(self._new.code(name))
 
 
 def _under_if(code: str) -> list[str]:

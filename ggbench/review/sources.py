@@ -41,7 +41,7 @@ class Sources:
 
     def code(self, name: str) -> str:
         """A file's text without its comments."""
-        if not is_code(name):
+        if not (is_code(name) or is_script(name)):
             return self.text(name)
         comment = _C_COMMENT if name.endswith(_LIKE_C) else _CMAKE_COMMENT
         return comment.sub(lambda found: found[1] or " ", self.text(name))
@@ -55,6 +55,10 @@ def is_code(name: str) -> bool:
     return name.endswith((*_LIKE_C, ".cmake")) or PurePosixPath(name).name == "CMakeLists.txt"
 
 
+def is_script(name: str) -> bool:
+    return name.endswith((".py", ".sh"))
+
+
 def is_wanted(name: str, prefix: str) -> bool:
     """Whether a review may build the file, or must say that it has not."""
-    return is_code(name) or name.startswith((*ggml_parts(prefix), *_LLAMA_PARTS))
+    return is_code(name) or is_script(name) or name.startswith((*ggml_parts(prefix), *_LLAMA_PARTS))

@@ -47,6 +47,13 @@ class TreeTests:
         self._tested = {op: OpCounts(op=op, cases=len(own)) for op, own in by_op.items()}
         self._coverage.tested = [*self._tested.values()]
 
+        for case, result in self._program.faults_in_graphs().items():
+            if is_wanted(case) and case.op not in self._faulty:
+                self._faulty.add(case.op)
+                self._record(
+                    "newly wrong" if result.status == "wrong" else "newly failing", case, result
+                )
+
         chance = random.Random(seed)
         queues = {op: self._ordered(own, chance) for op, own in by_op.items()}
         with_new_cases = {op for op, own in by_op.items() if not self._in_base.issuperset(own)}
@@ -72,6 +79,7 @@ class TreeTests:
 
     def _work_through(self, queues: list[list[TreeCase]], seconds: float, activity: str) -> None:
         """Every op gets its sample, however long that takes. Other cases follow for `seconds`."""
+        began = time.monotonic()
         self._listener.progress(0, activity)
         sampled = dict.fromkeys(case for queue in queues for case in _sample(queue))
         self._test([*sampled], math.inf)
@@ -79,7 +87,7 @@ class TreeTests:
         for batch in _batches([[case for case in own if case not in sampled] for own in queues]):
             if (spent_s := time.monotonic() - start) >= seconds:
                 return
-            self._listener.progress(spent_s / seconds, activity)
+            self._listener.progress((start - began + spent_s) / (start - began + seconds), activity)
             self._test(batch, start + seconds)
 
     def _test(self, cases: list[TreeCase], deadline: float) -> None:
@@ -93,9 +101,8 @@ class TreeTests:
             cases = [case for case in cases if case not in results]
 
     def _is_compared(self, case: TreeCase) -> bool:
-        """The base's program makes the graph, so it must know the case and make it alike."""
-        is_rebuilt = case.op in self._reach.rebuilt_ops
-        return case in self._in_base and not (self._are_apart or is_rebuilt)
+        """The base's program makes the graph, so it must know the case."""
+        return case in self._in_base and not self._are_apart
 
     def _judge(self, results: dict[TreeCase, TreeResult], is_compared: bool) -> None:
         doubted = [case for case, result in results.items() if result.status != "passed"]

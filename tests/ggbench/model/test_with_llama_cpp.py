@@ -144,7 +144,8 @@ def test_a_review_gates_the_model_like_any_case(cli, llama, simulated):
     for name, ending in (("new", b""), ("old", b"another build")):
         Path(name, "bin").mkdir(parents=True)
         Path(name, "bin/libllama.so").write_bytes(ending)
-        for path in (*llama.glob("llama-[bqf]*"), *llama.parent.glob("lib/libggml*")):
+        libraries = (path for path in llama.parent.glob("lib/*.so*") if "libllama" not in path.name)
+        for path in (*llama.glob("llama-[bqf]*"), *libraries):
             Path(name, "bin", path.name).symlink_to(path)
     line = "review --ggml-lib new=new --ggml-lib old=old --device cpu"
     assert "Add --model" in cli(line).message

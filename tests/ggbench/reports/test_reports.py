@@ -183,7 +183,8 @@ def with_escape_codes(data, key=None):
 def test_escape_codes_in_any_field_come_out_as_text(cli, name):
     run = json.loads((ROOT / f"results/reference/{name}.json").read_text())
     Path("run.json").write_text(json.dumps(with_escape_codes(run)))
-    for command in ("show run.json", "list --results-dir .", "compare run.json run.json"):
+    compare = ["compare run.json run.json"] if run["cases"] else []
+    for command in ("show run.json", "list --results-dir .", *compare):
         for format_name in ("table", "json", "csv", "md"):
             result = cli(f"{command} --format {format_name}")
             assert (result.code, re.findall("[\x1b\x9b]", result.out + result.err)) == (0, [])

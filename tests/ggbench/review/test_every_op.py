@@ -45,6 +45,21 @@ def test_a_wrong_op_fails_and_a_crash_costs_only_its_op(cli, review):
     assert cli("show").out.startswith(result.out)
 
 
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("return ggml_sum_rows(context, x);", "its result is 1x8x1x1, and was 8x8x1x1"),
+        ("__builtin_trap();", "CUMSUM(type=f32,ne=[8,8]): it was stopped by SIG"),
+    ],
+)
+def test_a_graph_that_the_change_makes_wrongly_fails(review, body, words):
+    tensor = "struct ggml_tensor *"
+    maker = f"{tensor}ggml_cumsum(struct ggml_context *context, {tensor}x) {{\n{body}\n}}\n"
+    replace_in(OPS, "void choose_kernel", f"{maker}void choose_kernel")
+    result = review("--op cumsum")
+    assert (result.code, words in result.text) == (1, True), result.text
+
+
 def test_a_fault_of_the_base_is_not_the_changes_and_the_answer_says_what_it_covers(cli, review):
     replace_in(OPS, "// CUMSUM", "if (dst->ne[1] == 8) __builtin_trap();")
     git("llama", "commit", "-am", "a crash")

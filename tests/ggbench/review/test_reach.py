@@ -28,6 +28,10 @@ static void vec_dot_q4_0(T * x) {
 static const struct traits table[COUNT] = {
     { .dot = vec_dot_q4_0 },
 };
+typedef void (*callback)(struct traits table);
+std::vector<int> listed(void) {
+    table;
+}
 void product(void);
 void product(void) {
     table[0].dot("product"); // no copy
@@ -39,12 +43,16 @@ void barrier(char * text) {
     wait(1);
 }
 void silu(void) {
-    exp(2);
+    std::vector<int> x = exp(2);
 }
 void unused(void) {
     exp(3);
 }
+int helper(void) {
+    size(5);
+}
 void * ggml_cpy(void) {
+    helper();
     result->op = GGML_OP_CPY;
 }
 void choose(void) {
@@ -91,7 +99,6 @@ def reach_of(old, new):
         ("product();", {"mul-mat"}, False),
         ("wait(1)", {"cast", "dup"}, True),
         ("finish()", set(), True),
-        ("exp(3)", set(), True),
     ],
 )
 def test_an_edit_reaches_the_ops_that_use_it(old, ops, is_general):
@@ -104,10 +111,17 @@ def test_an_edit_reaches_the_ops_that_use_it(old, ops, is_general):
 def test_a_changed_function_names_its_dtype_and_reaches_the_tests_of_several_ops():
     reach = reach_of("for (;;)", "while (1)")
     assert (reach.serves(["q4_0", "f32"]), reach.serves(["q8_0", "f32"])) == (True, False)
+    assert reach.only_dtypes == ["q4_0"]
     assert (reach.has("mul-mat-vec-fusion"), reach.has("silu")) == (True, False)
+
+
+def test_code_that_no_op_uses_is_named():
+    reach = reach_of("exp(3)", "exp(4)")
+    assert (reach.ops, reach.is_general, reach.unused) == (set(), False, ["unused"])
 
 
 def test_edits_that_keep_the_sides_apart():
     assert reach_of("GGML_OP_NONE,", "GGML_OP_NONE, GGML_OP_NEW,").moves_layouts
     assert not reach_of("int a", "int b").moves_layouts
     assert reach_of("result->op", "set(1); result->op").rebuilt_ops == {"cast"}
+    assert reach_of("size(5)", "size(6)").rebuilt_ops == {"cast"}
