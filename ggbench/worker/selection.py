@@ -39,23 +39,24 @@ def unlike_first_periods(
     period, span = repetition.period, repetition.span
     width = min(span, max(1, _CACHED_BLOCKS // period) * period)
     for starts, heads in _heads(program, tensor, repetition):
-        repeated = np.tile(heads, -(-width // period))
+        repeated = np.tile(heads, -(-width // period))[:, :width]
+        as_bytes = repeated.tobytes()
         for column in range(0, span, width):
             columns = min(width, span - column)
             # Several spans come together only if each is taken whole.
             actual = program.read(tensor, int(starts[0, 0]) + column, len(starts) * columns)
-            expected = repeated[:, :columns].ravel()
-            if not is_equal(actual, expected):
-                unlike = np.flatnonzero(bits(actual) != bits(expected))
+            if not _begins_with(as_bytes, actual):
+                unlike = np.flatnonzero(bits(actual) != bits(repeated[:, :columns].ravel()))
                 yield from _in_windows(starts[0, 0] + column + unlike, actual[unlike], window)
 
 
 def unlike_block(program: Program, tensor: Tensor, block: Array) -> Pieces:
     """Yield the places where an input differs from its repeated `block`, with their values."""
-    repeated = np.tile(block, max(1, min(tensor.blocks, _CACHED_BLOCKS // 4) // len(block)))
+    repeated = np.tile(block, max(1, min(tensor.blocks, _CACHED_BLOCKS) // len(block)))
+    as_bytes = repeated.tobytes()
     for start in range(0, tensor.blocks, len(repeated)):
         actual = program.read(tensor, start, min(len(repeated), tensor.blocks - start))
-        if not is_equal(actual, repeated[: len(actual)]):
+        if not _begins_with(as_bytes, actual):
             unlike = np.flatnonzero(bits(actual) != bits(repeated[: len(actual)]))
             yield start + unlike, actual[unlike]
 
@@ -92,10 +93,9 @@ def sample(
         yield from _in_windows(start + chosen, chunk[chosen], window)
 
 
-def is_equal(first: Array, second: Array) -> bool:
-    """Compare bit for bit, in wide words, which are faster and leave fewer flags to scan."""
-    word = "u8" if first.nbytes % 8 == 0 else "u1"
-    return np.array_equal(first.view("u1").view(word), second.view("u1").view(word))
+def _begins_with(expected: bytes, actual: Array) -> bool:
+    """Compare bit for bit. That is nearly twice as fast as in NumPy."""
+    return expected.startswith(actual.view("u1").data)
 
 
 def _heads(program: Program, tensor: Tensor, repetition: Repetition) -> Pieces:
