@@ -14,6 +14,7 @@ class Device:
     total_bytes: int | None = None
     free_bytes: int | None = None
     cache_bytes: int | None = None  # a card's L2
+    multiprocessors: int | None = None
     pci_bus_id: str | None = None
     busy: bool = False  # whether another process is computing on it
     nominal_bandwidth_gbs: float | None = None

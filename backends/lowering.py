@@ -11,6 +11,7 @@ from ggbench.ops.tolerance import Tolerance
 
 Build = TypeVar("Build")
 Found = TypeVar("Found")
+LOWEST_LOGIT = -3.4e38  # a running maximum starts here, because -inf less -inf is NaN
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,23 @@ class ProductLowering(Lowering[Build]):
                 f"our kernels multiply at most {self.MAX_COLUMNS} columns; more are bound by "
                 "arithmetic, and are for ggml or another peer"
             )
+        return None
+
+
+class AttentionLowering(Lowering[Build]):
+    """Lowers attention to our own kernels, likewise only where it is bound by memory."""
+
+    MAX_QUERIES, MAX_HEADS, MAX_HEAD_SIZE = 8, 4096, 1024
+
+    def refusal(self, node: Tensor, device: Device) -> str | None:
+        size, heads, queries, _ = node.shape
+        if queries > self.MAX_QUERIES:
+            return (
+                f"our attention takes at most {self.MAX_QUERIES} queries; more are bound by "
+                "arithmetic, and are for ggml or another peer"
+            )
+        if heads > self.MAX_HEADS or size > self.MAX_HEAD_SIZE:
+            return f"our attention takes at most {self.MAX_HEADS:,} heads of {self.MAX_HEAD_SIZE:,}"
         return None
 
 

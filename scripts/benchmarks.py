@@ -34,6 +34,8 @@ RUNS = {
     "main": "add --dtype f16 --size 500M",
     "demo": "add --dtype f32,f16 --size 500M",
     "model": f"model llama-3-8b --dtype Q8_0,Q4_K_M --ggml-lib 1.0={GGML}",
+    "attention": "flash-attn --context 4096,32768 --dtype f16,q8_0 --cache cold --backend cpu "
+    f"--ggml-lib 1.0={GGML} --rounds 5 --samples 7 --ceiling",
     "products-1-token": f"mul-mat --shape 4096x14336 {_COLD} --rounds 8 --samples 20 --ceiling",
     "products-2-columns": f"mul-mat --shape 4096x14336 --batch 2,3,8 {_COLD} --rounds 3",
     "products-3-shapes": "mul-mat --shape 14336x4096 --shape 4096x1024 --shape 2048x32000 "
@@ -56,8 +58,8 @@ RUNS = {
     "token": f"suite scripts/one_token.toml {_PEERS.replace('torch', 'torch,torch-compile')}",
     "cold": f"rms-norm --shape 4096x256 --cache warm,cold {_PEERS}",
     "fusion-silu": f"expr silu(a*b+c) {_ROWS} {_ALL} --fusion on,off",
-    "unary-silu": f"silu {_ROWS} {_RACE}",
-    "unary-gelu": f"gelu {_ROWS} {_RACE}",
+    "unary-silu": f"silu {_ROWS} {_RACE.replace('f16', 'f16,bf16')}",
+    "unary-gelu": f"gelu {_ROWS} {_RACE.replace('f16', 'f16,bf16')}",
     "binary-add": f"add --shape 16Kx4K {_RACE.replace('f16', 'f16,bf16')}",
     "binary-div": f"div --shape 16Kx4K {_RACE}",
     "binary-broadcast": f"mul --shape 8200x8000 --b-shape 8200 --b-shape 1x8000 {_RACE}",

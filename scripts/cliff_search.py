@@ -45,7 +45,6 @@ CASES, PEERS = 200, "torch,torch-compile,ggml"
 _ROWS = 3, 8, 31, 40, 64, 80, 96, 128, 197, 256, 320, 512, 768, 1000, 1536, 4096, 4097, 11008, 32000
 _MODEL_WIDTHS = 768, 1536, 2048, 3072, 3584, 4096, 5120, 11008
 _CHAINS = "silu(a*b+c)", "gelu(a+b)*c", "rms_norm(a+b)*c", "norm(a)*b+c", "a/sum_rows(exp(a))"
-NOT_OURS = {"flash-attn"}
 _SAMPLES, _DOUBTFUL_BELOW, _ROUNDS_IF_DOUBTFUL = 7, 1.0, 5
 
 
@@ -80,6 +79,13 @@ def random_use(chance: random.Random, op: type[Op], x: Tensor) -> Tensor:
         dtype, length = chance.choice([*FLOATS, *FORMATS]), chance.choice(_MODEL_WIDTHS)
         weights = ops.tensor(dtype, (length, max(8, x.elements // length)))
         return ops.mul_mat(weights, ops.tensor("f32", (length, chance.choice((1, 1, 2, 3, 4, 8)))))
+    if op.name == "flash-attn":
+        size, kv_heads = chance.choice((64, 96, 128, 256)), chance.choice((1, 2, 8))
+        heads, queries = kv_heads * chance.choice((1, 4, 7)), chance.choice((1, 1, 2, 8))
+        context = max(256, x.elements // size // kv_heads // 256 * 256)
+        k, v = (ops.tensor(x.dtype, (size, context, kv_heads)) for _ in "kv")
+        q, mask = ops.tensor("f32", (size, queries, heads)), ops.tensor("f16", (context, queries))
+        return ops.flash_attn(q, k, v, mask)
     if op.name == "cont":
         axes = chance.choice([(1, 0, 2, 3), (0, 2, 1, 3), (1, 2, 0, 3), (2, 0, 1, 3)])
         return ops.cont(ops.permute(x.storage, axes))
@@ -112,7 +118,7 @@ def random_use(chance: random.Random, op: type[Op], x: Tensor) -> Tensor:
 
 def random_cases(seed: int, count: int) -> Iterator[tuple[str, Work]]:
     """Our ops and the chains take turns. A case depends on its seed and its number only."""
-    kinds = [*(name for name in OPS if name not in NOT_OURS), *_CHAINS]
+    kinds = [*OPS, *_CHAINS]
     for number in range(count):
         chance, kind = random.Random(f"{seed} {number}"), kinds[number % len(kinds)]
         x = random_tensor(chance, chance.choice([*FLOATS, DType.F32]), random_shape(chance))

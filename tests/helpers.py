@@ -65,9 +65,9 @@ def chosen_trials(op, seed=0, small_only=False, compiles=True):
     swept = {("add", "f16"), ("cont", "f16"), ("pool1d", "f32"), ("timestep-embedding", "f32")}
     swept |= {("soft-max", "f16"), ("mul-mat", "f16")}
     found = [trial for trial in trials(seed, [op], FLOATS) if trial.is_small or not small_only]
-    if compiles and op == "mul-mat":
+    if compiles and op in ("mul-mat", "flash-attn"):
         in_turn = (t for t in found if t.systematic or t.dtype is FLOATS[(t.number + seed) % 3])
-        found = [trial for trial in (found if small_only else in_turn) if _has_few_columns(trial)]
+        found = [trial for trial in (found if small_only else in_turn) if is_bound_by_memory(trial)]
     if not compiles:
         has_floats = {*FLOATS} <= {trial.dtype for trial in found}
         slow = (t for t in found if t.systematic or op.startswith("pool"))
@@ -87,15 +87,25 @@ def chosen_trials(op, seed=0, small_only=False, compiles=True):
     return others + thinned + [trial for trial in quantised if trial.is_small]
 
 
-def _has_few_columns(trial):
-    return all(node.shape[1] <= 8 for node in trial.graph.nodes)
+def conform_on_another_target(backend, op, half):
+    """Products and attention compile slowly, so two targets share their cases."""
+    cases = chosen_trials(op, half, small_only=True)
+    cases = cases[half::2] if op in ("mul-mat", "flash-attn") else cases
+    return conform(backend, op, fuses=True, seed=half, small_only=True, cases=cases)
+
+
+def is_bound_by_memory(trial):
+    """Our kernels take only products of a few columns, and attention of a few queries."""
+    axis = {"mul-mat": 1, "flash-attn": 2}.get(trial.op)
+    return axis is None or all(node.shape[axis] <= 8 for node in trial.graph.nodes)
 
 
 def _quantised_in_turns(op, seed):
     """Each case in one of our types. Of the sweeps, every third node."""
-    for trial in trials(seed, [op], FORMATS):
-        is_its_turn = trial.dtype is list(FORMATS)[(trial.number + seed) % len(FORMATS)]
-        if is_its_turn and (op != "mul-mat" or _has_few_columns(trial)):
+    dtypes = [DType.Q8_0, DType.Q4_0] if op == "flash-attn" else [*FORMATS]
+    for trial in trials(seed, [op], dtypes):
+        is_its_turn = trial.dtype is dtypes[(trial.number + seed) % len(dtypes)]
+        if is_its_turn and is_bound_by_memory(trial):
             yield replace(trial, outputs=trial.outputs[seed::3]) if trial.systematic else trial
 
 

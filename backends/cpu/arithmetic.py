@@ -31,7 +31,9 @@ _INTEGER_INSTRUCTIONS = {
 class Arithmetic:
     """Works on vectors of one length. Stored values are integers of their dtype's width."""
 
-    def __init__(self, code: Code, target: Target, lanes: int) -> None:
+    def __init__(self, code: Code, target: Target, lanes: int, is_from_bf16: bool = False) -> None:
+        """If all values stem from bf16, a NaN has no low bits that rounding could carry."""
+        self._is_from_bf16 = is_from_bf16
         self._code, self._builder, self._target, self._lanes = code, code.builder, target, lanes
         self._floats, self._words = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
         self._shorts, self._halves = ir.VectorType(I16, lanes), ir.VectorType(F16, lanes)
@@ -99,8 +101,10 @@ class Arithmetic:
         return self.widen(self.narrow(value, dtype), dtype)
 
     def _round_to_bf16(self, value: Value) -> Value:
-        is_nan = self._builder.fcmp_unordered("uno", value, value)
         rounded = self._shift_rounding(self._as_words(value), 16)
+        if self._is_from_bf16:
+            return rounded
+        is_nan = self._builder.fcmp_unordered("uno", value, value)
         return self._builder.select(is_nan, self._word(0x7FC0), rounded)
 
     # Without conversion instructions LLVM would call a runtime library once per element.

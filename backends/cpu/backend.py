@@ -2,11 +2,13 @@
 
 import mmap
 from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 import llvmlite
 from llvmlite import binding, ir
 
 from ggbench.backends.blocks import FORMATS
+from ggbench.backends.cpu.attention import CpuAttention, attention_kernel
 from ggbench.backends.cpu.code import I8, I64, POINTER, Code
 from ggbench.backends.cpu.embedding import embedding_kernel
 from ggbench.backends.cpu.gather import get_rows_kernel
@@ -16,7 +18,7 @@ from ggbench.backends.cpu.pooling import pool_kernel
 from ggbench.backends.cpu.quantised_products import CpuProduct, product_kernel
 from ggbench.backends.cpu.quantising import dequantise_kernel, quantise_kernel
 from ggbench.backends.cpu.rope import rope_kernel
-from ggbench.backends.cpu.rows import row_kernel
+from ggbench.backends.cpu.row_walks import row_kernel
 from ggbench.backends.cpu.target import MachineCode, Target
 from ggbench.backends.cpu.threads import Task, ThreadPool
 from ggbench.backends.cpu.tuning import Tuning
@@ -25,6 +27,7 @@ from ggbench.backends.host import HostProgram, host_device
 from ggbench.backends.lowering import Lowering, lowering_of
 from ggbench.backends.protocol import Backend, Program, Sharing, Step, kernel_name
 from ggbench.ops.declaration import Op
+from ggbench.ops.definitions.attention import FlashAttn
 from ggbench.ops.definitions.casting import Dequantise, Quantise
 from ggbench.ops.definitions.copying import Cont
 from ggbench.ops.definitions.embedding import TimestepEmbedding
@@ -39,10 +42,12 @@ from ggbench.ops.planner import Plan
 from ggbench.ops.rowwise import RowOp
 from ggbench.ops.tensors import Tensor
 
+Stages: TypeAlias = dict[str, Units]  # the functions of a node, in order, with the work of each
 LOWERINGS: dict[type[Op], Lowering[Callable[[Kernel], Units]]] = {
     Elementwise: Lowering(layout_kernel),
     RowOp: Lowering(row_kernel),
     MulMat: CpuProduct(product_kernel),
+    FlashAttn: CpuAttention(attention_kernel),
     Quantise: Lowering(quantise_kernel),
     Dequantise: Lowering(dequantise_kernel),
     Rope: Lowering(rope_kernel),
@@ -71,14 +76,16 @@ class CpuBackend(Backend):
         return CpuProgram(plan, Target.host(), Tuning.for_host(threads))
 
 
-def generate(plan: Plan, target: Target, tuning: Tuning) -> tuple[ir.Module, dict[str, Units]]:
-    """One kernel per node, and the work of each by its function's name."""
-    module, kernels = ir.Module("kernels"), {}
+def generate(plan: Plan, target: Target, tuning: Tuning) -> tuple[ir.Module, dict[Tensor, Stages]]:
+    module, kernels = ir.Module("kernels"), dict[Tensor, Stages]()
     for number, node in enumerate(plan.graph.nodes):
-        name = kernel_name(node, number)
-        kernel = Kernel(module, name, node, plan, target, tuning)
-        kernels[name] = lowering_of(LOWERINGS, node).build(kernel)
-        kernel.finish()
+        stages = kernels[node] = {}
+        build: Callable[[Kernel], Units] | None = lowering_of(LOWERINGS, node).build
+        while build:
+            name = kernel_name(node, number) + (f"_stage_{len(stages)}" if stages else "")
+            kernel = Kernel(module, name, node, plan, target, tuning)
+            stages[name], build = build(kernel), kernel.next_stage
+            kernel.finish()
     _generate_touch(module)
     return module, kernels
 
@@ -109,12 +116,10 @@ class CpuProgram(HostProgram):
         self.run = self.runner(self._library)
 
     def runner(self, library: MachineCode) -> Step:
-        return self._pool.runner([*self._tasks(library).values()])
+        return self._pool.runner([task for own in self._tasks(library).values() for task in own])
 
     def steps_by_node(self) -> Mapping[Tensor, Step]:
-        return {
-            node: self._pool.runner([task]) for node, task in self._tasks(self._library).items()
-        }
+        return {node: self._pool.runner(own) for node, own in self._tasks(self._library).items()}
 
     def touch(self, memory: Array) -> None:
         pages = Units(-(-len(memory) // mmap.PAGESIZE))
@@ -130,12 +135,13 @@ class CpuProgram(HostProgram):
         self._pool.close()
         super().close()
 
-    def _tasks(self, library: MachineCode) -> dict[Tensor, Task]:
+    def _tasks(self, library: MachineCode) -> dict[Tensor, list[Task]]:
         return {
-            node: self._task(
-                library.address(name), self.buffer, work, op_of(node).bytes_moved(node)
-            )
-            for node, (name, work) in zip(self.plan.graph.nodes, self.kernels.items(), strict=True)
+            node: [
+                self._task(library.address(name), self.buffer, work, op_of(node).bytes_moved(node))
+                for name, work in stages.items()
+            ]
+            for node, stages in self.kernels.items()
         }
 
     def _task(self, kernel: int, memory: Array, work: Units, size_bytes: int) -> Task:

@@ -39,11 +39,12 @@ class _CpuCopyProgram(CpuProgram):
         far, near = (
             generate(plan, target, replace(tuning, last_level_bytes=size))[0] for size in (0, 2**63)
         )
-        (node,), (name,), other = plan.graph.nodes, self.kernels, ir.Module("other")
+        ((node, (name, *later_stages)),), other = self.kernels.items(), ir.Module("other")
         kernel = Kernel(other, name, node, plan, target, tuning)
         if op_of(node).mostly_reads:
             _read_in_streams(kernel)
-            modules = {"prefetched read": far, "plain read": near, "read in streams": other}
+            modules = {"prefetched read": far, "plain read": near}
+            modules |= {} if later_stages else {"read in streams": other}
         else:
             _memcpy(kernel)
             modules = {"streamed stores": far, "plain stores": near, "memcpy": other}

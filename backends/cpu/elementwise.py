@@ -1,15 +1,12 @@
 """The kernel for any formula over any strided, tiled operands."""
 
 import math
-from collections.abc import Sequence
 
-from llvmlite import ir
-
-from ggbench.backends.cpu.code import Index, Value, Variable
-from ggbench.backends.cpu.kernel import Kernel, Memory, Units, padded_length, resized
+from ggbench.backends.cpu.code import Index, Variable
+from ggbench.backends.cpu.elements import Elements
+from ggbench.backends.cpu.kernel import Kernel, Memory, Units
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.approximations import cost
-from ggbench.ops.definitions.unary import Abs, Neg, Relu
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.loops import loop_nest
 
@@ -23,23 +20,6 @@ def elementwise_kernel(kernel: Kernel) -> Units:
     return _RowWalker(kernel).generate()
 
 
-def compute(kernel: Kernel, operands: Sequence[Value]) -> Value:
-    """Compute the result's stored values from those of the operands."""
-    code, node, lanes = kernel.code, kernel.node, operands[0].type.count
-    if not isinstance(node.op, Elementwise):  # a plain copy
-        return operands[0]
-    if isinstance(node.op, Neg | Abs):  # only the sign bit changes, so nothing is widened
-        (x,) = operands
-        sign = ir.Constant(x.type, [1 << x.type.element.width - 1] * lanes)
-        return code.builder.xor(x if isinstance(node.op, Neg) else code.builder.or_(x, sign), sign)
-    arithmetic = kernel.arithmetic(padded := padded_length(lanes))
-    pairs = zip((resized(code, x, padded) for x in operands), node.sources, strict=True)
-    widened = [arithmetic.widen(stored, source.dtype) for stored, source in pairs]
-    (value,) = arithmetic.evaluate([node.op.formula], widened)
-    exact = isinstance(node.op, Relu)
-    return resized(code, arithmetic.narrow(value, node.dtype, exact), lanes)
-
-
 class _RowWalker:
     """Walks the result in order, row by row.
 
@@ -49,7 +29,7 @@ class _RowWalker:
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.code, self.node = kernel, kernel.code, kernel.node
-        loops = loop_nest(self.node)
+        self.compute, loops = Elements(kernel), loop_nest(self.node)
         self.cell_offsets = [[0] for _ in self.node.sources]
         self.cell = 1
         while len(loops) > 1 and self.cell * loops[0].length <= _MAX_CELL_ELEMENTS:
@@ -141,7 +121,7 @@ class _RowWalker:
                 )
             ]
             destination = self.result + (position * self.cell + first)
-            (destination.stream if stream else destination.store)(compute(self.kernel, operands))
+            (destination.stream if stream else destination.store)(self.compute(operands))
 
     def _prefetch(self, origins: list[Memory], position: Index, cells: int) -> None:
         for which, (source, origin) in enumerate(zip(self.node.sources, origins, strict=True)):

@@ -10,7 +10,7 @@ from ggbench.backends.cpu.arithmetic import Arithmetic
 from ggbench.backends.cpu.code import I8, I32, I64, POINTER, VOID, Code, Index, Value
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES, Target
 from ggbench.backends.cpu.tuning import Tuning
-from ggbench.ops.dtypes import Array
+from ggbench.ops.dtypes import Array, DType
 from ggbench.ops.planner import Plan
 from ggbench.ops.tensors import Tensor
 
@@ -148,6 +148,9 @@ class Kernel:
         self, module: ir.Module, name: str, node: Tensor, plan: Plan, target: Target, tuning: Tuning
     ) -> None:
         self.node, self.target, self.tuning = node, target, tuning
+        self._number = plan.graph.nodes.index(node)
+        # A generator may name another, whose function starts once all threads have ended this one.
+        self.next_stage: Callable[[Kernel], Units] | None = None
         self.code = code = Code(module, name, [POINTER, I64, I64])
         buffer, begin, end = code.function.args
         self.begin, self.end = code.index(begin), code.index(end)
@@ -168,7 +171,8 @@ class Kernel:
         return max(_INTERLEAVED_REGISTERS * self.target.lanes, line)
 
     def arithmetic(self, lanes: int) -> Arithmetic:
-        return Arithmetic(self.code, self.target, lanes)
+        is_from_bf16 = all(source.dtype is DType.BF16 for source in self.node.sources)
+        return Arithmetic(self.code, self.target, lanes, is_from_bf16)
 
     def scratch(self, elements: int, itemsize: int) -> Memory:
         """Reserve memory on the stack, so that each thread has its own."""
@@ -176,14 +180,25 @@ class Kernel:
         pointer.align = CACHE_LINE_BYTES
         return Memory(self.code, pointer, itemsize)
 
+    def shared(self, name: str, elements: int, itemsize: int) -> Memory:
+        """Give memory that a node's threads and stages share. It is zeros until it is written."""
+        zeros = ir.Constant(ir.ArrayType(I8, elements * itemsize), None)
+        return Memory(self.code, self._global(name, zeros), itemsize)
+
     def table(self, values: Array) -> Memory:
         data = ir.Constant(ir.ArrayType(I8, values.nbytes), bytearray(values.tobytes()))
-        table = ir.GlobalVariable(
-            self.code.function.module, data.type, f"{self.code.function.name}.table"
-        )
-        table.initializer, table.global_constant, table.align = data, True, CACHE_LINE_BYTES
-        table.linkage, table.type = "private", POINTER
+        table = self._global("table", data)
+        table.global_constant = True
         return Memory(self.code, table, values.itemsize, constant=True)
+
+    def _global(self, name: str, content: Value) -> Value:
+        module, own_name = self.code.function.module, f"node_{self._number}.{name}"
+        if own_name in module.globals:
+            return module.globals[own_name]
+        variable = ir.GlobalVariable(module, content.type, own_name)
+        variable.initializer, variable.align = content, CACHE_LINE_BYTES
+        variable.linkage, variable.type = "private", POINTER
+        return variable
 
     @contextmanager
     def staged(

@@ -156,12 +156,18 @@ def dequantise_kernel(kernel: Kernel) -> Units:
 
 def decode(kernel: Kernel, dtype: DType, block: Memory, out: Memory, coming: Memory) -> None:
     """One block, into the result's dtype. Meanwhile the block at `coming` is fetched."""
-    code, builder, layout, one = (
-        kernel.code,
-        kernel.code.builder,
-        FORMATS[dtype],
-        kernel.arithmetic(1),
-    )
+    for line in range(0, dtype.block_bytes, CACHE_LINE_BYTES):
+        coming.prefetch(line)
+    for first in range(0, dtype.block_elements // RUN, 2):
+        group = Piece(kernel, kernel.code.index(first * RUN), GROUP)
+        runs = [run_of_weights(kernel, dtype, block, number) for number in (first, first + 1)]
+        group.store(out, joined(kernel.code, runs), kernel.node.dtype, kernel.streams)
+
+
+def run_of_weights(kernel: Kernel, dtype: DType, block: Memory, number: int) -> Value:
+    """Decode one run of a block into f32."""
+    code, builder, layout = kernel.code, kernel.code.builder, FORMATS[dtype]
+    run, one = layout.runs[number], kernel.arithmetic(1)
 
     def words(count: int, byte: int) -> Value:
         return builder.zext((block + byte).load(count), ir.VectorType(I32, count))
@@ -172,20 +178,9 @@ def decode(kernel: Kernel, dtype: DType, block: Memory, out: Memory, coming: Mem
             value = builder.fmul(value, one.from_whole(field_value(code, field, partial(words, 1))))
         return spread(code, value, RUN)
 
-    def weights(number: int) -> Value:
-        run = layout.runs[number]
-        levels = field_value(code, run.level, partial(words, RUN))
-        levels = kernel.arithmetic(RUN).from_whole(
-            builder.sub(levels, splat(levels.type, layout.zero))
-        )
-        value = builder.fmul(factor(layout.scale_byte, run.scale), levels)
-        if layout.minimum_byte is None:
-            return value
-        return builder.fsub(value, factor(layout.minimum_byte, run.minimum))
-
-    for line in range(0, dtype.block_bytes, CACHE_LINE_BYTES):
-        coming.prefetch(line)
-    for number in range(0, len(layout.runs), 2):
-        group = Piece(kernel, code.index(number * RUN), GROUP)
-        values = joined(code, [weights(number), weights(number + 1)])
-        group.store(out, values, kernel.node.dtype, kernel.streams)
+    levels = field_value(code, run.level, partial(words, RUN))
+    levels = kernel.arithmetic(RUN).from_whole(builder.sub(levels, splat(levels.type, layout.zero)))
+    value = builder.fmul(factor(layout.scale_byte, run.scale), levels)
+    if layout.minimum_byte is None:
+        return value
+    return builder.fsub(value, factor(layout.minimum_byte, run.minimum))

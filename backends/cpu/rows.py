@@ -1,28 +1,24 @@
-"""The kernel for any row formula. The unit of work is a row, cached between its passes."""
+"""The passes of any row formula over one row, which stays in the cache between them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ggbench.backends.cpu.code import Cell, Index, Value
-from ggbench.backends.cpu.kernel import Kernel, Memory, Units, shuffle, spread
+from ggbench.backends.cpu.kernel import Kernel, Memory, shuffle, spread
 from ggbench.backends.cpu.pieces import Piece, fills_lines, pieces, row_start
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.approximations import cost
 from ggbench.ops.formula import Term, operands_of
 from ggbench.ops.rowwise import Reduction, RowOp
 
-_MAX_BUFFERED = 1 << 17  # elements, on a thread's stack
+MAX_BUFFERED = 1 << 17  # elements, on a thread's stack
 _WORTH_BUFFERING = 3  # instructions for each vector
 _MAX_CACHED_ROW_BYTES = 128 << 10  # two of them must fit a second-level cache
 _AHEAD_BYTES = 2048
 _STEPS_PER_SUBTOTAL = 64  # so that a long sum does not lose its small terms
 
 
-def row_kernel(kernel: Kernel) -> Units:
-    return _RowPasses(kernel).generate()
-
-
-class _RowPasses:
+class RowPasses:
     """Emits a pass for each reduction, and one that writes. Costly values wait in a buffer."""
 
     def __init__(self, kernel: Kernel) -> None:
@@ -30,51 +26,68 @@ class _RowPasses:
         assert isinstance(op, RowOp)
         self.kernel, self.code, self.node = kernel, kernel.code, node
         self.formula, self.domain = op.formula(node), op.domain(node)
-        self.length = self.domain[0]
+        self.length, self.rows = self.domain[0], math.prod(self.domain[1:])
         self.passes = len(self.formula.reductions) + (self.formula.after is not None)
         self.strides = [s.strides[0] * (s.shape[0] > 1) for s in node.sources]
-        self.width = kernel.target.lanes if max(self.strides) > 1 else kernel.width
-        self.buffer = kernel.scratch(min(self.length, _MAX_BUFFERED) + self.width, 4)
+        self.buffer = kernel.scratch(min(self.length, MAX_BUFFERED) + kernel.width, 4)
         self.factors: list[Value] = []
         self.buffered: int | None = None  # how many updates the buffer's values have had
 
-    def generate(self) -> Units:
-        kernel, node, after = self.kernel, self.node, self.formula.after
-        with self.code.count(kernel.begin, kernel.end) as row:
-            self.row, self.sources = row, self._sources(row)
-            for reduction in self.formula.reductions:
-                self.factors.append(self._reduce(reduction))
-            result = kernel.result + row * node.shape[0]
-            if after is None:
-                result.store(kernel.arithmetic(1).narrow(self.factors[-1], node.dtype))
-            else:
-                stream = kernel.streams and fills_lines(node.dtype, self.length, self.width)
-                for piece in pieces(kernel, self.length, self.width):
-                    self._prefetch(piece)
-                    value = self._evaluate(after, piece, self._value(piece))
-                    piece.store(result, value, node.dtype, stream)
-        return Units(math.prod(self.domain[1:]))
+    @property
+    def width(self) -> int:
+        return self.kernel.target.lanes if max(self.strides) > 1 else self.kernel.width
 
-    def _sources(self, row: Index) -> list[Memory]:
+    def read_as_rows(self, operands: Iterable[int]) -> None:
+        """The caller gives these operands as copies, whose elements lie side by side."""
+        for which in operands:
+            self.strides[which] = 1
+
+    def sources_of(self, row: Index) -> list[Memory]:
         pairs = zip(self.kernel.sources, self.node.sources, strict=True)
         return [memory + row_start(source, self.domain, row) for memory, source in pairs]
 
-    def _reduce(self, reduction: Reduction) -> Value:
-        """Reduce the row, and give its factor in one lane."""
-        total = Total(self.kernel, reduction.kind, self.width, self.length)
-        buffers = self._is_worth_buffering()
-        for piece in pieces(self.kernel, self.length, self.width):
+    def compute(self, row: Index, sources: list[Memory]) -> None:
+        self.begin_row(row, sources)
+        for reduction in self.formula.reductions:
+            self.finish(reduction, self.total(reduction, self.length))
+        self.write(self.length)
+
+    def begin_row(self, row: Index, sources: list[Memory], start: Index | int = 0) -> None:
+        """The passes begin at the column `start`."""
+        self.row, self.start = row, start
+        self.sources = [s + start * stride for s, stride in zip(sources, self.strides, strict=True)]
+
+    def total(self, reduction: Reduction, count: int) -> Value:
+        """Reduce that many elements, into one lane."""
+        total = Total(self.kernel, reduction.kind, self.width, count)
+        for piece in pieces(self.kernel, count, self.width):
             self._prefetch(piece)
             value = self._value(piece)
-            if buffers:
+            if self._is_worth_buffering():
                 (self.buffer + piece.column).store(value)
             total.add(piece, *piece.arithmetic.evaluate([reduction.term], [value]))
-        if buffers:
+        return total.get()
+
+    def finish(self, reduction: Reduction, total: Value) -> None:
+        """End a pass, given the total of the whole row."""
+        if self._is_worth_buffering():
             self.buffered = len(self.factors)
-        return self.kernel.arithmetic(1).evaluate([reduction.factor], [total.get()])[0]
+        self.factors += self.kernel.arithmetic(1).evaluate([reduction.factor], [total])
+
+    def write(self, count: int) -> None:
+        kernel, node, after = self.kernel, self.node, self.formula.after
+        result = kernel.result + self.row * node.shape[0]
+        if after is None:
+            result.store(kernel.arithmetic(1).narrow(self.factors[-1], node.dtype))
+            return
+        stream = kernel.streams and fills_lines(node.dtype, self.length, self.width)
+        for piece in pieces(kernel, count, self.width):
+            self._prefetch(piece)
+            value = self._evaluate(after, piece, self._value(piece))
+            piece.store(result + self.start, value, node.dtype, stream)
 
     def _is_worth_buffering(self) -> bool:
-        if len(self.factors) + 1 == self.passes or self.length > _MAX_BUFFERED:
+        if len(self.factors) + 1 == self.passes or self.length > MAX_BUFFERED:
             return False
         work = sum(cost(r.update) for r in self._pending())
         if self.buffered is None:
@@ -111,13 +124,13 @@ class _RowPasses:
         """Prefetch this pass's share of a coming row. The first pass is brief, and has no share."""
         number, passes = len(self.factors) - 1, self.passes - 1
         for which, source in enumerate(self.node.sources if self.kernel.streams else ()):
-            if self.strides[which] != 1 or source.shape != self.domain:
+            if source.strides[0] != 1 or source.shape != self.domain:
                 continue
             row_bytes = source.dtype.size_bytes(self.length)
             if self.passes == 1 or row_bytes > _MAX_CACHED_ROW_BYTES:
                 piece.prefetch(self.sources[which], _AHEAD_BYTES)
             elif number >= 0:
-                coming = self._sources(self.row + math.ceil(_AHEAD_BYTES / row_bytes))[which]
+                coming = self.sources_of(self.row + math.ceil(_AHEAD_BYTES / row_bytes))[which]
                 start = coming + (piece.column + number * self.length) // passes
                 share_bytes = math.ceil(piece.count * coming.itemsize / passes)
                 for line in range(0, share_bytes, CACHE_LINE_BYTES):

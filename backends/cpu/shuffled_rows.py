@@ -7,7 +7,7 @@ in the result, and the next unit takes those that follow them in the source.
 import math
 
 from ggbench.backends.cpu.code import Index
-from ggbench.backends.cpu.elementwise import compute
+from ggbench.backends.cpu.elements import Elements
 from ggbench.backends.cpu.kernel import Kernel, Memory, Units
 from ggbench.backends.cpu.pieces import fills_lines, pieces
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
@@ -30,6 +30,7 @@ def shuffled_rows_kernel(kernel: Kernel) -> Units:
     together = min(written.length, math.ceil(_RUN_BYTES / row_bytes))
     runs = math.ceil(written.length / together)
     buffer = kernel.scratch(together * row.length, dtype.itemsize)
+    compute = Elements(kernel)
     with code.count(kernel.begin, kernel.end) as unit:
         first, number = unit // read.length % runs * together, unit // (read.length * runs)
         source = first * written.source_stride + unit % read.length * read.source_stride
@@ -46,7 +47,7 @@ def shuffled_rows_kernel(kernel: Kernel) -> Units:
                 piece.prefetch(origin, max(row_bytes, _AHEAD_BYTES))
                 place = destination + piece.column
                 write = place.stream if is_aligned else place.store
-                write(compute(kernel, [(origin + piece.column).load(piece.count)]))
+                write(compute([(origin + piece.column).load(piece.count)]))
         if not is_aligned:
             _write_out(kernel, buffer + target * -1, target, target + count * row.length)
     return Units(read.length * runs * math.prod(axis.length for axis in others))

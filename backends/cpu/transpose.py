@@ -1,26 +1,51 @@
 """The kernel for a view whose rows do not stay contiguous: it transposes tile by tile."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from ggbench.backends.cpu.code import Index, Value, Variable
-from ggbench.backends.cpu.elementwise import compute
+from ggbench.backends.cpu.code import Code, Index, Value, Variable
+from ggbench.backends.cpu.elements import Elements
 from ggbench.backends.cpu.kernel import MIN_STREAMED_ROW_BYTES, Kernel, Memory, Units, shuffle
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.loops import Transposition
 
-_SQUARE_BYTES = 16  # every vector unit shuffles quickly within this width
+SQUARE_BYTES = 16  # every vector unit shuffles quickly within this width
 _READ_RUN_BYTES = 1024
 _WRITTEN_RUN_BYTES = 512
 _PREFETCHED_COLUMNS = 16
 
 
 def turns_tiles(kernel: Kernel, turn: Transposition) -> bool:
-    return min(turn.written.length, turn.read.length) * kernel.result.itemsize >= _SQUARE_BYTES
+    return min(turn.written.length, turn.read.length) * kernel.result.itemsize >= SQUARE_BYTES
 
 
 def transpose_kernel(kernel: Kernel, turn: Transposition) -> Units:
     return _TileWalker(kernel, turn).generate()
+
+
+def turned_rows(code: Code, vectors: list[Value]) -> Iterator[tuple[int, Value]]:
+    """Yield each lane's number, with that lane of all the vectors.
+
+    Each square of the vectors is transposed by log2(side) rounds of interleaving.
+    """
+    side, width = len(vectors), vectors[0].type.count
+    half = side // 2
+    low, high = (
+        [
+            which * width + square + start + lane
+            for square in range(0, width, side)
+            for lane in range(half)
+            for which in (0, 1)
+        ]
+        for start in (0, half)
+    )
+    for _ in range(half.bit_length()):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [shuffle(code, a, b, lanes) for a, b in pairs for lanes in (low, high)]
+    for number, turned in enumerate(vectors):
+        for square in range(0, width, side):
+            yield square + number, shuffle(code, turned, turned, range(square, square + side))
 
 
 class _Tile(NamedTuple):
@@ -39,8 +64,8 @@ class _TileWalker:
 
     def __init__(self, kernel: Kernel, turn: Transposition) -> None:
         self.kernel, self.code, self.turn = kernel, kernel.code, turn
-        itemsize = kernel.node.dtype.itemsize
-        self.side, self.line = _SQUARE_BYTES // itemsize, CACHE_LINE_BYTES // itemsize
+        self.compute, itemsize = Elements(kernel), kernel.node.dtype.itemsize
+        self.side, self.line = SQUARE_BYTES // itemsize, CACHE_LINE_BYTES // itemsize
         self.columns, self.rows = turn.written.length, turn.read.length
         if kernel.target.has("avx512f") and min(self.columns, self.rows) >= kernel.target.lanes:
             self.side = kernel.target.lanes  # it shuffles across a whole register just as quickly
@@ -100,32 +125,13 @@ class _TileWalker:
                     start.prefetch(_PREFETCHED_COLUMNS * stride * start.itemsize)
             corner = tile.buffer + (row * self.pitch + column)
             loaded = [start.load(self.strip_rows) for start in starts]
-            for n, turned in enumerate(self._turn(loaded)):
-                for square in range(0, self.strip_rows, side):
-                    part = shuffle(code, turned, turned, range(square, square + side))
-                    (corner + (square + n) * self.pitch).store(part)
+            for number, part in turned_rows(code, loaded):
+                (corner + number * self.pitch).store(part)
 
     def _write_rows(self, tile: _Tile, written: Variable, stop: Index) -> None:
         with self.code.advance(written, stop.at_most(self.tile_rows)) as row:
             start = tile.target + row * self.turn.read.result_stride
             self._write_row(tile.buffer + row * self.pitch, start, tile.first_column)
-
-    def _turn(self, vectors: list[Value]) -> list[Value]:
-        """Transpose each square of the vectors, by log2(side) rounds of interleaving."""
-        half, width = self.side // 2, self.strip_rows
-        low, high = (
-            [
-                which * width + square + start + lane
-                for square in range(0, width, self.side)
-                for lane in range(half)
-                for which in (0, 1)
-            ]
-            for start in (0, half)
-        )
-        for _ in range(half.bit_length()):
-            pairs = zip(vectors[:half], vectors[half:], strict=True)
-            vectors = [shuffle(self.code, a, b, lanes) for a, b in pairs for lanes in (low, high)]
-        return vectors
 
     def _write_row(self, buffered: Memory, start: Index, first_column: Index) -> None:
         """Copy a buffered row to the result from `start` on. Both are indexed by column."""
@@ -137,14 +143,14 @@ class _TileWalker:
         def copy_rest(until: Index) -> None:
             for count in (self.side, 1):
                 with code.advance(cursor, until, count) as column:
-                    (row + column).store(compute(self.kernel, [(buffered + column).load(count)]))
+                    (row + column).store(self.compute([(buffered + column).load(count)]))
 
         if self.skew:
             with code.when(first_column.equals(0)):
                 cursor.set(0)
                 copy_rest(shift)
         with code.advance(cursor, stop, self.line) as column:
-            line = compute(self.kernel, [(buffered + column).load(self.line)])
+            line = self.compute([(buffered + column).load(self.line)])
             ((row + column).stream if self.streams else (row + column).store)(line)
         if self.columns % self.line:
             copy_rest(stop)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ggbench.backends.blocks import FORMATS
 from ggbench.backends.cuda import source
-from ggbench.backends.cuda.kernels import LOWERINGS, generate
+from ggbench.backends.cuda.kernels import LOWERINGS, generate, scratch_bytes
 from ggbench.backends.cuda.runtime import (
     CupyBasedBackend,
     CupyBasedProgram,
@@ -15,13 +15,18 @@ from ggbench.backends.cuda.runtime import (
 )
 from ggbench.backends.devices import Device
 from ggbench.backends.kept import remember
-from ggbench.backends.protocol import Program
-from ggbench.ops.planner import Plan
+from ggbench.backends.protocol import Program, Step, in_sequence
+from ggbench.ops.graph import Graph
+from ggbench.ops.planner import ALIGNMENT, Plan
+from ggbench.ops.tensors import Tensor
 
 
 class CudaBackend(CupyBasedBackend):
     title, lowerings, quantised = "cuda", LOWERINGS, tuple(FORMATS)
     rounds_every_step = True
+
+    def scratch_bytes(self, graph: Graph, device: Device) -> int:
+        return scratch_bytes(graph, device)
 
     def prepare(self, plan: Plan, device: Device, threads: int) -> Program:
         return CudaProgram(plan, device)
@@ -31,24 +36,29 @@ class CudaProgram(CupyBasedProgram):
     def __init__(self, plan: Plan, device: Device) -> None:
         super().__init__(plan, device)
         cuda = self.card.cuda
-        self._kernels = generate(plan.graph)
-        self._text = source.module_text(self._kernels)
+        self._kernels = generate(plan.graph, device)
+        kernels = [kernel for own in self._kernels.values() for kernel in own]
+        self._text = source.module_text(kernels)
+        if needed := max((kernel.scratch_bytes for kernel in kernels), default=0):
+            self.extra_bytes = ALIGNMENT + needed
         own, self._known = architectures(load_cupy(), device.ordinal)
         self._module = cuda.Module()
         # Machine code would not load on a card newer than NVRTC, but its driver compiles PTX.
         compile_it = partial(_compile, self._text, self._known, machine_code=own == self._known)
         self._module.load(remember(f"{own} {self._text}", compile_it))
-        self._functions = [self._module.get_function(kernel.name) for kernel in self._kernels]
+        self._functions = {each.name: self._module.get_function(each.name) for each in kernels}
 
     def allocate(self) -> None:
         super().allocate()
-        steps = []
-        for node, kernel, function in zip(
-            self.plan.graph.nodes, self._kernels, self._functions, strict=True
-        ):
-            addresses = tuple(np.uint64(self.address(tensor)) for tensor in (node, *node.sources))
-            steps.append(partial(function, (kernel.blocks,), (source.BLOCK_THREADS,), addresses))
-        self.run_in_steps(steps)
+        launches = ([self._launch(node, k) for k in own] for node, own in self._kernels.items())
+        self.run_in_steps([*map(in_sequence, launches)])
+
+    def _launch(self, node: Tensor, kernel: source.KernelSource) -> Step:
+        addresses = [self.address(tensor) for tensor in (node, *node.sources)]
+        if kernel.scratch_bytes:
+            addresses.append(self.memory.ptr + -(-self.plan.size_bytes // ALIGNMENT) * ALIGNMENT)
+        function, arguments = self._functions[kernel.name], tuple(map(np.uint64, addresses))
+        return partial(function, kernel.grid, (kernel.threads,), arguments, kernel.shared_bytes)
 
     def listings(self) -> dict[str, str]:
         return {"cu": self._text, "ptx": compile_to_ptx(self._text, str(self._known))}

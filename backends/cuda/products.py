@@ -72,4 +72,4 @@ def float_product_kernel(name: str, node: Tensor) -> KernelSource:
         "}",
         *unrolled("r", height, unrolled("c", columns, finish)),
     ]
-    return kernel(name, node, math.ceil(places / teams), body)
+    return kernel(name, node, (math.ceil(places / teams),), body)

@@ -2,7 +2,8 @@
 
 A block takes 32 rows, a stretch at a time. It copies their bytes into shared memory in whole
 lines, and quantises that stretch of the activations. Then each warp takes an eighth of the
-stretch, and each of its threads one row, so all of them read the same activations.
+stretch, and each of its threads one row, so all of them read the same activations. Where the rows
+are too few to fill the card, several blocks share them, and a second kernel adds their sums.
 """
 
 import math
@@ -16,9 +17,12 @@ from ggbench.backends.cuda.source import (
     indented,
     kernel,
     load_pack,
+    thread_kernel,
     unrolled,
+    wanted_blocks,
     within_warp,
 )
+from ggbench.backends.devices import Device
 from ggbench.ops.tensors import Tensor
 
 _WARPS = BLOCK_THREADS // WARP_THREADS
@@ -26,14 +30,15 @@ _STRETCH = 4 * BLOCK_THREADS  # so each thread quantises four activations of a c
 _SHARE = _STRETCH // _WARPS
 
 
-def product_kernel(name: str, node: Tensor) -> KernelSource:
-    if node.sources[0].dtype.is_quantised:
-        return _Stretches(node).generate(name)
-    return float_product_kernel(name, node)
+def product_kernels(name: str, node: Tensor, card: Device) -> list[KernelSource]:
+    if not node.sources[0].dtype.is_quantised:
+        return [float_product_kernel(name, node)]
+    stretches = _Stretches(node, card)
+    return [stretches.generate(name), *([stretches.add_parts(name)] if stretches.parts > 1 else [])]
 
 
 class _Stretches:
-    def __init__(self, node: Tensor) -> None:
+    def __init__(self, node: Tensor, card: Device) -> None:
         self.node, (self.weights, self.x) = node, node.sources
         self.dtype, self.format = self.weights.dtype, FORMATS[self.weights.dtype]
         self.length, (self.rows, self.columns, *_) = self.x.shape[0], node.shape
@@ -41,14 +46,22 @@ class _Stretches:
         self.unit = math.gcd(4, self.row_bytes)  # the bytes of one load
         self.units = self.size // self.unit
         self.loads = math.ceil(WARP_THREADS * self.units / BLOCK_THREADS)
+        self.tiles = math.ceil(self.rows / WARP_THREADS)
+        self.blocks, turns = self.tiles * math.prod(node.shape[2:]), -(-self.length // _STRETCH)
+        self.turns = math.ceil(turns / math.ceil(wanted_blocks(card) / self.blocks))  # of a block
+        self.parts = math.ceil(turns / self.turns)
+        self.scratch_bytes = self.parts * node.size_bytes if self.parts > 1 else 0
 
     def generate(self, name: str) -> KernelSource:
-        tiles, turns = math.ceil(self.rows / WARP_THREADS), math.ceil(self.length / _STRETCH)
+        tiles, turns = self.tiles, self.turns
+        to_part = f"out = (u32*)scratch + (index)blockIdx.y * {self.node.elements};"
         turn = [
             *self._each_load(["((Unit*)tile[row])[unit] = held[n];"]),
             *unrolled("c", self.columns, self._quantise()),
             "__syncthreads();",
-            *self._fetch("(turn + 1)"),
+            f"if (turn + 1 < start + {turns}) {{",
+            *indented(self._fetch("(turn + 1)")),
+            "}",
             *self._multiply(),
             "__syncthreads();",
         ]
@@ -67,11 +80,13 @@ class _Stretches:
             f"const index first = (index)(blockIdx.x % {tiles}) * {WARP_THREADS};",
             f"const int warp = threadIdx.x / {WARP_THREADS};",
             f"const int member = threadIdx.x % {WARP_THREADS};",
+            *([to_part] if self.parts > 1 else []),
             *to_batch(self.node),
             f"float total[{self.columns}] = {{}};",
             f"Unit held[{self.loads}];  // the next stretch, fetched during this one",
-            *self._fetch("0"),
-            f"for (index turn = 0; turn < {turns}; ++turn) {{",
+            f"const index start = blockIdx.y * {turns};",
+            *self._fetch("start"),
+            f"for (index turn = start; turn < start + {turns}; ++turn) {{",
             *indented(turn),
             "}",
             *unrolled(
@@ -81,7 +96,17 @@ class _Stretches:
             *finish,
         ]
         group = "struct alignas(16) Activations { u32 levels[8]; float scale, sums[2]; };"
-        return kernel(name, self.node, tiles * math.prod(self.node.shape[2:]), [group, *body])
+        grid = self.blocks, self.parts
+        return kernel(name, self.node, grid, [group, *body], scratch_bytes=self.scratch_bytes)
+
+    def add_parts(self, name: str) -> KernelSource:
+        elements = self.node.elements
+        body = [
+            "float sum = 0;",
+            *unrolled("n", self.parts, [f"sum += scratch[(index)n * {elements} + thread];"]),
+            "out[thread] = narrow_f32(sum);",
+        ]
+        return thread_kernel(f"{name}_sum", self.node, elements, body, "", self.scratch_bytes)
 
     def _each_load(self, body: list[str]) -> list[str]:
         lines = [

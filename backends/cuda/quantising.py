@@ -59,26 +59,36 @@ def decoding_kernel(name: str, node: Tensor, dtype: DType, to_row: Sequence[str]
 
     `to_row` moves `in0` to the source of its `row`.
     """
-    layout, lanes, length = FORMATS[dtype], 16 // node.dtype.itemsize, node.shape[0]
+    lanes, length = 16 // node.dtype.itemsize, node.shape[0]
+    lines, value = decoded_pack(dtype, "in0")
+    body = [
+        f"const index first = thread * {lanes}, row = first / {length}, column = first % {length};",
+        *to_row,
+        *lines,
+        *store_pack(node, "out + first", lanes, value),
+    ]
+    return thread_kernel(name, node, node.elements // lanes, body)
+
+
+def decoded_pack(dtype: DType, row: str) -> tuple[list[str], str]:
+    """Give statements, and then an expression for the weight at `column + lane` of a row."""
+    layout = FORMATS[dtype]
 
     def factor(byte: int, fields: list[Field]) -> str:
         whole = f" * {_field_of_run(fields, 'block')}" if fields[0] else ""
         return f"widen_f16(*(const u16*)(block + {byte})){whole}"
 
     level = _field_of_run([run.level for run in layout.runs], f"(block + column % {RUN} + lane)")
-    body = [
-        f"const index first = thread * {lanes}, row = first / {length}, column = first % {length};",
-        *to_row,
-        f"const u8* block = in0 + column / {dtype.block_elements} * {dtype.block_bytes};",
+    lines = [
+        f"const u8* block = {row} + column / {dtype.block_elements} * {dtype.block_bytes};",
         f"const int run = column % {dtype.block_elements} / {RUN};",
         f"const float scale = {factor(layout.scale_byte, [run.scale for run in layout.runs])};",
     ]
     value = f"scale * ({level} - {layout.zero})"
-    if layout.minimum_byte is not None:
-        minimum = factor(layout.minimum_byte, [run.minimum for run in layout.runs])
-        body, value = [*body, f"const float minimum = {minimum};"], f"{value} - minimum"
-    body += store_pack(node, "out + first", lanes, value)
-    return thread_kernel(name, node, node.elements // lanes, body)
+    if layout.minimum_byte is None:
+        return lines, value
+    minimum = factor(layout.minimum_byte, [run.minimum for run in layout.runs])
+    return [*lines, f"const float minimum = {minimum};"], f"{value} - minimum"
 
 
 def _field_of_run(fields: Sequence[Field], block: str) -> str:

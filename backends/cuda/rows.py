@@ -66,7 +66,7 @@ class _TeamPasses:
             value = self._of_operands("after", after, self.value)
             store = store_pack(node, f"out + row * {self.length} + column", self.lanes, value)
             body += self._each_pack(self.reads | operands_of(after), store)
-        return kernel(self.name, node, math.ceil(rows / teams), body, "\n".join(self.functions))
+        return kernel(self.name, node, (math.ceil(rows / teams),), body, "\n".join(self.functions))
 
     def _reduce(self, number: int, reduction: Reduction) -> list[str]:
         total, is_sum = f"total{number}", reduction.kind == "sum"

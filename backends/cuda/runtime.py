@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -121,7 +122,7 @@ class CupyBasedBackend(Backend):
                 return int(runtime.memGetInfo()[0])
             return None
 
-        return nvml.card_device(
+        device = nvml.card_device(
             f"cuda:{number}",
             properties["name"].decode(),
             pci_bus_id=runtime.deviceGetPCIBusId(number),
@@ -130,6 +131,7 @@ class CupyBasedBackend(Backend):
             integrated=bool(properties["integrated"]),
             own_free_bytes=own_free_bytes,
         )
+        return replace(device, multiprocessors=properties["multiProcessorCount"])
 
 
 class CupyCard(Card):
@@ -163,6 +165,7 @@ class CupyCard(Card):
 
 class CupyBasedProgram(Program):
     card: CupyCard
+    extra_bytes = 0  # after the tensors
 
     def __init__(self, plan: Plan, device: Device) -> None:
         self._on_card = ExitStack()
@@ -172,7 +175,7 @@ class CupyBasedProgram(Program):
         self._runtime = self.card.runtime
 
     def allocate(self) -> None:
-        self.memory = self.card.allocate(self.plan.size_bytes)
+        self.memory = self.card.allocate(self.plan.size_bytes + self.extra_bytes)
 
     def record(self, calls: Sequence[Program]) -> Step | None:
         """Record the calls as a CUDA graph, or give None if they cannot be recorded.

@@ -5,13 +5,15 @@ import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from ggbench.backends.devices import Device
 from ggbench.ops.approximations import lower
 from ggbench.ops.dtypes import Array, DType, bits
 from ggbench.ops.formula import Term, evaluate
 from ggbench.ops.tensors import Shape, Tensor
 
 BLOCK_THREADS, WARP_THREADS = 256, 32
-MAX_BLOCKS = 2**31 - 1  # along x, the only grid axis that we use: y and z stop at 65,535
+_LONGEST_GRID = 2**31 - 1, 65535, 65535
+_BLOCKS_PER_MULTIPROCESSOR = 4
 
 # RawModule would append -ftz=true, which turns subnormals into zero.
 OPTIONS = ("--std=c++17", "--ftz=false", "--fmad=false", "--prec-div=true", "--prec-sqrt=true")
@@ -36,6 +38,10 @@ __device__ inline float rough_reciprocal(float value) {
 __device__ inline int dot4(unsigned a, unsigned b, int sum) {
     asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
     return sum;
+}
+__device__ inline float* dynamic_shared() {
+    extern __shared__ float words[];
+    return words;
 }
 """
 
@@ -119,11 +125,23 @@ _EXPRESSIONS = {
 
 @dataclass(frozen=True)
 class KernelSource:
-    """A kernel's CUDA source. Its arguments are the addresses of the node and then its sources."""
+    """A kernel's CUDA source, and how it is launched.
+
+    Its arguments are the addresses of the node, of its sources, and of the scratch if it has any.
+    The kernels of one node share their scratch.
+    """
 
     name: str
     text: str
-    blocks: int
+    grid: tuple[int, ...]
+    threads: int  # of a block
+    scratch_bytes: int = 0
+    shared_bytes: int = 0  # of `dynamic_shared()`
+
+
+def wanted_blocks(card: Device) -> int:
+    """How many blocks keep a card busy."""
+    return _BLOCKS_PER_MULTIPROCESSOR * (card.multiprocessors or 1)
 
 
 def module_text(kernels: Iterable[KernelSource]) -> str:
@@ -140,31 +158,44 @@ def index_type(node: Tensor, threads: int) -> str:
 
 
 def kernel(
-    name: str, node: Tensor, blocks: int, body: Sequence[str], before: str = ""
+    name: str,
+    node: Tensor,
+    grid: tuple[int, ...],
+    body: Sequence[str],
+    before: str = "",
+    threads: int = BLOCK_THREADS,
+    scratch_bytes: int = 0,
 ) -> KernelSource:
     """Wrap a body in a kernel with the pointers `out`, `in0`, `in1`... In place, two are equal."""
-    assert blocks <= MAX_BLOCKS
+    assert all(length <= most for length, most in zip(grid, _LONGEST_GRID, strict=False))
     parameters = [f"{stored_type(node.dtype)}* out"]
     parameters += [f"const {stored_type(s.dtype)}* in{n}" for n, s in enumerate(node.sources)]
+    parameters += ["float* scratch"] if scratch_bytes else []
     lines = [
         *([before] if before else []),
-        f'extern "C" __global__ void __launch_bounds__({BLOCK_THREADS})',
+        f'extern "C" __global__ void __launch_bounds__({threads})',
         f"{name}({', '.join(parameters)}) {{",
-        *indented([f"typedef {index_type(node, blocks * BLOCK_THREADS)} index;", *body]),
+        *indented([f"typedef {index_type(node, grid[0] * threads)} index;", *body]),
         "}",
     ]
-    return KernelSource(name, "\n".join(lines) + "\n", blocks)
+    return KernelSource(name, "\n".join(lines) + "\n", grid, threads, scratch_bytes)
 
 
 def thread_kernel(
-    name: str, node: Tensor, threads: int, body: Sequence[str], before: str = ""
+    name: str,
+    node: Tensor,
+    threads: int,
+    body: Sequence[str],
+    before: str = "",
+    scratch_bytes: int = 0,
 ) -> KernelSource:
     """A kernel whose body runs once for each `thread` below `threads`."""
     start = [
         f"const index thread = (index)blockIdx.x * {BLOCK_THREADS} + threadIdx.x;",
         f"if (thread >= {threads}) return;",
     ]
-    return kernel(name, node, math.ceil(threads / BLOCK_THREADS), [*start, *body], before)
+    grid = (math.ceil(threads / BLOCK_THREADS),)
+    return kernel(name, node, grid, [*start, *body], before, scratch_bytes=scratch_bytes)
 
 
 def indented(lines: Iterable[str]) -> list[str]:

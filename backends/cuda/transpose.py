@@ -74,4 +74,4 @@ def _tiled(name: str, node: Tensor, turn: Transposition) -> KernelSource:
     body += sweep("r", "w", read.length, written.source_stride, load)
     body.append("__syncthreads();")
     body += sweep("w", "r", written.length, read.result_stride, store)
-    return kernel(name, node, blocks, body)
+    return kernel(name, node, (blocks,), body)

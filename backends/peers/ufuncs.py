@@ -78,6 +78,9 @@ def _compose(xp: ModuleType, formula: Term, *operands: Any) -> Any:
             return lambda: term.literal
         if term.primitive == "logistic_divisor":
             return lambda: 1 + xp.exp(arguments[0]())
+        if holds := {"below": operator.lt, "at_most": operator.le}.get(term.primitive):
+            a, b, x, y = arguments
+            return lambda: xp.where(holds(a(), b()), x(), y())
         function = getattr(operator, term.primitive.replace("div", "truediv"), None) or getattr(
             xp, term.primitive.replace("decay", "exp")
         )

@@ -212,15 +212,18 @@ class FlashAttn(Op):
         yield Trial("zeros", of(64, 4, 2, 256, 5), values=dict.fromkeys("qkv", "zeros"))
         yield Trial("small values", of(64, 4, 2, 256, 1), values={"v": "small"})
         # One query and many are usually different kernels.
-        steep = [of(64, 4, 2, 256, queries, scale=4.0) for queries in (1, 65)]
-        yield Trial("logits in the hundreds", steep)
-        masked = [of(64, 4, 2, 1024, 1), of(64, 2, 1, 512, 70)]
-        yield Trial("any mask", masked, values={"mask": "any mask"})
+        for queries in (1, 65):
+            yield Trial("logits in the hundreds", of(64, 4, 2, 256, queries, scale=4.0))
+        for masked in (of(64, 4, 2, 1024, 1), of(64, 2, 1, 512, 70)):
+            yield Trial("any mask", masked, values={"mask": "any mask"})
         shapes = (DType.F32, (64, 6, 3)), (dtype, (64, 2, 256)), (dtype, (64, 2, 256))
         q, k, v = (permute(tensor(*each), (0, 2, 1, 3)) for each in shapes)
         yield Trial("stored by token", flash_attn(q, k, v, tensor(DType.F16, (256, 3))))
         outliers = {"q": "small", "k": "outliers", "v": "outliers"}
         yield Trial("keys and values in the hundreds", of(64, 4, 2, 256, 3), values=outliers)
+        yield Trial("many heads share large ones", of(288, 7, 1, odd, 2))
+        if not dtype.is_quantised:
+            yield Trial("heads of an odd size", [of(size, 4, 2, odd, 2) for size in (40, 75)])
         if dtype in (DType.F32, DType.BF16):
             yield Trial("values beyond f16", of(64, 4, 2, 256, 3), values={"v": "beyond f16"})
 

@@ -15,7 +15,7 @@ from ggbench.ops.errors import InputError, unknown
 from ggbench.ops.formula import Term, call, constant, operand
 from ggbench.ops.options import REALS, WORDS, Option
 from ggbench.ops.rowwise import FACTOR, TOTAL, VALUE, Reduction, RowFormula, RowOp
-from ggbench.ops.tensors import Params, Shape, Tensor, format_shape, tensor
+from ggbench.ops.tensors import Params, Shape, Tensor, format_shape, tensor, transpose
 from ggbench.ops.tolerance import Tolerance
 
 if TYPE_CHECKING:
@@ -96,6 +96,8 @@ def _row_trials(op: RowOp, chance: random.Random, dtype: DType) -> Iterator[Tria
     yield Trial("rows of any scale", of(256, 40), values="any scale")
     yield Trial("rows too long for registers", of(17_000 + 8 * odd, 2))
     yield Trial("a row of millions", of(2_100_000 + odd))
+    yield Trial("one long row", of(25_000 + odd))
+    yield Trial("transposed", op(transpose(tensor(dtype, (chance.randint(33, 63), odd, 2)))))
 
 
 @dataclass(eq=False)

@@ -6,7 +6,16 @@ from ggbench.backends import registry
 from ggbench.backends.cpu.backend import CpuBackend, CpuProgram
 from ggbench.ops.catalog import CHECKED
 from ggbench.ops.definitions.pooling import Pool
-from tests.helpers import BASELINE_TARGET, TINY_CACHES, chosen_trials, conform, needs, ops_of
+from tests.helpers import (
+    BASELINE_TARGET,
+    TINY_CACHES,
+    chosen_trials,
+    conform,
+    conform_on_another_target,
+    is_bound_by_memory,
+    needs,
+    ops_of,
+)
 
 
 class OtherPaths(CpuBackend):
@@ -26,7 +35,7 @@ def expected_unsupported(name, op):
         if name == "torch" and op == "flash-attn":
             return len({source.dtype for source in node.sources[1:3]}) > 1
         if name == "cuda":
-            return op == "flash-attn" or (op == "mul-mat" and node.shape[1] > 8)
+            return not is_bound_by_memory(trial)
         lacking = op in ("rope", "flash-attn") or isinstance(first, Pool)
         return node.dtype.is_quantised or (name in ("numpy", "cupy") and lacking)
 
@@ -41,10 +50,23 @@ def test_our_cpu_kernels(op):
 
 # Some ops of each generator. The Arm tests take every op down the streamed and threaded paths.
 @pytest.mark.parametrize(
-    "op", ["add", "sqrt", "gelu", "cast", "cont", "pool2d", "norm", "rope", "get-rows", "mul-mat"]
+    "op",
+    [
+        "add",
+        "sqrt",
+        "gelu",
+        "cast",
+        "cont",
+        "pool2d",
+        "norm",
+        "rope",
+        "get-rows",
+        "mul-mat",
+        "flash-attn",
+    ],
 )
 def test_our_cpu_kernels_on_their_other_paths(op):
-    assert conform(OtherPaths(), op, fuses=True, seed=1, small_only=True) == []
+    assert conform_on_another_target(OtherPaths(), op, half=0) == []
 
 
 @pytest.mark.parametrize("op", CHECKED)

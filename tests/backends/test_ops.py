@@ -53,7 +53,7 @@ def test_unary_ops_keep_their_stated_bounds_on_every_value(backend, name, dtype)
     found = compute(getattr(ops, name)(tensor), {tensor: x}, backend).ravel().astype(float)
     true = UNARY[name](x.astype(float))
     bound = np.nan_to_num(np.spacing(np.abs(true).astype(np.float32)).astype(float))
-    bound *= 4 if name in ("exp", "log", "tanh", "sigmoid", "silu", "gelu") else 0
+    bound *= 0 if name in ("neg", "abs", "sqr", "sqrt", "relu") else 4
     bound += 1e-36 * (name in ("sigmoid", "silu", "gelu"))
     if name == "gelu":
         bound += np.where(x < 0, 2**-24 * np.minimum(np.abs(x.astype(float)), 10), 0)

@@ -142,7 +142,9 @@ def test_a_chain_through_a_quantised_value_is_verified():
     assert (case.status, case.reason) == ("ok", None)
 
 
-@pytest.mark.parametrize("backend", [pytest.param(b, marks=needs(b)) for b in ("ggml", "torch")])
+@pytest.mark.parametrize(
+    "backend", ["cpu", *(pytest.param(b, marks=needs(b)) for b in ("ggml", "torch"))]
+)
 def test_attention_with_grouped_heads_and_a_causal_mask(backend):
     cache = [T("f32", (32, 9, 2)) for _ in "kv"]
     out = ops.flash_attn(T("f32", (32, 3, 4)), *cache, T("f16", (9, 3)))

@@ -1,6 +1,6 @@
 from contextlib import closing
 
-from cliff_search import CASES, NOT_OURS, Racer, random_cases
+from cliff_search import CASES, Racer, random_cases
 
 from ggbench.ops.declaration import OPS
 
@@ -8,7 +8,7 @@ from ggbench.ops.declaration import OPS
 def test_the_cases_are_seeded_and_meet_every_op():
     cases = list(random_cases(0, CASES))
     titles = [title for title, _ in cases]
-    assert {work.op for _, work in cases} == {*OPS, "graph"} - NOT_OURS
+    assert {work.op for _, work in cases} == {*OPS, "graph"}
     assert titles[:40] == [title for title, _ in random_cases(0, 40)]
     assert titles[:40] != [title for title, _ in random_cases(1, 40)]
 

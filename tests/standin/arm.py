@@ -22,7 +22,8 @@ class ArmBackend(CpuBackend):
         module, kernels = generate(plan, self.target, self.tuning)
         calls = [
             f".quad {name}, {begin}, {end}"
-            for node, (name, work) in zip(plan.graph.nodes, kernels.items(), strict=True)
+            for node, stages in kernels.items()
+            for name, work in stages.items()
             for begin, end in self._ranges(node, work)
         ]
         table = [f".set size_bytes, {plan.size_bytes}", ".data", "calls:", *calls, ".quad 0"]

@@ -165,6 +165,7 @@ class Machine:
         return {
             "name": name,
             "totalGlobalMem": self.fact("total", ordinal),
+            "multiProcessorCount": 4,
             "l2CacheSize": L2_BYTES,
             "major": self.capability(ordinal) // 10,
             "minor": self.capability(ordinal) % 10,
@@ -214,9 +215,9 @@ class Machine:
         if module is None:
             work = stock_ufunc(name, declared, slots)
         else:
-            assert (gy, gz, by, bz) == (1, 1, 1, 1)
+            assert (by, bz) == (1, 1)
             arguments = [slots[i][0] for i in range(declared.count(",") + 1)]
-            work = partial(module.launch, name, gx, bx, arguments)
+            work = partial(module.launch, name, (gx, gy, gz), bx, shared, arguments)
         self.log("recorded" if stream in self.recording else "launch")
         self.enqueue(stream, work)
 

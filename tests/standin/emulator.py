@@ -12,12 +12,18 @@ import numpy as np
 
 from ggbench.backends.blocks import FORMATS
 from ggbench.backends.cuda import source
-from ggbench.backends.cuda.kernels import LOWERINGS, generate
+from ggbench.backends.cuda.kernels import LOWERINGS, all_kernels, generate
 from ggbench.backends.host import HostProgram, host_device
 from ggbench.backends.protocol import Backend
 
 HERE = Path(__file__).parent
 MAX_ARGUMENTS = 10
+# So few that small products take both ways: whole rows in a block, and rows that blocks share.
+CARD = replace(host_device(), multiprocessors=2)
+
+
+def three_axes(grid):
+    return (*grid, 1, 1)[:3]
 
 
 def build(text, folder, *flags):
@@ -41,10 +47,15 @@ class HostModule:
         self._library = ctypes.CDLL(build(text, folder, "-O1", "-shared", "-fPIC"))
         self._has_barriers = "_sync" in text
 
-    def launch(self, name, blocks, threads, addresses, first_block=0):
+    def launch(self, name, grid, threads, shared_bytes, addresses, first_block=0):
         arguments = (ctypes.c_void_p * MAX_ARGUMENTS)(*addresses)
+        sizes = *three_axes(grid), threads, shared_bytes
         kernel = self._library[name]
-        self._library.launch(kernel, first_block, blocks, threads, arguments, self._has_barriers)
+        self._library.launch(kernel, first_block, *sizes, self._has_barriers, arguments)
+
+    def run(self, kernel, addresses, first_block=0):
+        sizes = kernel.grid, kernel.threads, kernel.shared_bytes
+        self.launch(kernel.name, *sizes, addresses, first_block)
 
 
 class SanitizedBackend(Backend):
@@ -54,7 +65,7 @@ class SanitizedBackend(Backend):
     rounds_every_step = True
 
     def __init__(self, graphs):
-        kernels = {k.text: k for graph in graphs for k in generate(graph)}.values()
+        kernels = {k.text: k for graph in graphs for k in all_kernels(graph, CARD)}.values()
         self._names = {kernel.text: f"k{n}_{kernel.name}" for n, kernel in enumerate(kernels)}
         renamed = [replace(k, text=k.text.replace(k.name, self._names[k.text])) for k in kernels]
         text = source.module_text(renamed)
@@ -69,7 +80,10 @@ class SanitizedBackend(Backend):
         return {}
 
     def prepare(self, plan, device, threads):
-        kernels = [replace(k, name=self._names[k.text]) for k in generate(plan.graph)]
+        kernels = {
+            node: [replace(k, name=self._names[k.text]) for k in own]
+            for node, own in generate(plan.graph, CARD).items()
+        }
         return SanitizedProgram(plan, self._program, kernels)
 
 
@@ -79,21 +93,24 @@ class SanitizedProgram(HostProgram):
         self._executable, self._kernels = executable, kernels
 
     def run(self):
-        for node, kernel in zip(self.plan.graph.nodes, self._kernels, strict=True):
+        for node, kernels in self._kernels.items():
             files = [Path(f"at_{self.plan.offset(tensor)}") for tensor in (node, *node.sources)]
             for tensor, file in zip((node, *node.sources), files, strict=True):
                 file.write_bytes(self.memory(tensor).tobytes())
-            launch = [
-                kernel.name,
-                kernel.blocks,
-                source.BLOCK_THREADS,
-                int("_sync" in kernel.text),
-            ]
-            done = subprocess.run(
-                [self._executable, *map(str, launch), *files],
-                capture_output=True,
-                text=True,
-                env={"ASAN_OPTIONS": "detect_leaks=0"},
-            )
-            assert done.returncode == 0, done.stderr[:2000]
+            if scratch_bytes := kernels[0].scratch_bytes:
+                files.append(Path("scratch"))
+                files[-1].write_bytes(b"\xff" * scratch_bytes)
+            for kernel in kernels:
+                self._launch(kernel, files)
             self.write_bytes(node, 0, np.frombuffer(files[0].read_bytes(), np.uint8))
+
+    def _launch(self, kernel, files):
+        has_barriers = int("_sync" in kernel.text)
+        numbers = *three_axes(kernel.grid), kernel.threads, kernel.shared_bytes, has_barriers
+        done = subprocess.run(
+            [self._executable, kernel.name, *map(str, numbers), *files],
+            capture_output=True,
+            text=True,
+            env={"ASAN_OPTIONS": "detect_leaks=0"},
+        )
+        assert done.returncode == 0, done.stderr[:2000]

@@ -13,7 +13,9 @@
 #define __launch_bounds__(threads)
 #define __shared__ static
 
-static struct { unsigned x; } threadIdx, blockIdx;
+static struct { unsigned x, y, z; } threadIdx, blockIdx;
+static std::vector<float> shared_words;
+inline float* dynamic_shared() { return shared_words.data(); }
 
 template <class To, class From> To same_bits(From from) {
     To to;
@@ -96,11 +98,16 @@ static void run_block_with_barriers(unsigned threads) {
     }
 }
 
-extern "C" void launch(Kernel kernel, unsigned first_block, unsigned blocks, unsigned threads,
-                       void** arguments, bool has_barriers) {
+extern "C" void launch(Kernel kernel, unsigned first_block, unsigned across, unsigned down,
+                       unsigned deep, unsigned threads, unsigned shared_bytes, bool has_barriers,
+                       void** arguments) {
+    if (shared_bytes > 48 << 10) fputs("too much shared memory", stderr), abort();
     current_kernel = kernel, current_arguments = arguments;
-    for (blockIdx.x = first_block; blockIdx.x < blocks; ++blockIdx.x) {
-        if (has_barriers) run_block_with_barriers(threads);
-        else for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) call_kernel();
-    }
+    for (blockIdx.z = 0; blockIdx.z < deep; ++blockIdx.z)
+        for (blockIdx.y = 0; blockIdx.y < down; ++blockIdx.y)
+            for (blockIdx.x = first_block; blockIdx.x < across; ++blockIdx.x) {
+                shared_words = std::vector<float>(shared_bytes / 4, NAN);
+                if (has_barriers) run_block_with_barriers(threads);
+                else for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) call_kernel();
+            }
 }

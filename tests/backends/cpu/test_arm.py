@@ -7,7 +7,7 @@ import pytest
 
 from ggbench.backends.cpu.target import Target
 from ggbench.backends.cpu.tuning import Tuning
-from tests.helpers import TINY_CACHES, conform, ops_of
+from tests.helpers import TINY_CACHES, conform, conform_on_another_target, ops_of
 from tests.standin.arm import TOOLS, ArmBackend
 
 pytestmark = pytest.mark.skipif(
@@ -27,7 +27,7 @@ OLDEST = ArmBackend(Target(TRIPLE, "generic", "+neon"), TINY_CACHES, "cortex-a53
 
 @pytest.mark.parametrize("op", ops_of("cpu"))
 def test_conformance_when_streamed_and_split_between_threads(op):
-    assert conform(OLDEST, op, fuses=True, seed=1, small_only=True) == []
+    assert conform_on_another_target(OLDEST, op, half=1) == []
 
 
 # Compiling is the cost here, so the element-wise generator is tried on some of its ops only.
@@ -35,7 +35,7 @@ def test_conformance_when_streamed_and_split_between_threads(op):
     "op", ["add", "div", "sqrt", "gelu", "pool2d", "norm", "rope", "timestep-embedding", "mul-mat"]
 )
 def test_conformance_within_the_cache(op):
-    assert conform(RECENT, op, fuses=True, small_only=True) == []
+    assert conform_on_another_target(RECENT, op, half=0) == []
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ggbench import measure, ops
+from ggbench.backends.cpu import elements
 from ggbench.backends.cpu.backend import CpuProgram, generate
 from ggbench.backends.cpu.target import Target
 from ggbench.backends.cpu.threads import pool_module
 from ggbench.backends.cpu.tuning import Tuning
+from ggbench.ops.fusion import fuse
 from ggbench.ops.graph import Graph
 from ggbench.ops.planner import plan_memory
 from tests.helpers import (
@@ -64,6 +66,31 @@ def test_all_65536_values_against_awkward_operands(dtype, target):
         y = b.dtype.encoded(np.array(AWKWARD)[:, None])
         result = run(getattr(ops, name)(a, b), {a: x, b: y}, RUNNABLE[target])
         assert_same_bits(result, plain_binary(name, x, y))
+
+
+@pytest.mark.skipif(not HOST.has("avx2"), reason="needs AVX2")
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+@pytest.mark.parametrize(
+    "build", [lambda a, b: ops.gelu(a), ops.swiglu, lambda a, b: ops.silu(ops.mul(b, a))]
+)
+def test_a_table_changes_no_result(dtype, build, monkeypatch):
+    a, b = (ops.tensor(dtype, (65536, 5)) for _ in "ab")
+    values = {a: np.tile(every_value(dtype), (5, 1)), b: random_values(b, 1)}
+    graph = fuse(Graph.of(build(a, b)))
+    (out,), inputs = graph.nodes, {each: values[each] for each in graph.inputs}
+    assert "is_filled" in assembly(out, TARGETS["avx2"])
+    with_table = run(out, inputs, TARGETS["avx2"])
+    monkeypatch.setattr(elements, "_FEWEST_FOR_A_TABLE", 1 << 30)
+    assert_same_bits(with_table, run(out, inputs, TARGETS["avx2"]))
+
+
+def test_threads_share_a_lone_row_and_keep_several_rows_whole():
+    def units(*shape):
+        graph = Graph.of(ops.soft_max(ops.tensor("f32", shape)))
+        (stages,) = generate(plan_memory(graph), HOST, TINY_CACHES)[1].values()
+        return [work.count for work in stages.values()]
+
+    assert (units(32000), units(32000, 6), units(4096)) == ([3, 3, 3], [6], [1])
 
 
 @given(binary_problems(), st.booleans(), st.sampled_from(list(RUNNABLE.values())))

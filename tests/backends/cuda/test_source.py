@@ -1,8 +1,10 @@
 """The CUDA source without a card: compiled by the real NVRTC, and run on the host."""
 
 import itertools
+import math
 import mmap
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from ggbench import compute, ops
 from ggbench.backends.blocks import FORMATS
 from ggbench.backends.cuda import source
 from ggbench.backends.cuda.backend import _compile, compile_to_ptx
-from ggbench.backends.cuda.kernels import generate
+from ggbench.backends.cuda.kernels import all_kernels
 from ggbench.ops.catalog import trials
 from ggbench.ops.dtypes import FLOATS
 from ggbench.ops.fusion import fuse
@@ -22,11 +24,12 @@ from tests.helpers import (
     chosen_trials,
     conform,
     every_value,
+    is_bound_by_memory,
     job_of,
     needs,
     ops_of,
 )
-from tests.standin.emulator import HostModule, SanitizedBackend
+from tests.standin.emulator import CARD, HostModule, SanitizedBackend
 from tests.standin.toolchain import needs_compiler, needs_sanitizers
 
 T = ops.tensor
@@ -34,7 +37,9 @@ VECTOR_LOAD, VECTOR_STORE = r"ld\.global\S*\.v4\.[ubf]32", r"st\.global\S*\.v4\.
 
 
 def ptx(outputs, architecture="86"):
-    return compile_to_ptx(source.module_text(generate(fuse(Graph.of(outputs)))), architecture)
+    return compile_to_ptx(
+        source.module_text(all_kernels(fuse(Graph.of(outputs)), CARD)), architecture
+    )
 
 
 @needs("cupy")
@@ -46,8 +51,9 @@ def test_every_kernel_family_compiles_and_keeps_subnormals(architecture):
         if not case.systematic and (case.dtype == "f16" or case.number <= 2)
         if case.number <= (1 if architecture != "86" else 4 if case.op == "mul-mat" else 99)
     ]
+    cases = filter(is_bound_by_memory, cases)
     graphs = [job_of(case.outputs, fusion=case.fusion).plan.graph for case in cases]
-    kernels = [k for n, graph in enumerate(graphs) for k in generate(graph, f"g{n}_")]
+    kernels = [k for n, graph in enumerate(graphs) for k in all_kernels(graph, CARD, f"g{n}_")]
     text = compile_to_ptx(source.module_text(kernels), architecture)
     assert text.count(".entry") == len(kernels)
     # That one reciprocal is only a first guess, of a divisor that is never subnormal.
@@ -88,7 +94,31 @@ def test_quantised_products_use_dp4a_and_fit_shared_memory_and_registers():
     text = ptx(outputs, "75")
     assert ("dp4a" in text, "local" in text) == (True, False)
     # Only the assembler knows the limit on shared memory.
-    assert _compile(source.module_text(generate(Graph.of(outputs))), "75", machine_code=True)
+    assert _compile(
+        source.module_text(all_kernels(Graph.of(outputs), CARD)), "75", machine_code=True
+    )
+
+
+@needs("cupy")
+@pytest.mark.parametrize("architecture", ["75", "120"])
+def test_attention_assembles_with_its_sums_in_registers(architecture):
+    outputs = [
+        ops.flash_attn(T("f32", (128, 1, 32)), *(T(dtype, (128, 4096, 8)) for _ in "kv"))
+        for dtype in ("f16", "q8_0")
+    ]
+    text = source.module_text(all_kernels(Graph.of(outputs), CARD))
+    assert "local" not in compile_to_ptx(text, architecture)
+    assert _compile(text, architecture, machine_code=True)
+
+
+@pytest.mark.parametrize("multiprocessors", [20, 132])
+def test_products_and_attention_have_blocks_for_the_whole_card(multiprocessors):
+    card = replace(CARD, multiprocessors=multiprocessors)
+    product = ops.mul_mat(T("q4_K", (4096, 4096)), T("f32", [4096]))
+    attention = ops.flash_attn(T("f32", (128, 1, 32)), *(T("f16", (128, 4096, 8)) for _ in "kv"))
+    for out in (product, attention):
+        first, *_ = all_kernels(Graph.of(out), card)
+        assert 3 * multiprocessors <= math.prod(first.grid) <= 8 * multiprocessors
 
 
 @needs("cupy")
@@ -145,12 +175,12 @@ def test_the_sanitizers_would_notice_a_fault(monkeypatch, correct, faulty, compl
 
 def run_on_host(out, inputs):
     graph = fuse(Graph.of(out))
-    kernels, arrays = generate(graph), dict(inputs)
+    kernels, arrays = all_kernels(graph, CARD), dict(inputs)
     module = HostModule(source.module_text(kernels), ".")
     for node, kernel in zip(graph.nodes, kernels, strict=True):
         arrays[node] = np.empty(node.blocks, node.dtype.numpy)
         addresses = [arrays[t.storage].ctypes.data for t in (node, *node.sources)]
-        module.launch(kernel.name, kernel.blocks, source.BLOCK_THREADS, addresses)
+        module.run(kernel, addresses)
     return arrays[graph.nodes[-1]]
 
 
@@ -200,7 +230,7 @@ def sparse(tensor):
     ids=repr,
 )
 def test_the_last_block_of_a_huge_launch_reaches_the_last_element(out):
-    (kernel,) = generate(Graph.of(out))
+    (kernel,) = all_kernels(Graph.of(out), CARD)
     arrays = [sparse(tensor) for tensor in (out, *out.sources)]
     for array, value in zip(arrays[1:], (5, 2), strict=False):
         array[-1] = value
@@ -208,5 +238,5 @@ def test_the_last_block_of_a_huge_launch_reaches_the_last_element(out):
         HostModule(source.module_text([kernel]), "."),
         [a.ctypes.data for a in arrays],
     )
-    module.launch(kernel.name, kernel.blocks, source.BLOCK_THREADS, addresses, kernel.blocks - 1)
+    module.run(kernel, addresses, first_block=kernel.grid[0] - 1)
     assert arrays[0][-2] < arrays[0][-1] == (7 if out.op.name == "add" else 5)

@@ -263,7 +263,7 @@ def test_weights_are_repacked_where_ggml_offers_that_unless_asked_not_to(cli):
     [
         "mul-mat --shape 256x64 --batch 9",
         "mul-mat --shape 256x64 --dtype iq4_xs",
-        "flash-attn --context 64 --dtype q8_0:f16",
+        "flash-attn --context 64 --dtype q5_0:f16",
     ],
 )
 def test_auto_takes_ggml_for_what_we_have_no_kernel_for(cli, line):

@@ -1,0 +1,126 @@
+"""Picks how threads walk the rows of a row op: whole, in parts, or turned a tile at a time."""
+
+import math
+from functools import partial
+
+from ggbench.backends.cpu.code import Index, Value
+from ggbench.backends.cpu.kernel import Kernel, Units
+from ggbench.backends.cpu.pieces import pieces, row_start
+from ggbench.backends.cpu.rows import MAX_BUFFERED, RowPasses, Total
+from ggbench.backends.cpu.target import CACHE_LINE_BYTES
+from ggbench.backends.cpu.transpose import SQUARE_BYTES, turned_rows
+from ggbench.ops.graph import op_of
+from ggbench.ops.rowwise import Reduction, RowOp
+
+_SHORTEST_PART, _PART_MULTIPLE = 8192, 256  # elements
+_MAX_TILE_BYTES = 512 << 10  # it should stay in the second-level cache
+_PREFETCHED_COLUMNS = 16
+
+
+def row_kernel(kernel: Kernel) -> Units:
+    passes = RowPasses(kernel)
+    if _parts_of_a_row(kernel) > 1:
+        return _in_parts(0, kernel)
+    if (tiles := _Tiles(passes)).turned:
+        return tiles.generate()
+    with kernel.code.count(kernel.begin, kernel.end) as row:
+        passes.compute(row, passes.sources_of(row))
+    return Units(passes.rows)
+
+
+def _parts_of_a_row(kernel: Kernel) -> int:
+    """Rows are cut only if whole ones would leave the threads idle for a quarter of the time."""
+    node = kernel.node
+    assert isinstance(node.op, RowOp)
+    length, *others = node.op.domain(node)
+    rows, threads = math.prod(others), kernel.tuning.threads_for(op_of(node).bytes_moved(node))
+    if rows > 0.75 * threads * math.ceil(rows / threads):
+        return 1
+    return min(threads // math.gcd(rows, threads), length // _SHORTEST_PART)
+
+
+def _in_parts(stage: int, kernel: Kernel) -> Units:
+    """Generate one pass over parts of rows. The next needs all their totals, so it is a stage."""
+    code, passes, parts = kernel.code, RowPasses(kernel), _parts_of_a_row(kernel)
+    reductions, length = passes.formula.reductions, passes.length
+    usual = length // parts // _PART_MULTIPLE * _PART_MULTIPLE  # the last part takes the rest
+    totals = kernel.shared("totals", passes.rows * len(reductions) * parts, 4)
+    if length <= MAX_BUFFERED:
+        buffer = kernel.shared("buffer", passes.rows * (length + passes.width), 4)
+
+    def factor_of(reduction: Reduction, row: Index) -> Value:
+        total = Total(kernel, reduction.kind, passes.width, parts)
+        for piece in pieces(kernel, parts, passes.width):
+            first = (row * len(reductions) + len(passes.factors)) * parts
+            total.add(piece, piece.load(totals + first))
+        return total.get()
+
+    with code.count(kernel.begin, kernel.end) as unit:
+        row, part = unit // parts, unit % parts
+        passes.begin_row(row, passes.sources_of(row), start=part * usual)
+        if length <= MAX_BUFFERED:
+            passes.buffer = buffer + (row * (length + passes.width) + part * usual)
+        for reduction in reductions[:stage]:
+            passes.finish(reduction, factor_of(reduction, row))
+        last = length - (parts - 1) * usual
+        for is_own, count in ((part < parts - 1, usual), (part.equals(parts - 1), last)):
+            with code.when(is_own):
+                if stage < len(reductions):
+                    place = (row * len(reductions) + stage) * parts + part
+                    (totals + place).store(passes.total(reductions[stage], count))
+                else:
+                    passes.write(count)
+    if stage < len(reductions):
+        kernel.next_stage = partial(_in_parts, stage + 1)
+    return Units(passes.rows * parts)
+
+
+class _Tiles:
+    """Turns the operands whose neighbouring rows lie side by side into a buffer of whole rows."""
+
+    def __init__(self, passes: RowPasses) -> None:
+        self.passes, self.kernel, self.code = passes, passes.kernel, passes.code
+        self.length, self.rows, *_ = passes.domain
+        self.pitch = self.length + CACHE_LINE_BYTES  # which keeps it off a power of two
+        sources = {
+            which: source.dtype.itemsize
+            for which, source in enumerate(self.kernel.node.sources)
+            if source.shape[:2] == (self.length, self.rows) and source.strides[1] == 1
+        }
+        narrowest = min(sources.values(), default=4)
+        fitting = _MAX_TILE_BYTES // (self.pitch * max(1, sum(sources.values())))
+        highest = max(1, min(CACHE_LINE_BYTES // narrowest, self.rows, fitting))
+        self.height = 1 << highest.bit_length() - 1
+        has_squares = min(self.height, self.length) * narrowest >= SQUARE_BYTES
+        self.turned = {
+            which: self.kernel.scratch(self.height * self.pitch, itemsize)
+            for which, itemsize in sources.items()
+            if has_squares
+        }
+
+    def generate(self) -> Units:
+        code, passes, tiles = self.code, self.passes, math.ceil(self.rows / self.height)
+        passes.read_as_rows(self.turned)
+        with code.count(self.kernel.begin, self.kernel.end) as tile:
+            within = (tile % tiles * self.height).at_most(self.rows - self.height)
+            first = tile // tiles * self.rows + within  # the last tile of a plane moves back
+            for which in self.turned:
+                self._turn(which, first)
+            with code.count(0, self.height) as number:
+                sources = passes.sources_of(first + number)
+                for which, buffer in self.turned.items():
+                    sources[which] = buffer + number * self.pitch
+                passes.compute(first + number, sources)
+        return Units(tiles * passes.rows // self.rows)
+
+    def _turn(self, which: int, first: Index) -> None:
+        code, source, buffer = self.code, self.kernel.node.sources[which], self.turned[which]
+        corner = self.kernel.sources[which] + row_start(source, self.passes.domain, first)
+        side, stride = SQUARE_BYTES // buffer.itemsize, source.strides[0]
+        with code.cover(code.index(0), code.index(self.length), side) as column:
+            starts = [corner + (column + n) * stride for n in range(side)]
+            for start in starts:
+                start.prefetch(_PREFETCHED_COLUMNS * stride * start.itemsize)
+            loaded = [start.load(self.height) for start in starts]
+            for row, part in turned_rows(code, loaded):
+                (buffer + (column + row * self.pitch)).store(part)
