@@ -32,6 +32,7 @@ _ABOUT_CARDS = """## On a card
 `(?)` marks an inconclusive ratio."""
 _VERDICT_MARKS = {"same": " (same)", "inconclusive": " (?)"}
 _RACES = {  # the prefixes of their runs
+    "attention of one query": "attention",
     "products of one column": "products-1",
     "products of 2 to 8 columns": "products-2",
     "products of other shapes": "products-3",
@@ -167,14 +168,13 @@ def processor(run: Run) -> str:
 
 def machines() -> str:
     ours = (run for run in load("") if "llvm target" in machine.all_versions(run))
-    return bullets(
-        [
-            *dict.fromkeys(
-                machine.machine_sentence(replace(run.environment, processor=processor(run)))
-                for run in ours
-            )
-        ]
-    )
+    each = {processor(run): replace(run.environment, processor=processor(run)) for run in ours}
+    return bullets([*map(machine.machine_sentence, each.values())])
+
+
+def briefly(machine_sentence: str) -> str:
+    processor, cores, *_ = machine_sentence.removeprefix("Machine: ").split(", ")
+    return f"{cores} of an {processor}"
 
 
 def counted(outcomes: Iterable[str] | Mapping[str, int]) -> str:
@@ -182,9 +182,12 @@ def counted(outcomes: Iterable[str] | Mapping[str, int]) -> str:
 
 
 def study_table() -> str:
+    def is_unfinished(trial: dict[str, Any]) -> bool:
+        return trial["outcome"] == "passed" and bool(trial["undecided"])
+
     def cells(trials: list[dict[str, Any]]) -> list[str]:
         outcomes = (
-            trial["outcome"] + (" with some cases undecided" if trial.get("undecided") else "")
+            trial["outcome"] + (" with some cases undecided" if is_unfinished(trial) else "")
             for trial in trials
         )
         return [counted(outcomes), f"{statistics.median(t['seconds'] for t in trials):.1f}"]
@@ -322,7 +325,8 @@ def page(card_folders: Path = CARDS) -> str:
             whole_s=significant(study("whole-command")["seconds"]),
             losses=losses(),
             studies=study_table(),
-            study_machine=study("verdicts")["machine"],
+            study_machines=" and ".join(map(briefly, study("verdicts")["machines"])),
+            review_machine=briefly(study("reviews")["machine"]),
             reviews=review_table(),
             drifts=drift_table(),
             drift_noise=statistics.stdev(study("drift")["yardstick"]["equal"]["time_ratios"]),

@@ -143,7 +143,8 @@ def main() -> None:
     if unknown := set(options.studies) - set(RACES):
         parser.error(f"no such study: {', '.join(unknown)}")
     saved = json.loads(path.read_text()) if path.exists() else {}
-    saved["machine"] = machine_sentence(capture_environment())
+    machines = saved.get("machines", []) if options.more else []
+    saved["machines"] = [*dict.fromkeys([*machines, machine_sentence(capture_environment())])]
     own = saved.setdefault("neighbour" if options.neighbour else "idle", {})
     for name in options.studies:
         count, plant, trial = RACES[name]
