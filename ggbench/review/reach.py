@@ -85,7 +85,8 @@ def find_reach(old: Sources, new: Sources, edited: Collection[str], live: Iterab
     aimless = {piece: way for piece, way in ways.items() if not (way.ops or way.is_general)}
     # A backend's own code is also called through pointers, and its shaders by their names.
     is_a_backends = any(re.search(r"src/ggml-\w+/", name) for name in edited)
-    unused = {p for p, way in aimless.items() if not (is_a_backends or way.names & in_tests)}
+    can_tell = bool(in_tests) and not is_a_backends
+    unused = {piece for piece, way in aimless.items() if can_tell and not way.names & in_tests}
     return Reach(
         ops=frozenset(stems & known).union(*(way.ops for way in ways.values())),
         is_general=not ways or any(w.is_general for w in ways.values()) or unused != {*aimless},

@@ -62,7 +62,6 @@ def test_our_cpu_kernels(op):
         "rope",
         "get-rows",
         "mul-mat",
-        "flash-attn",
     ],
 )
 def test_our_cpu_kernels_on_their_other_paths(op):

@@ -4,7 +4,7 @@ import pytest
 
 from ggbench.review.reach import find_reach
 from ggbench.review.record import Side
-from ggbench.review.sources import Sources
+from ggbench.review.sources import TESTS_SOURCE, Sources
 
 HEADER = """extern "C" {
     enum ggml_op { GGML_OP_NONE, GGML_OP_MUL_MAT, GGML_OP_CPY, GGML_OP_DUP, GGML_OP_UNARY, };
@@ -82,11 +82,13 @@ void ggml_graph_compute(void) {
 def reach_of(old, new):
     files = {"include/ggml.h": HEADER, "src/ops.cpp": SOURCE}
     assert "".join(files.values()).count(old) == 1
+    live = [*files]
+    files[TESTS_SOURCE] = "int main(void) { ggml_graph_compute(); }"
     sides = (
         Sources(Side(name=""), {k: v.replace(old, text).encode() for k, v in files.items()}, "")
         for text in (old, new)
     )
-    return find_reach(*sides, [*files], files)
+    return find_reach(*sides, live, live)
 
 
 @pytest.mark.parametrize(
