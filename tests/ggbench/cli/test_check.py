@@ -5,6 +5,7 @@ def test_the_matrix_counts_each_op_and_dtype(cli):
     result = cli("check --op neg,pool1d --dtype f16 --backend numpy")
     assert result.code == 0
     assert "op f16 bound used neg 9/0/0 0% pool1d 0/30/0 -" in result.text
+    assert "as a share of what its op allows" in result.text
     assert "30 unsupported: NumPy has no pool1d" in result.text
 
 

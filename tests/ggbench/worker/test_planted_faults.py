@@ -37,6 +37,14 @@ def test_check_catches_every_fault(op):
     assert missed_by_check(op, in_one_dtype_each(op), 0) == []
 
 
+@pytest.mark.parametrize("dtype", ["q4_K", "q6_K"])
+def test_truncated_activations_are_caught_at_every_seed(dtype):
+    fault = "truncates_the_activations_in_blocks_of_256"
+    for seed in range(10):
+        cases = [trial for trial in trials(seed, ["mul-mat"], [dtype]) if trial.is_small]
+        assert caught_by_check(fault, cases, seed), seed
+
+
 @every_op
 def test_measuring_catches_every_fault_that_spoils_a_row(op):
     assert missed_while_measuring(op, in_one_dtype_each(op), 0) == []
