@@ -23,6 +23,7 @@ def spawn(entry: Entry, *arguments: str, **streams: Any) -> "subprocess.Popen[by
         **dict(entry.environment),
         "PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path),
         "OPENBLAS_NUM_THREADS": "1",  # its threads would spin; a product asks for its own
+        "THP_MEM_ALLOC_ENABLE": "1",  # torch's temporaries get huge pages, as all tensors do
     }
     command = [sys.executable, "-P", "-m", "ggbench.worker", *arguments]
     return subprocess.Popen(command, env=environment, **streams)

@@ -17,7 +17,6 @@ from ggbench.backends.devices import Device
 from ggbench.backends.lowering import Lowering, lowering_of
 from ggbench.backends.peers.layout import ArrayProgram, Layout
 from ggbench.backends.peers.torch_peer import TorchBackend
-from ggbench.backends.peers.torch_rows import pairs
 from ggbench.backends.protocol import Step
 from ggbench.ops.declaration import Op
 from ggbench.ops.definitions import binary, gates, reductions, unary
@@ -56,13 +55,18 @@ def _soft_max(node: Any, x: torch.Tensor, *masks: torch.Tensor) -> torch.Tensor:
 
 
 def _rope(node: Any, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-    op, (x0, x1) = node.op, pairs(node.op, x)
+    """Flip each pair, since the compiler would write joined halves to a buffer and copy that."""
+    op = node.op
     angles = positions.view(-1, 1, 1) * _frequencies(op, x)
+    within_pair = -2 if op.mode == "neox" else -1
+    cosine, sine = angles.cos(), angles.sin()
     # Stacked, as models keep them, or the compiler would compute them again for each head.
-    cosine, sine = torch.stack([angles.cos(), angles.sin()])
-    turned = [x0 * cosine - x1 * sine, x0 * sine + x1 * cosine]
-    parts = turned if op.mode == "neox" else [torch.stack(turned, -1).flatten(-2)]
-    return torch.cat([*parts, x[..., op.n_dims :]], -1)
+    cosines = torch.stack([cosine, cosine], within_pair).flatten(-2)
+    sines = torch.stack([-sine, sine], within_pair).flatten(-2)
+    head, rest = x[..., : op.n_dims], x[..., op.n_dims :]
+    paired = head.unflatten(-1, (2, -1) if op.mode == "neox" else (-1, 2))
+    turned = head * cosines + paired.flip(within_pair).flatten(-2) * sines
+    return torch.cat([turned, rest], -1) if rest.numel() else turned
 
 
 def _embedding(node: Any, t: torch.Tensor) -> torch.Tensor:
