@@ -6,12 +6,14 @@ from typing import Generic, TypeVar
 
 from ggbench.backends.devices import Device
 from ggbench.ops.declaration import Op
+from ggbench.ops.formula import call, operand
 from ggbench.ops.tensors import Tensor
 from ggbench.ops.tolerance import Tolerance
 
 Build = TypeVar("Build")
 Found = TypeVar("Found")
 LOWEST_LOGIT = -3.4e38  # a running maximum starts here, because -inf less -inf is NaN
+SHARE_OF_LOGIT = call("decay", operand(0) - operand(1))  # given the largest logit
 
 
 @dataclass(frozen=True)

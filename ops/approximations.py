@@ -10,12 +10,14 @@ from ggbench.ops.formula import Term, call, constant, evaluate, operand, operand
 
 # Adding this rounds to a whole number, and leaves that number in the sum's lowest bits.
 _ROUNDER = 1.5 * 2**23
+_BIASED_ROUNDER = _ROUNDER + 127  # leaves the exponent field of 2 to that number
 _LN2_HIGH = 355 / 512  # so few bits that its product with any exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _PI_HIGH = 3294199 / 2**20
 _SIGN_BIT = 0x8000_0000
 # Fitted for the least largest relative error within ln 2 / 2, which is 3.1e-9.
 _EXP_SERIES = 1, 1, 0.49999994, 0.166665211, 0.041668389, 0.00836874545, 0.00138145406
+_DECAY_SERIES = 1, 0.999999702, 0.499991477, 0.166676372, 0.0418980233, 0.00829030015  # 9.4e-8
 
 
 def cost(formula: Term) -> int:
@@ -39,15 +41,21 @@ def lower(formulas: Sequence[Term], operands: int) -> list[Term]:
 def exp(x: Term) -> Term:
     rounded, fraction = _split_exponential(_clamp(x, -104, 89))
     # 2^k in two factors, so that results can be subnormal or just short of overflow.
-    k = call("int_sub", rounded, _ROUNDER)
+    k = call("int_sub", rounded, _BIASED_ROUNDER)
     half = _shift("shift_right", k, 1)
-    return _exp_near_zero(fraction) * _two_to(half) * _two_to(call("int_sub", k, half))
+    first, second = call("int_sub", rounded, half), call("int_add", half, _BIASED_ROUNDER)
+    return _exp_near_zero(fraction) * _two_to(first) * _two_to(second)
 
 
 def decay(x: Term) -> Term:
-    """Approximate e^x. At -88 the power of two has an exponent field of zero, which gives 0."""
-    rounded, fraction = _split_exponential(call("below", x, -88, -88, x))
-    return _exp_near_zero(fraction) * _two_to(rounded)
+    """Approximate e^x for a soft-max, whose bound allows for more than exp's own.
+
+    At -88 the power of two has an exponent field of zero, which gives 0.
+    """
+    limited = call("below", x, -88, -88, x)
+    rounded = call("fma", limited, 1 / math.log(2), _BIASED_ROUNDER)
+    fraction = call("fma", rounded - _BIASED_ROUNDER, -math.log(2), limited)
+    return _series(fraction, _DECAY_SERIES) * _two_to(rounded)
 
 
 def logistic_divisor(x: Term) -> Term:
@@ -98,9 +106,9 @@ def cosine_and_sine(x: Term) -> list[Term]:
 
 
 def _split_exponential(x: Term) -> tuple[Term, Term]:
-    """Split x into k ln 2 + r with |r| <= ln 2 / 2. Gives k plus `_ROUNDER`, and r."""
-    rounded = call("fma", x, 1 / math.log(2), _ROUNDER)
-    k = rounded - _ROUNDER
+    """Split x into k ln 2 + r with |r| <= ln 2 / 2. Gives k plus `_BIASED_ROUNDER`, and r."""
+    rounded = call("fma", x, 1 / math.log(2), _BIASED_ROUNDER)
+    k = rounded - _BIASED_ROUNDER
     return rounded, call("fma", k, -_LN2_LOW, call("fma", k, -_LN2_HIGH, x))
 
 
@@ -108,9 +116,9 @@ def _exp_near_zero(r: Term) -> Term:
     return _series(r, _EXP_SERIES)
 
 
-def _two_to(k: Term) -> Term:
-    """Raise 2 to the integer in the lowest bits of `k`."""
-    return call("int_add", _shift("shift_left", k, 23), 1.0)
+def _two_to(rounded: Term) -> Term:
+    """Raise 2 to the whole number that was added to `_BIASED_ROUNDER`."""
+    return _shift("shift_left", rounded, 23)
 
 
 def _series(x: Term, coefficients: Sequence[float]) -> Term:

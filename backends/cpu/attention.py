@@ -17,16 +17,14 @@ from ggbench.backends.cpu.quantising import run_of_weights
 from ggbench.backends.cpu.rows import Total
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.backends.devices import Device
-from ggbench.backends.lowering import LOWEST_LOGIT, AttentionLowering
+from ggbench.backends.lowering import LOWEST_LOGIT, SHARE_OF_LOGIT, AttentionLowering
 from ggbench.ops.definitions.attention import FlashAttn
-from ggbench.ops.formula import call, operand
 from ggbench.ops.tensors import Tensor
 
 _BLOCK = 32  # tokens
 _TOKENS_PER_PREFETCH = 4
 _ROWS_AT_ONCE = 4  # more would not leave the sums in registers
 _WANTED_STRETCHES, _SHORTEST_STRETCH = 128, 512
-_SHARE = call("decay", operand(0) - operand(1))  # of a logit, beside the largest
 # A row's partial result has its largest logit and the sum of its shares, and then its values.
 _TOP, _TOTAL, _VALUES = 0, 1, 16
 
@@ -213,8 +211,8 @@ class _Attention:
         logits = arithmetic.multiply_add(block.load(shares), scale, block.load(biases))
         old_top, old_total = self._number(result + _TOP), self._number(result + _TOTAL)
         top = self._larger(old_top, self._reduced("max", block, logits))
-        (new,) = arithmetic.evaluate([_SHARE], [logits, spread(self.code, top, _BLOCK)])
-        (decay,) = self.one.evaluate([_SHARE], [old_top, top])
+        (new,) = arithmetic.evaluate([SHARE_OF_LOGIT], [logits, spread(self.code, top, _BLOCK)])
+        (decay,) = self.one.evaluate([SHARE_OF_LOGIT], [old_top, top])
         shares.store(new)
         (result + _TOP).store(top)
         total = self.one.multiply_add(old_total, decay, self._reduced("sum", block, new))
@@ -253,7 +251,7 @@ class _Attention:
             top.set(self._larger(top.get(), self._number(first + (stretch * split.words + _TOP))))
         with code.count(0, split.per_head) as stretch:
             own = first + stretch * split.words
-            (weight,) = self.one.evaluate([_SHARE], [self._number(own + _TOP), top.get()])
+            (weight,) = self.one.evaluate([SHARE_OF_LOGIT], [self._number(own + _TOP), top.get()])
             (own + _TOP).store(weight)
             total.set(self.one.multiply_add(weight, self._number(own + _TOTAL), total.get()))
         query, own_head = self._place(head, row)

@@ -23,6 +23,7 @@ from ggbench.ops.graph import op_of
 from ggbench.ops.planner import Plan
 
 _STREAMS, _AHEAD_BYTES = 4, 1024
+_EARLY_BYTES = 2048  # as far ahead as the row ops and rope fetch
 
 
 class CpuCopyBackend(CpuBackend):
@@ -36,19 +37,25 @@ class CpuCopyBackend(CpuBackend):
 class _CpuCopyProgram(CpuProgram):
     def __init__(self, plan: Plan, target: Target, tuning: Tuning) -> None:
         super().__init__(plan, target, tuning)
-        far, near = (
-            generate(plan, target, replace(tuning, last_level_bytes=size))[0] for size in (0, 2**63)
-        )
+        far, near = (replace(tuning, last_level_bytes=size) for size in (0, 2**63))
         ((node, (name, *later_stages)),), other = self.kernels.items(), ir.Module("other")
         kernel = Kernel(other, name, node, plan, target, tuning)
         if op_of(node).mostly_reads:
             _read_in_streams(kernel)
-            modules = {"prefetched read": far, "plain read": near}
-            modules |= {} if later_stages else {"read in streams": other}
+            tunings = {"prefetched read": far, "plain read": near}
+            modules = {} if later_stages else {"read in streams": other}
         else:
             _memcpy(kernel)
-            modules = {"streamed stores": far, "plain stores": near, "memcpy": other}
+            in_order = replace(far, reads_in_halves=False)
+            tunings = {
+                "two streams": far,
+                "streamed stores": in_order,
+                "early prefetch": replace(in_order, ahead_bytes=_EARLY_BYTES),
+                "plain stores": near,
+            }
+            modules = {"memcpy": other}
         kernel.finish()
+        modules |= {form: generate(plan, target, own)[0] for form, own in tunings.items()}
         self._libraries = {form: target.compile(module) for form, module in modules.items()}
 
     def tune(self) -> None:

@@ -14,6 +14,8 @@ _MAX_CELL_ELEMENTS = 31
 _MAX_UNROLLED_COST = 400  # of all the copies of a formula in one step; more would compile slowly
 _STAGED_BYTES = _MAX_PREFETCHED_ROW_BYTES = 4096
 _MIN_UNSTAGED_ROW_BYTES = 2048  # shorter rows, unless aligned, are mostly edges
+_MIN_HALVED_ROW, _MAX_HALVED_COST = 1 << 17, 4  # more arithmetic is slower in two places at once
+_STAGGER = 768  # elements, which keep the halves from lying a power of two apart
 
 
 def elementwise_kernel(kernel: Kernel) -> Units:
@@ -53,6 +55,8 @@ class _RowWalker:
         long_rows = self.row.length * self.cell * itemsize >= _MIN_UNSTAGED_ROW_BYTES
         steps_aligned = self.step % self.granule == 0
         self.streams = kernel.streams and steps_aligned and (self.rows_aligned or long_rows)
+        is_plain = self.cell == 1 and work <= _MAX_HALVED_COST and len(kernel.sources) <= 2
+        self.can_halve = self.streams and is_plain and self.row.length >= _MIN_HALVED_ROW
 
     def generate(self) -> Units:
         kernel, cells = self.kernel, self.node.elements // self.cell
@@ -76,6 +80,8 @@ class _RowWalker:
             origins = self._origins(row)
             if self.streams and not self.rows_aligned:
                 self._edge(origins, cursor, cursor.get().rounded_up(self.granule).at_most(stop))
+            if self.can_halve and self.kernel.tuning.reads_in_halves:
+                self._walk_both_halves(origins, cursor, stop)
             if self.row.length >= self.step:
                 with code.advance(cursor, stop, self.step) as position:
                     self._cells(origins, position, self.step, self.streams)
@@ -88,6 +94,14 @@ class _RowWalker:
                     self._cells(origins, cursor.get(), rest, whole_lines)
                     cursor.set(stop)
             self._edge(origins, cursor, stop)
+
+    def _walk_both_halves(self, origins: list[Memory], cursor: Variable, stop: Index) -> None:
+        """Read at two distant places at once, for each of which the processor fetches ahead."""
+        half = ((stop - cursor.get()) // 2 - _STAGGER).at_least(0) // self.step * self.step
+        with self.code.advance(cursor, cursor.get() + half, self.step) as position:
+            self._cells(origins, position, self.step, stream=True)
+            self._cells(origins, position + half, self.step, stream=True)
+        cursor.set(cursor.get() + half)
 
     def _origins(self, row: Index) -> list[Memory]:
         """For each operand, find the address from which this row's cell p lies p strides on."""

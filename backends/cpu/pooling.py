@@ -14,8 +14,8 @@ from ggbench.ops.definitions.pooling import Pool
 from ggbench.ops.tensors import transpose
 
 _LINE = CACHE_LINE_BYTES // 4  # results
-_BATCH = 1024  # results
-_PREFETCH_BYTES = 4096
+_BATCH = 256  # results; longer bursts of writing would stall the reading
+_PREFETCH_BYTES = 8192
 _MAX_BAND_BYTES = 128 << 10  # what can wait in a second-level cache
 _MAX_PREFETCHED_BYTES = 4096  # per block
 _MAX_UNROLLED_ROWS, _MAX_UNROLLED_EDGES = 4, 6
@@ -129,9 +129,12 @@ class _WindowWalker:
         next_band = rows.stride * pitch
         bands = math.ceil(_PREFETCH_BYTES / next_band)
         ahead = bands * next_band if next_band <= _MAX_BAND_BYTES else _PREFETCH_BYTES
-        for row in range(rows.kernel - new_rows, rows.kernel):
-            for line in range(0, run, CACHE_LINE_BYTES):
-                (band.first + column * self.window.stride).prefetch(row * pitch + ahead + line)
+        # Rows that lie together are fetched as one, since memory is quickest in its own order.
+        together = new_rows if self.source.is_contiguous and next_band <= _MAX_BAND_BYTES else 1
+        start = band.first + column * (self.window.stride * together)
+        for row in range(rows.kernel - new_rows, rows.kernel, together):
+            for line in range(0, run * together, CACHE_LINE_BYTES):
+                start.prefetch(row * pitch + ahead + line)
 
     def _block(self, band: _Band, column: Index) -> Value:
         size, stride, lanes = self.window.kernel, self.window.stride, self.lanes

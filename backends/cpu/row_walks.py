@@ -1,19 +1,21 @@
-"""Picks how threads walk the rows of a row op: whole, in parts, or turned a tile at a time."""
+"""Picks how threads walk the rows of a row op: whole, overlapped, in parts or in tiles."""
 
 import math
 from functools import partial
 
 from ggbench.backends.cpu.code import Index, Value
-from ggbench.backends.cpu.kernel import Kernel, Units
+from ggbench.backends.cpu.kernel import Kernel, Memory, Units
 from ggbench.backends.cpu.pieces import pieces, row_start
 from ggbench.backends.cpu.rows import MAX_BUFFERED, RowPasses, Total
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.backends.cpu.transpose import SQUARE_BYTES, turned_rows
+from ggbench.ops.dtypes import DType
 from ggbench.ops.graph import op_of
 from ggbench.ops.rowwise import Reduction, RowOp
 
 _SHORTEST_PART, _PART_MULTIPLE = 8192, 256  # elements
 _MAX_TILE_BYTES = 512 << 10  # it should stay in the second-level cache
+_MAX_OVERLAPPED_LENGTH = 16384  # likewise, with a buffer for each pass
 _PREFETCHED_COLUMNS = 16
 
 
@@ -23,9 +25,49 @@ def row_kernel(kernel: Kernel) -> Units:
         return _in_parts(0, kernel)
     if (tiles := _Tiles(passes)).turned:
         return tiles.generate()
+    if passes.formula.after and passes.streams and passes.length <= _MAX_OVERLAPPED_LENGTH:
+        return _overlapped(passes)
     with kernel.code.count(kernel.begin, kernel.end) as row:
         passes.compute(row, passes.sources_of(row))
     return Units(passes.rows)
+
+
+def _overlapped(leader: RowPasses) -> Units:
+    """Run all passes in one loop, each a row behind the one before, so that memory never rests."""
+    kernel, code, reductions = leader.kernel, leader.code, leader.formula.reductions
+    *reducers, writer = all_passes = [leader, *(RowPasses(kernel) for _ in reductions)]
+    pitch = leader.length + leader.width
+    buffers = kernel.scratch(len(all_passes) * pitch, 4)
+    all_totals = kernel.scratch(len(all_passes) * len(reductions), 4)
+
+    def slot(passes: RowPasses) -> Index:
+        """A row keeps its buffer and its totals from its first pass to its last."""
+        return (passes.row + len(all_passes)) % len(all_passes)
+
+    def stored_total(passes: RowPasses, number: int) -> Memory:
+        return all_totals + (slot(passes) * len(reductions) + number)
+
+    def has_a_row(passes: RowPasses) -> Value:
+        return code.builder.and_(kernel.begin <= passes.row, passes.row < kernel.end)
+
+    with code.count(kernel.begin, kernel.end + len(reductions)) as row:
+        for lag, passes in enumerate(all_passes):
+            passes.begin_row(row - lag, passes.sources_of((row - lag).at_least(0)))
+            passes.buffer = buffers + slot(passes) * pitch
+            for number, reduction in enumerate(reductions[:lag]):
+                stored = stored_total(passes, number).load(1)
+                passes.finish(reduction, kernel.arithmetic(1).widen(stored, DType.F32))
+        totals = [Total(kernel, each.kind, leader.width, leader.length) for each in reductions]
+        for piece in pieces(kernel, leader.length, leader.width):
+            leader.fetch_ahead(piece)
+            for passes, reduction, total in zip(reducers, reductions, totals, strict=True):
+                with code.when(has_a_row(passes)):
+                    total.add(piece, passes.terms(reduction, piece))
+            with code.when(has_a_row(writer)):
+                writer.write_piece(piece)
+        for number, (passes, total) in enumerate(zip(reducers, totals, strict=True)):
+            stored_total(passes, number).store(total.get())
+    return Units(leader.rows)
 
 
 def _parts_of_a_row(kernel: Kernel) -> int:

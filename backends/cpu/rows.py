@@ -62,11 +62,14 @@ class RowPasses:
         total = Total(self.kernel, reduction.kind, self.width, count)
         for piece in pieces(self.kernel, count, self.width):
             self._prefetch(piece)
-            value = self._value(piece)
-            if self._is_worth_buffering():
-                (self.buffer + piece.column).store(value)
-            total.add(piece, *piece.arithmetic.evaluate([reduction.term], [value]))
+            total.add(piece, self.terms(reduction, piece))
         return total.get()
+
+    def terms(self, reduction: Reduction, piece: Piece) -> Value:
+        value = self._value(piece)
+        if self._is_worth_buffering():
+            (self.buffer + piece.column).store(value)
+        return piece.arithmetic.evaluate([reduction.term], [value])[0]
 
     def finish(self, reduction: Reduction, total: Value) -> None:
         """End a pass, given the total of the whole row."""
@@ -75,16 +78,23 @@ class RowPasses:
         self.factors += self.kernel.arithmetic(1).evaluate([reduction.factor], [total])
 
     def write(self, count: int) -> None:
-        kernel, node, after = self.kernel, self.node, self.formula.after
-        result = kernel.result + self.row * node.shape[0]
-        if after is None:
-            result.store(kernel.arithmetic(1).narrow(self.factors[-1], node.dtype))
+        if self.formula.after is None:
+            total = self.kernel.arithmetic(1).narrow(self.factors[-1], self.node.dtype)
+            (self.kernel.result + self.row).store(total)
             return
-        stream = kernel.streams and fills_lines(node.dtype, self.length, self.width)
-        for piece in pieces(kernel, count, self.width):
+        for piece in pieces(self.kernel, count, self.width):
             self._prefetch(piece)
-            value = self._evaluate(after, piece, self._value(piece))
-            piece.store(result + self.start, value, node.dtype, stream)
+            self.write_piece(piece)
+
+    def write_piece(self, piece: Piece) -> None:
+        assert self.formula.after
+        value = self._evaluate(self.formula.after, piece, self._value(piece))
+        result = self.kernel.result + self.row * self.length + self.start
+        piece.store(result, value, self.node.dtype, self.streams)
+
+    @property
+    def streams(self) -> bool:
+        return self.kernel.streams and fills_lines(self.node.dtype, self.length, self.width)
 
     def _is_worth_buffering(self) -> bool:
         if len(self.factors) + 1 == self.passes or self.length > MAX_BUFFERED:
@@ -120,21 +130,38 @@ class RowPasses:
         ]
         return piece.arithmetic.evaluate([formula], [*operands, *value])[0]
 
+    def fetch_ahead(self, piece: Piece) -> None:
+        """Prefetch as much of what comes next as the piece reads."""
+        for which in self._streamed_operands():
+            if self.node.sources[which].is_contiguous or self._row_bytes(which) > _AHEAD_BYTES:
+                piece.prefetch(self.sources[which], _AHEAD_BYTES)
+            else:
+                piece.prefetch(self._coming_row(which))
+
     def _prefetch(self, piece: Piece) -> None:
         """Prefetch this pass's share of a coming row. The first pass is brief, and has no share."""
         number, passes = len(self.factors) - 1, self.passes - 1
-        for which, source in enumerate(self.node.sources if self.kernel.streams else ()):
-            if source.strides[0] != 1 or source.shape != self.domain:
-                continue
-            row_bytes = source.dtype.size_bytes(self.length)
-            if self.passes == 1 or row_bytes > _MAX_CACHED_ROW_BYTES:
+        for which in self._streamed_operands():
+            if self.passes == 1 or self._row_bytes(which) > _MAX_CACHED_ROW_BYTES:
                 piece.prefetch(self.sources[which], _AHEAD_BYTES)
             elif number >= 0:
-                coming = self.sources_of(self.row + math.ceil(_AHEAD_BYTES / row_bytes))[which]
-                start = coming + (piece.column + number * self.length) // passes
-                share_bytes = math.ceil(piece.count * coming.itemsize / passes)
+                start = self._coming_row(which) + (piece.column + number * self.length) // passes
+                share_bytes = math.ceil(piece.count * start.itemsize / passes)
                 for line in range(0, share_bytes, CACHE_LINE_BYTES):
                     start.prefetch(line)
+
+    def _streamed_operands(self) -> list[int]:
+        return [
+            which
+            for which, source in enumerate(self.node.sources)
+            if self.kernel.streams and source.strides[0] == 1 and source.shape == self.domain
+        ]
+
+    def _row_bytes(self, which: int) -> int:
+        return self.node.sources[which].dtype.size_bytes(self.length)
+
+    def _coming_row(self, which: int) -> Memory:
+        return self.sources_of(self.row + math.ceil(_AHEAD_BYTES / self._row_bytes(which)))[which]
 
 
 class Total:
@@ -147,13 +174,14 @@ class Total:
         self._start = kernel.arithmetic(width).constant(self._nothing)
         levels = (length >= width) + (self._is_sum and length > width * _STEPS_PER_SUBTOTAL)
         self._cells = [kernel.code.cell(self._start) for _ in range(levels)]
-        self._rest: list[Value] = []
+        self._rest: list[Cell] = []
 
     def add(self, piece: Piece, terms: Value) -> None:
         if piece.count < self._width:
             lanes = [lane + piece.lanes * (lane >= piece.count) for lane in range(piece.lanes)]
             nothing = piece.arithmetic.constant(self._nothing)
-            self._rest.append(shuffle(self._kernel.code, terms, nothing, lanes))
+            code = self._kernel.code
+            self._rest.append(code.cell(shuffle(code, terms, nothing, lanes)))
             return
         subtotal, above = self._cells[0], self._cells[1:]
         self._add_to(subtotal, terms)
@@ -165,7 +193,7 @@ class Total:
                 subtotal.set(self._start)
 
     def get(self) -> Value:
-        total, *others = [cell.get() for cell in self._cells] + self._rest
+        total, *others = [cell.get() for cell in self._cells + self._rest]
         for other in others:
             total = self._combine(self._folded(total, other.type.count), other)
         return self._folded(total, 1)

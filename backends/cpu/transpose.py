@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from ggbench.backends.cpu.code import Code, Index, Value, Variable
@@ -13,7 +14,6 @@ from ggbench.ops.loops import Transposition
 SQUARE_BYTES = 16  # every vector unit shuffles quickly within this width
 _READ_RUN_BYTES = 1024
 _WRITTEN_RUN_BYTES = 512
-_PREFETCHED_COLUMNS = 16
 
 
 def turns_tiles(kernel: Kernel, turn: Transposition) -> bool:
@@ -88,7 +88,7 @@ class _TileWalker:
 
     def generate(self) -> Units:
         code, kernel = self.code, self.kernel
-        rows_per_strip = math.ceil(self.tile_rows * self.side / self.tile_columns)
+        rows_per_block = math.ceil(self.strip_rows * self.side / self.tile_columns)
         written = code.variable(self.tile_rows)  # rows of the last tile; at first there is none
         with code.count(kernel.begin, kernel.end + 1) as number:
             tile, last = self._tile(number), self._tile((number - 1).at_least(0))
@@ -97,8 +97,10 @@ class _TileWalker:
                 code.when(number < kernel.end),
                 code.cover(tile.first_column, stop, self.side) as column,
             ):
-                self._turn_strip(tile, column)
-                self._write_rows(last, written, written.get() + rows_per_strip)
+                coming = self._next_strip(number, column, stop)
+                with code.cover(code.index(0), code.index(self.tile_rows), self.strip_rows) as row:
+                    self._turn_block(tile, column, row, coming)
+                    self._write_rows(last, written, written.get() + rows_per_block)
             self._write_rows(last, written, code.index(self.tile_rows))
             written.set(0)
         planes = math.prod(axis.length for axis in self.turn.others)
@@ -116,17 +118,25 @@ class _TileWalker:
         buffer = self.buffers + (number % 2 * (self.pitch * self.tile_rows) - column)
         return _Tile(source, target, column, buffer)
 
-    def _turn_strip(self, tile: _Tile, column: Index) -> None:
-        code, side, stride = self.code, self.side, self.turn.written.source_stride
-        with code.cover(code.index(0), code.index(self.tile_rows), self.strip_rows) as row:
-            starts = [tile.source + ((column + n) * stride + row) for n in range(side)]
-            if self.kernel.streams:
-                for start in starts:
-                    start.prefetch(_PREFETCHED_COLUMNS * stride * start.itemsize)
-            corner = tile.buffer + (row * self.pitch + column)
-            loaded = [start.load(self.strip_rows) for start in starts]
-            for number, part in turned_rows(code, loaded):
-                (corner + number * self.pitch).store(part)
+    def _next_strip(self, number: Index, column: Index, stop: Index) -> Memory:
+        """Find the source of the columns that are turned next, in this tile or the one after."""
+        own, after = self._tile(number), self._tile(number + 1)
+        stride = self.turn.written.source_stride
+        inside = own.source + (column + self.side) * stride
+        outside = after.source + after.first_column * stride
+        is_inside = column + self.side < stop
+        pointer = self.code.builder.select(is_inside, inside.pointer, outside.pointer)
+        return replace(inside, pointer=pointer)
+
+    def _turn_block(self, tile: _Tile, column: Index, row: Index, coming: Memory) -> None:
+        offsets = [row + n * self.turn.written.source_stride for n in range(self.side)]
+        for offset in offsets if self.kernel.streams else ():
+            (coming + offset).prefetch(0)
+        source = tile.source + column * self.turn.written.source_stride
+        loaded = [(source + offset).load(self.strip_rows) for offset in offsets]
+        corner = tile.buffer + (row * self.pitch + column)
+        for number, part in turned_rows(self.code, loaded):
+            (corner + number * self.pitch).store(part)
 
     def _write_rows(self, tile: _Tile, written: Variable, stop: Index) -> None:
         with self.code.advance(written, stop.at_most(self.tile_rows)) as row:

@@ -9,7 +9,6 @@ from ggbench.backends import system
 from ggbench.ops.graph import op_of
 from ggbench.ops.tensors import Tensor
 
-_PREFETCH_BYTES = 512
 _TYPICAL_FIRST_LEVEL_BYTES, _TYPICAL_LAST_LEVEL_BYTES = 32 << 10, 32 << 20
 
 
@@ -18,6 +17,8 @@ class Tuning:
     threads: int
     first_level_bytes: int  # of one core
     last_level_bytes: int  # of all the threads together
+    ahead_bytes: int = 512
+    reads_in_halves: bool = True
 
     @classmethod
     def for_host(cls, threads: int) -> Tuning:
@@ -36,7 +37,7 @@ class Tuning:
         A view's scattered rows need it at a smaller size, since the processor cannot foresee them.
         """
         is_evicted_view = self.streams(node) and not source.is_contiguous
-        return _PREFETCH_BYTES if is_evicted_view or self.exceeds_cache(source.size_bytes) else 0
+        return self.ahead_bytes if is_evicted_view or self.exceeds_cache(source.size_bytes) else 0
 
     def threads_for(self, size_bytes: int) -> int:
         """Choose how many threads should move that many bytes.

@@ -22,15 +22,13 @@ from ggbench.backends.cuda.source import (
     within_warp,
 )
 from ggbench.backends.devices import Device
-from ggbench.backends.lowering import LOWEST_LOGIT
+from ggbench.backends.lowering import LOWEST_LOGIT, SHARE_OF_LOGIT
 from ggbench.ops.definitions.attention import FlashAttn
-from ggbench.ops.formula import call, operand
 from ggbench.ops.tensors import Tensor
 
 _THREADS = 128
 _SHORTEST_STRETCH, _LONGEST_STRETCH = 64, 1024  # tokens
 _MOST_ROWS, _MOST_SUMS = 8, 64  # in a thread's registers
-_SHARE = call("decay", operand(0) - operand(1))  # of a logit, beside the largest
 # A row's partial result has its largest logit and the sum of its shares, and then its values.
 _TOP, _TOTAL, _VALUES = 0, 1, 2
 
@@ -58,6 +56,7 @@ class _AttentionKernels:
         limited = min(_LONGEST_STRETCH, max(_SHORTEST_STRETCH, wanted))
         self.stretch = math.ceil(limited / self.teams) * self.teams
         self.count, self.pitch = math.ceil(self.context / self.stretch), _VALUES + self.size
+        self.scratch_bytes = 4 * self.all_rows * self.kv_heads * self.count * self.pitch
 
     def stretches(self) -> KernelSource:
         _, k, v, *_ = self.node.sources
@@ -76,10 +75,9 @@ class _AttentionKernels:
             *self._add_teams(),
         ]
         words = self.rows * max(self.stretch, self.teams * self.size)
-        partials = self.all_rows * self.kv_heads * self.count
-        share = device_function(f"{self.name}_share", _SHARE, 2)
+        share = device_function(f"{self.name}_share", SHARE_OF_LOGIT, 2)
         grid = self.count, self.kv_heads, self.passes
-        made = kernel(self.name, self.node, grid, body, share, _THREADS, 4 * partials * self.pitch)
+        made = kernel(self.name, self.node, grid, body, share, _THREADS, self.scratch_bytes)
         return replace(made, shared_bytes=4 * words)
 
     def merge(self) -> KernelSource:
@@ -101,9 +99,8 @@ class _AttentionKernels:
             "}",
             "out[thread] = narrow_f32(value / total);",
         ]
-        share = device_function(f"{name}_share", _SHARE, 2)
-        scratch_bytes = 4 * self.all_rows * self.kv_heads * self.count * self.pitch
-        return thread_kernel(name, self.node, self.node.elements, body, share, scratch_bytes)
+        share = device_function(f"{name}_share", SHARE_OF_LOGIT, 2)
+        return thread_kernel(name, self.node, self.node.elements, body, share, self.scratch_bytes)
 
     def _logits(self) -> list[str]:
         q = self.node.sources[0]

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ggbench import measure, ops
+from ggbench import compute, measure, ops
 from ggbench.backends.cpu import elements
 from ggbench.backends.cpu.backend import CpuProgram, generate
 from ggbench.backends.cpu.target import Target
@@ -97,6 +97,22 @@ def test_threads_share_a_lone_row_and_keep_several_rows_whole():
 def test_streamed_threaded_and_in_place_paths(problem, inplace, target):
     out, inputs, expected = problem
     assert_same_bits(run(out, inputs, target, inplace=inplace), expected)
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("f32", [400_003]), ("f16", [131_075, 5])])
+def test_both_halves_of_a_long_row_meet(dtype, shape):
+    a, b = ops.tensor(dtype, shape), ops.tensor(dtype, shape[:1])
+    inputs = {a: random_values(a), b: random_values(b)}
+    assert_same_bits(run(ops.add(a, b), inputs, HOST), inputs[a] + inputs[b])
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("f32", (48, 1)), ("f16", (2080, 4, 5))])
+def test_overlapped_passes_give_the_bits_of_separate_ones(dtype, shape):
+    x, mask = ops.tensor(dtype, shape), ops.tensor("f16", shape[:2])
+    view = ops.permute(x, (0, 2, 1, 3))
+    for out in (ops.soft_max(x, mask, 0.5), ops.norm(view), ops.mul(ops.rms_norm(x), x)):
+        inputs = {each: random_values(each) for each in Graph.of(out).inputs}
+        assert_same_bits(run(out, inputs, HOST), compute(out, inputs, "cpu"))
 
 
 @pytest.mark.parametrize("axes", [(1, 0, 2, 3), (0, 2, 1, 3)])

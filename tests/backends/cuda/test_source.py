@@ -43,7 +43,7 @@ def ptx(outputs, architecture="86"):
 
 
 @needs("cupy")
-@pytest.mark.parametrize("architecture", ["75", "86", "90"])
+@pytest.mark.parametrize("architecture", ["75", "86", "120"])
 def test_every_kernel_family_compiles_and_keeps_subnormals(architecture):
     cases = [
         case
