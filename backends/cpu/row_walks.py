@@ -4,6 +4,7 @@ import math
 from functools import partial
 
 from ggbench.backends.cpu.code import Index, Value
+from ggbench.backends.cpu.crosswise import crosswise_kernel, sums_crosswise
 from ggbench.backends.cpu.kernel import Kernel, Memory, Units
 from ggbench.backends.cpu.pieces import pieces, row_start
 from ggbench.backends.cpu.rows import MAX_BUFFERED, RowPasses, Total
@@ -23,6 +24,8 @@ def row_kernel(kernel: Kernel) -> Units:
     passes = RowPasses(kernel)
     if _parts_of_a_row(kernel) > 1:
         return _in_parts(0, kernel)
+    if sums_crosswise(passes):
+        return crosswise_kernel(passes)
     if (tiles := _Tiles(passes)).turned:
         return tiles.generate()
     if passes.formula.after and passes.streams and passes.length <= _MAX_OVERLAPPED_LENGTH:

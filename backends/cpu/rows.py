@@ -15,7 +15,7 @@ MAX_BUFFERED = 1 << 17  # elements, on a thread's stack
 _WORTH_BUFFERING = 3  # instructions for each vector
 _MAX_CACHED_ROW_BYTES = 128 << 10  # two of them must fit a second-level cache
 _AHEAD_BYTES = 2048
-_STEPS_PER_SUBTOTAL = 64  # so that a long sum does not lose its small terms
+STEPS_PER_SUBTOTAL = 64  # so that a long sum does not lose its small terms
 
 
 class RowPasses:
@@ -172,7 +172,7 @@ class Total:
         self._is_sum = kind == "sum"
         self._nothing = -0.0 if self._is_sum else -math.inf
         self._start = kernel.arithmetic(width).constant(self._nothing)
-        levels = (length >= width) + (self._is_sum and length > width * _STEPS_PER_SUBTOTAL)
+        levels = (length >= width) + (self._is_sum and length > width * STEPS_PER_SUBTOTAL)
         self._cells = [kernel.code.cell(self._start) for _ in range(levels)]
         self._rest: list[Cell] = []
 
@@ -187,7 +187,7 @@ class Total:
         self._add_to(subtotal, terms)
         for total in above:
             with self._kernel.code.when(
-                (piece.column % (self._width * _STEPS_PER_SUBTOTAL)).equals(0)
+                (piece.column % (self._width * STEPS_PER_SUBTOTAL)).equals(0)
             ):
                 self._add_to(total, subtotal.get())
                 subtotal.set(self._start)

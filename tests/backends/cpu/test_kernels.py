@@ -115,6 +115,16 @@ def test_overlapped_passes_give_the_bits_of_separate_ones(dtype, shape):
         assert_same_bits(run(out, inputs, HOST), compute(out, inputs, "cpu"))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "shape"), [("f32", (101, 519)), ("f16", (2051, 7, 2)), ("bf16", (16, 5, 2, 3))]
+)
+def test_a_transposed_views_rows_are_summed_crosswise(dtype, shape):
+    x = ops.tensor(dtype, shape)
+    values = x.dtype.encoded(np.random.default_rng(0).integers(-9, 9, x.shape[::-1]))
+    expected = x.dtype.encoded(values.astype("f8").sum(axis=2))
+    assert_same_bits(run(ops.sum_rows(ops.transpose(x)), {x: values}), expected)
+
+
 @pytest.mark.parametrize("axes", [(1, 0, 2, 3), (0, 2, 1, 3)])
 @pytest.mark.parametrize(
     ("dtype", "shape"), [("f32", (37, 531, 3)), ("f16", (64, 96, 5)), ("bf16", (40, 131, 7))]
