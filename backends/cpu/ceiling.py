@@ -1,7 +1,7 @@
 """The fastest copy or read that we can run on the CPU: the yardstick for `--ceiling`.
 
-It takes two graphs: a `cont` of a contiguous tensor, and sums of long rows. No way of doing either
-is best at every size, so it tries each.
+It takes three graphs: a `cont` of a contiguous tensor, a cast that widens one, and sums of long
+rows. No way of doing these is best at every size, so it tries each.
 """
 
 from dataclasses import replace
@@ -53,7 +53,7 @@ class _CpuCopyProgram(CpuProgram):
                 "early prefetch": replace(in_order, ahead_bytes=_EARLY_BYTES),
                 "plain stores": near,
             }
-            modules = {"memcpy": other}
+            modules = {"memcpy": other} if node.dtype is node.sources[0].dtype else {}
         kernel.finish()
         modules |= {form: generate(plan, target, own)[0] for form, own in tunings.items()}
         self._libraries = {form: target.compile(module) for form, module in modules.items()}

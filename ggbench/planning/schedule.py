@@ -8,7 +8,7 @@ from ggbench.backends import limits, registry
 from ggbench.cases.case import Case
 from ggbench.cases.request import Request
 from ggbench.listener import Listener
-from ggbench.ops import Tensor, cont, sum_rows, tensor
+from ggbench.ops import Tensor, cast, cont, sum_rows, tensor
 from ggbench.ops.graph import Graph
 from ggbench.ops.work import Work, mostly_reads
 from ggbench.planning.fit import Budget
@@ -17,6 +17,8 @@ from ggbench.planning.parties import form_parties, why_apart
 from ggbench.planning.placement import is_unsupported, place
 from ggbench.planning.probe import Prober
 from ggbench.records.pairing import Pair
+
+_MOSTLY_WRITTEN = 0.6  # of the bytes moved, of which a plain copy writes half
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,14 @@ def _copies(jobs: Sequence[Job]) -> dict[int, Case]:
 def _plain_traffic(job: Job) -> Tensor:
     """Build a copy as large as the job's traffic, or sums of long rows if its op mostly reads."""
     elements = max(2, job.working_set_bytes // 4)
-    if not mostly_reads(job.case.work.op):
-        return cont(tensor("f32", [elements // 2]))
-    length = 1 << min(16, max(8, elements.bit_length() - 8))
-    return sum_rows(tensor("f32", [length, max(1, elements // length)]))
+    if mostly_reads(job.case.work.op):
+        length = 1 << min(16, max(8, elements.bit_length() - 8))
+        return sum_rows(tensor("f32", [length, max(1, elements // length)]))
+    if job.on.id == "cpu" and _mostly_writes(job.plan.graph):
+        # Some processors write faster than they read. This copy writes twice what it reads.
+        return cast(tensor("bf16", [2 * elements // 3]), "f32")
+    return cont(tensor("f32", [elements // 2]))
+
+
+def _mostly_writes(graph: Graph) -> bool:
+    return sum(node.size_bytes for node in graph.nodes) > _MOSTLY_WRITTEN * graph.bytes_moved

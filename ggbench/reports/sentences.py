@@ -1,8 +1,10 @@
 """The method, in plain sentences."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ggbench.backends.registry import BACKENDS
+from ggbench.ops.work import mostly_reads
 from ggbench.records.case import CaseRecord
 from ggbench.records.run import Run
 from ggbench.units import plural, significant
@@ -48,15 +50,16 @@ def _extent(counts: Iterable[int], noun: str) -> str:
 
 def ceiling_sentences(run: Run) -> list[str]:
     lines = []
-    for device, op in dict.fromkeys((copy.device, copy.op) for copy in run.ceilings):
-        copies = [copy for copy in run.ceilings if (copy.device, copy.op) == (device, op)]
-        kind = "copy ceiling" if op == "cont" else "read ceiling"
+    alike = defaultdict(list)
+    for copy in run.ceilings:
+        alike[copy.device, "read" if mostly_reads(copy.op) else "copy"].append(copy)
+    for (device, kind), copies in alike.items():
         if rates := sorted(copy.bandwidth_gbs for copy in copies if copy.bandwidth_gbs):
             extent = " to ".join(dict.fromkeys(map(significant, (rates[0], rates[-1]))))
             forms = {form for copy in copies if copy.form for form in copy.form.split(" or ")}
             nominal = copies[0].nominal_bandwidth_gbs
             lines.append(
-                f"The {kind} on {device} is {extent} GB/s ({', '.join(sorted(forms))})"
+                f"The {kind} ceiling on {device} is {extent} GB/s ({', '.join(sorted(forms))})"
                 + (f"; the nominal bandwidth is {nominal:,.0f} GB/s." if nominal else ".")
             )
         lines += {f"No ceiling on {device}: {copy.reason}" for copy in copies if copy.reason}

@@ -189,6 +189,16 @@ def test_the_ceiling_is_a_copy_of_the_same_working_set_and_threads(cli):
         assert case["ceiling_share"] == pytest.approx(case["bandwidth_gbs"] / copy["bandwidth_gbs"])
 
 
+def test_an_op_that_mostly_writes_is_held_against_a_copy_that_does(cli):
+    run = cli(
+        f"cast --size 64K --dtype f16:f32,f32:f16 --backend cpu --ceiling {QUICK} --json"
+    ).json
+    copies = [(copy["dtype"], copy["bytes_moved"], copy["verified"]) for copy in run["ceilings"]]
+    moved = run["cases"][0]["bytes_moved"]
+    assert copies == [("bf16:f32", moved, "full"), ("f32", moved, "full")]
+    assert cli("show latest").text.count("The copy ceiling") == 1
+
+
 def test_a_chosen_baseline_and_a_gate_within_one_run(cli):
     line = f"add --size 1M --dtype f32,f16 --backend cpu --baseline dtype=fp16 {QUICK} --json"
     result = cli(f"{line} --fail-if-larger 5%")
