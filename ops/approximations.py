@@ -15,9 +15,9 @@ _LN2_HIGH = 355 / 512  # so few bits that its product with any exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _PI_HIGH = 3294199 / 2**20
 _SIGN_BIT = 0x8000_0000
-# Fitted for the least largest relative error within ln 2 / 2, which is 3.1e-9.
+# Fitted for the least largest relative error within ln 2 / 2. It is 3.1e-9 and 9.4e-8.
 _EXP_SERIES = 1, 1, 0.49999994, 0.166665211, 0.041668389, 0.00836874545, 0.00138145406
-_DECAY_SERIES = 1, 0.999999702, 0.499991477, 0.166676372, 0.0418980233, 0.00829030015  # 9.4e-8
+_DECAY_SERIES = 1, 0.999999702, 0.499991477, 0.166676372, 0.0418980233, 0.00829030015
 
 
 def cost(formula: Term) -> int:
@@ -48,7 +48,7 @@ def exp(x: Term) -> Term:
 
 
 def decay(x: Term) -> Term:
-    """Approximate e^x for a soft-max, whose bound allows for more than exp's own.
+    """Approximate e^x for a soft-max, whose bound allows for more error than exp's own.
 
     At -88 the power of two has an exponent field of zero, which gives 0.
     """

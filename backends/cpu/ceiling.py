@@ -9,11 +9,11 @@ from functools import reduce
 
 from llvmlite import ir
 
+from ggbench.backends.cpu import rows
 from ggbench.backends.cpu.backend import CpuBackend, CpuProgram, generate
 from ggbench.backends.cpu.code import I1, VOID, raw
 from ggbench.backends.cpu.kernel import Kernel
 from ggbench.backends.cpu.pieces import pieces
-from ggbench.backends.cpu.rows import Total
 from ggbench.backends.cpu.target import Target
 from ggbench.backends.cpu.tuning import Tuning
 from ggbench.backends.devices import Device
@@ -22,8 +22,7 @@ from ggbench.backends.racing import fastest
 from ggbench.ops.graph import op_of
 from ggbench.ops.planner import Plan
 
-_STREAMS, _AHEAD_BYTES = 4, 1024
-_EARLY_BYTES = 2048  # as far ahead as the row ops and rope fetch
+_PARTS, _AHEAD_BYTES = 4, 1024
 
 
 class CpuCopyBackend(CpuBackend):
@@ -41,16 +40,16 @@ class _CpuCopyProgram(CpuProgram):
         ((node, (name, *later_stages)),), other = self.kernels.items(), ir.Module("other")
         kernel = Kernel(other, name, node, plan, target, tuning)
         if op_of(node).mostly_reads:
-            _read_in_streams(kernel)
+            _read_in_parts(kernel)
             tunings = {"prefetched read": far, "plain read": near}
-            modules = {} if later_stages else {"read in streams": other}
+            modules = {} if later_stages else {"four parts at once": other}
         else:
             _memcpy(kernel)
             in_order = replace(far, reads_in_halves=False)
             tunings = {
-                "two streams": far,
+                "two halves at once": far,
                 "streamed stores": in_order,
-                "early prefetch": replace(in_order, ahead_bytes=_EARLY_BYTES),
+                "early prefetch": replace(in_order, ahead_bytes=rows.AHEAD_BYTES),
                 "plain stores": near,
             }
             modules = {"memcpy": other} if node.dtype is node.sources[0].dtype else {}
@@ -71,12 +70,12 @@ def _memcpy(kernel: Kernel) -> None:
     kernel.code.intrinsic("llvm.memcpy.p0.p0.i64", VOID, *pointers, raw(size_bytes), I1(0))
 
 
-def _read_in_streams(kernel: Kernel) -> None:
+def _read_in_parts(kernel: Kernel) -> None:
     """Distant parts of a row at once, which keeps more of the memory's banks busy."""
-    part = kernel.node.sources[0].shape[0] // _STREAMS
+    part = kernel.node.sources[0].shape[0] // _PARTS
     with kernel.code.count(kernel.begin, kernel.end) as row:
-        total = Total(kernel, "sum", kernel.width, part)
-        starts = [kernel.sources[0] + (row * _STREAMS + n) * part for n in range(_STREAMS)]
+        total = rows.Total(kernel, "sum", kernel.width, part)
+        starts = [kernel.sources[0] + (row * _PARTS + n) * part for n in range(_PARTS)]
         for piece in pieces(kernel, part):
             for start in starts:
                 piece.prefetch(start, _AHEAD_BYTES)

@@ -42,8 +42,9 @@ class _CrosswiseSums:
         kernel, code, length = self.kernel, self.code, self.passes.length
         stretch = _COLUMNS_PER_STEP * STEPS_PER_SUBTOTAL
         with code.count(kernel.begin, kernel.end) as unit:
+            # The last band moves back. Where two threads overlap, they write the same sums.
             within = (unit % self.bands * self.height).at_most(self.rows - self.height)
-            first = unit // self.bands * self.rows + within  # the last band moves back
+            first = unit // self.bands * self.rows + within
             self._clear(self.totals)
             with code.advance(code.variable(0), length + stretch - 1, stretch) as start:
                 self._clear(self.subtotals)

@@ -96,7 +96,10 @@ class _RowWalker:
             self._edge(origins, cursor, stop)
 
     def _walk_both_halves(self, origins: list[Memory], cursor: Variable, stop: Index) -> None:
-        """Read at two distant places at once, for each of which the processor fetches ahead."""
+        """Read at two distant places at once, for each of which the processor fetches ahead.
+
+        That leaves a short tail for the caller.
+        """
         half = ((stop - cursor.get()) // 2 - _STAGGER).at_least(0) // self.step * self.step
         with self.code.advance(cursor, cursor.get() + half, self.step) as position:
             self._cells(origins, position, self.step, stream=True)

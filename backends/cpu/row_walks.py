@@ -53,6 +53,7 @@ def _overlapped(leader: RowPasses) -> Units:
     def has_a_row(passes: RowPasses) -> Value:
         return code.builder.and_(kernel.begin <= passes.row, passes.row < kernel.end)
 
+    # At both ends of the range some passes have no row. Their totals are junk that nothing uses.
     with code.count(kernel.begin, kernel.end + len(reductions)) as row:
         for lag, passes in enumerate(all_passes):
             passes.begin_row(row - lag, passes.sources_of((row - lag).at_least(0)))

@@ -14,7 +14,7 @@ from ggbench.ops.rowwise import Reduction, RowOp
 MAX_BUFFERED = 1 << 17  # elements, on a thread's stack
 _WORTH_BUFFERING = 3  # instructions for each vector
 _MAX_CACHED_ROW_BYTES = 128 << 10  # two of them must fit a second-level cache
-_AHEAD_BYTES = 2048
+AHEAD_BYTES = 2048
 STEPS_PER_SUBTOTAL = 64  # so that a long sum does not lose its small terms
 
 
@@ -61,7 +61,7 @@ class RowPasses:
         """Reduce that many elements, into one lane."""
         total = Total(self.kernel, reduction.kind, self.width, count)
         for piece in pieces(self.kernel, count, self.width):
-            self._prefetch(piece)
+            self._fetch_own_share(piece)
             total.add(piece, self.terms(reduction, piece))
         return total.get()
 
@@ -83,7 +83,7 @@ class RowPasses:
             (self.kernel.result + self.row).store(total)
             return
         for piece in pieces(self.kernel, count, self.width):
-            self._prefetch(piece)
+            self._fetch_own_share(piece)
             self.write_piece(piece)
 
     def write_piece(self, piece: Piece) -> None:
@@ -133,17 +133,17 @@ class RowPasses:
     def fetch_ahead(self, piece: Piece) -> None:
         """Prefetch as much of what comes next as the piece reads."""
         for which in self._streamed_operands():
-            if self.node.sources[which].is_contiguous or self._row_bytes(which) > _AHEAD_BYTES:
-                piece.prefetch(self.sources[which], _AHEAD_BYTES)
+            if self.node.sources[which].is_contiguous or self._row_bytes(which) > AHEAD_BYTES:
+                piece.prefetch(self.sources[which], AHEAD_BYTES)
             else:
                 piece.prefetch(self._coming_row(which))
 
-    def _prefetch(self, piece: Piece) -> None:
+    def _fetch_own_share(self, piece: Piece) -> None:
         """Prefetch this pass's share of a coming row. The first pass is brief, and has no share."""
         number, passes = len(self.factors) - 1, self.passes - 1
         for which in self._streamed_operands():
             if self.passes == 1 or self._row_bytes(which) > _MAX_CACHED_ROW_BYTES:
-                piece.prefetch(self.sources[which], _AHEAD_BYTES)
+                piece.prefetch(self.sources[which], AHEAD_BYTES)
             elif number >= 0:
                 start = self._coming_row(which) + (piece.column + number * self.length) // passes
                 share_bytes = math.ceil(piece.count * start.itemsize / passes)
@@ -161,7 +161,7 @@ class RowPasses:
         return self.node.sources[which].dtype.size_bytes(self.length)
 
     def _coming_row(self, which: int) -> Memory:
-        return self.sources_of(self.row + math.ceil(_AHEAD_BYTES / self._row_bytes(which)))[which]
+        return self.sources_of(self.row + math.ceil(AHEAD_BYTES / self._row_bytes(which)))[which]
 
 
 class Total:
@@ -174,7 +174,7 @@ class Total:
         self._start = kernel.arithmetic(width).constant(self._nothing)
         levels = (length >= width) + (self._is_sum and length > width * STEPS_PER_SUBTOTAL)
         self._cells = [kernel.code.cell(self._start) for _ in range(levels)]
-        self._rest: list[Cell] = []
+        self._rest: list[Cell] = []  # cells, because a piece may be added inside a branch
 
     def add(self, piece: Piece, terms: Value) -> None:
         if piece.count < self._width:
