@@ -1,7 +1,7 @@
 """The fastest copy or read that we can run on the CPU: the yardstick for `--ceiling`.
 
-It takes three graphs: a `cont` of a contiguous tensor, a cast that widens one, and sums of long
-rows. No way of doing these is best at every size, so it tries each.
+Its graph is a `cont`, an add or a cast of contiguous tensors, or sums of long rows. No way of doing
+these is best at every size, so it tries each.
 """
 
 from dataclasses import replace
@@ -19,6 +19,7 @@ from ggbench.backends.cpu.tuning import Tuning
 from ggbench.backends.devices import Device
 from ggbench.backends.protocol import Program, Sharing
 from ggbench.backends.racing import fastest
+from ggbench.ops.definitions.copying import Cont
 from ggbench.ops.graph import op_of
 from ggbench.ops.planner import Plan
 
@@ -44,7 +45,6 @@ class _CpuCopyProgram(CpuProgram):
             tunings = {"prefetched read": far, "plain read": near}
             modules = {} if later_stages else {"four parts at once": other}
         else:
-            _memcpy(kernel)
             in_order = replace(far, reads_in_halves=False)
             tunings = {
                 "two halves at once": far,
@@ -52,7 +52,10 @@ class _CpuCopyProgram(CpuProgram):
                 "early prefetch": replace(in_order, ahead_bytes=rows.AHEAD_BYTES),
                 "plain stores": near,
             }
-            modules = {"memcpy": other} if node.dtype is node.sources[0].dtype else {}
+            modules = {}
+        if isinstance(node.op, Cont):
+            _memcpy(kernel)
+            modules["memcpy"] = other
         kernel.finish()
         modules |= {form: generate(plan, target, own)[0] for form, own in tunings.items()}
         self._libraries = {form: target.compile(module) for form, module in modules.items()}

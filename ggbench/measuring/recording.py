@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
@@ -71,7 +72,7 @@ class Recording:
     def undecided(self, group: Group) -> list[int]:
         """The members that a comparison still needs, with their copies."""
         needed = {index for pair in self.open_in(group) for index in pair}
-        needed |= {copy for index, copy in self._schedule.copy_of.items() if index in needed}
+        needed |= {copy for index in needed for copy in self._schedule.copies_of.get(index, [])}
         return [index for index in group.members if index in needed]
 
     def planned(self) -> Run:
@@ -120,9 +121,21 @@ class Recording:
         case = _measured(job, results) if results else _planned(job)
         return replace(case, apart_because=self.apart_because.get(index))
 
+    def _fastest_copies(self) -> dict[int, int]:
+        """Give each case the fastest of its copies, if any has run or failed."""
+        fastest = {}
+        for index, copies in self._schedule.copies_of.items():
+            shares = {
+                copy: _with_ceiling(self._case(index), self._case(copy)).ceiling_share or math.inf
+                for copy in filter(self._is_known, copies)
+            }
+            if shares:
+                fastest[index] = min(shares, key=shares.__getitem__)
+        return fastest
+
     def _run(self, included: Sequence[int], complete: bool) -> Run:
-        request, copy_of = self._schedule.request, self._schedule.copy_of
-        copies = {i: self._case(i) for i in dict.fromkeys(copy_of.values()) if self._is_known(i)}
+        request, copy_of = self._schedule.request, self._fastest_copies()
+        copies = {i: self._case(i) for i in dict.fromkeys(copy_of.values())}
         cases = [_with_ceiling(self._case(i), copies.get(copy_of.get(i, -1))) for i in included]
         position = {index: number for number, index in enumerate(included)}
         comparisons = [

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from ggbench.backends import limits, registry
 from ggbench.cases.case import Case
 from ggbench.cases.request import Request
 from ggbench.listener import Listener
-from ggbench.ops import Tensor, cast, cont, sum_rows, tensor
+from ggbench.ops import Tensor, add, cast, cont, sum_rows, tensor
 from ggbench.ops.graph import Graph
 from ggbench.ops.work import Work, mostly_reads
 from ggbench.planning.fit import Budget
@@ -18,7 +19,7 @@ from ggbench.planning.placement import is_unsupported, place
 from ggbench.planning.probe import Prober
 from ggbench.records.pairing import Pair
 
-_MOSTLY_WRITTEN = 0.6  # of the bytes moved, of which a plain copy writes half
+_FEW_WRITES, _MANY_WRITES = 0.4, 0.6  # of the bytes moved, of which a plain copy writes half
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Group:
 class Schedule:
     request: Request
     jobs: list[Job]  # one for each case, and then the copies of --ceiling
-    copy_of: dict[int, int]
+    copies_of: dict[int, list[int]]  # the fastest of a case's copies is its ceiling
     groups: list[Group]
 
     @classmethod
@@ -52,15 +53,19 @@ class Schedule:
             if job.refusal is None and index not in copies:
                 listener.note(f"We have no copy on {job.on.id}, so --ceiling leaves it out.")
                 break
-        distinct = list(dict.fromkeys(copies.values()))
-        copy_of = {index: len(jobs) + distinct.index(copy) for index, copy in copies.items()}
+        distinct = list(dict.fromkeys(chain(*copies.values())))
+        copies_of = {
+            index: [len(jobs) + distinct.index(copy) for copy in own]
+            for index, own in copies.items()
+        }
+        with_copies = [(index, copy) for index, own in copies_of.items() for copy in own]
         with closing(Prober(listener)) as prober:
             jobs += [budget.admit(job) for job in place(distinct, prober)]
         works = dict(enumerate(request.works))
-        works |= {copy: works[index] for index, copy in copy_of.items()}
+        works |= {copy: works[index] for index, copy in with_copies}
         groups = form_groups(
             {index: work for index, work in works.items() if jobs[index].refusal is None},
-            [*request.pairs, *copy_of.items()],
+            [*request.pairs, *with_copies],
             lambda members: budget.fits([jobs[index] for index in members]),
         )
         groups = [
@@ -69,7 +74,7 @@ class Schedule:
             else group
             for group in groups
         ]
-        return cls(request, jobs, copy_of, groups)
+        return cls(request, jobs, copies_of, groups)
 
     def builds_apart(self) -> dict[int, str]:
         """Give the reason for each build of ggml that cannot share a worker with its rival."""
@@ -111,34 +116,40 @@ def form_groups(
     return groups
 
 
-def _copies(jobs: Sequence[Job]) -> dict[int, Case]:
-    """Give each runnable job a copy case with its device, threads and working set.
+def _copies(jobs: Sequence[Job]) -> dict[int, list[Case]]:
+    """Give each runnable job its copy cases, with its device, threads and working set.
 
-    Some jobs share one.
+    Some jobs share them.
     """
     distinct: dict[object, Case] = {}
-    copies = {}
+    copies: dict[int, list[Case]] = {}
     for index, job in enumerate(jobs):
         if job.refusal is None and (job.on.id == "cpu" or job.on.is_cuda):
-            work, settings = Work.of(Graph.of(_plain_traffic(job))), job.settings
+            settings = job.settings
             entry = registry.CUDA_COPY if job.on.is_cuda else registry.CPU_COPY
             alike = {"device": job.on.id, "threads": settings.threads, "cache": settings.cache}
-            key = job.case.work.key, work.key, *alike.values()
-            copies[index] = distinct.setdefault(key, Case.of(work, entry, **alike))
+            for traffic in _plain_traffic(job):
+                work = Work.of(Graph.of(traffic))
+                key = job.case.work.key, work.key, *alike.values()
+                copy = distinct.setdefault(key, Case.of(work, entry, **alike))
+                copies.setdefault(index, []).append(copy)
     return copies
 
 
-def _plain_traffic(job: Job) -> Tensor:
-    """Build a copy as large as the job's traffic, or sums of long rows if its op mostly reads."""
-    elements = max(2, job.working_set_bytes // 4)
+def _plain_traffic(job: Job) -> list[Tensor]:
+    """Build copies as large as the job's traffic, or sums of long rows if its op mostly reads.
+
+    A processor may read faster than it writes, or the reverse. So an op that does more of one
+    also gets the simplest kernel that does twice as much of it.
+    """
+    elements, graph = max(2, job.working_set_bytes // 4), job.plan.graph
     if mostly_reads(job.case.work.op):
         length = 1 << min(16, max(8, elements.bit_length() - 8))
-        return sum_rows(tensor("f32", [length, max(1, elements // length)]))
-    if job.on.id == "cpu" and _mostly_writes(job.plan.graph):
-        # Some processors write faster than they read. This copy writes twice what it reads.
-        return cast(tensor("bf16", [2 * elements // 3]), "f32")
-    return cont(tensor("f32", [elements // 2]))
-
-
-def _mostly_writes(graph: Graph) -> bool:
-    return sum(node.size_bytes for node in graph.nodes) > _MOSTLY_WRITTEN * graph.bytes_moved
+        return [sum_rows(tensor("f32", [length, max(1, elements // length)]))]
+    copy, third = cont(tensor("f32", [elements // 2])), max(1, elements // 3)
+    written = sum(node.size_bytes for node in graph.nodes) / graph.bytes_moved
+    if job.on.is_cuda or _FEW_WRITES <= written <= _MANY_WRITES:
+        return [copy]
+    if written < _FEW_WRITES:
+        return [copy, add(tensor("f32", [third]), tensor("f32", [third]))]
+    return [copy, cast(tensor("bf16", [2 * third]), "f32")]

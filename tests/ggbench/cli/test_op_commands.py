@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 import ggbench
-from ggbench import process
+from ggbench import ops, process
 from ggbench.cli import progress
+from ggbench.planning import schedule
 from tests.helpers import QUICK, strict_json
 
 
@@ -189,14 +190,27 @@ def test_the_ceiling_is_a_copy_of_the_same_working_set_and_threads(cli):
         assert case["ceiling_share"] == pytest.approx(case["bandwidth_gbs"] / copy["bandwidth_gbs"])
 
 
-def test_an_op_that_mostly_writes_is_held_against_a_copy_that_does(cli):
-    run = cli(
-        f"cast --size 64K --dtype f16:f32,f32:f16 --backend cpu --ceiling {QUICK} --json"
-    ).json
-    copies = [(copy["dtype"], copy["bytes_moved"], copy["verified"]) for copy in run["ceilings"]]
-    moved = run["cases"][0]["bytes_moved"]
-    assert copies == [("bf16:f32", moved, "full"), ("f32", moved, "full")]
-    assert cli("show latest").text.count("The copy ceiling") == 1
+@pytest.mark.parametrize(
+    ("line", "rivals"),
+    [("neg", ["cont"]), ("add", ["cont", "add"]), ("cast --dtype f16:f32", ["cont", "cast"])],
+)
+@pytest.mark.parametrize("winner", [0, -1])
+def test_the_ceiling_is_the_faster_of_a_copy_and_the_op_s_own_mix(
+    cli, monkeypatch, line, rivals, winner
+):
+    plain_traffic = schedule._plain_traffic
+
+    def with_one_rival_left(job):
+        traffic = plain_traffic(job)
+        assert [each.op.name for each in traffic] == rivals
+        too_short = ops.cont(ops.tensor("f32", [1]))
+        return [each if each is traffic[winner] else too_short for each in traffic]
+
+    monkeypatch.setattr(schedule, "_plain_traffic", with_one_rival_left)
+    run = cli(f"{line} --size 64K --threads 1 --backend cpu --ceiling {QUICK} --json").json
+    (case,), (copy,) = run["cases"], run["ceilings"]
+    assert (copy["op"], copy["verified"]) == (rivals[winner], "full")
+    assert copy["bytes_moved"] == case["bytes_moved"]
 
 
 def test_a_chosen_baseline_and_a_gate_within_one_run(cli):
