@@ -1,9 +1,12 @@
 """The cases of `ggbench check`, on every backend that this machine has."""
 
+from dataclasses import astuple
+
 import pytest
 
 from ggbench.backends import registry
 from ggbench.backends.cpu.backend import CpuBackend, CpuProgram
+from ggbench.backends.cpu.target import Target
 from ggbench.ops.catalog import CHECKED
 from ggbench.ops.definitions.pooling import Pool
 from tests.helpers import (
@@ -25,6 +28,18 @@ class OtherPaths(CpuBackend):
         return CpuProgram(plan, BASELINE_TARGET, TINY_CACHES)
 
 
+class WideTarget(Target):
+    """Gets the kernels of AVX-512, whose vectors the compiler splits for this processor."""
+
+    def has(self, feature):
+        return feature == "avx512f" or super().has(feature)
+
+
+class WidePaths(CpuBackend):
+    def prepare(self, plan, device, threads):
+        return CpuProgram(plan, WideTarget(*astuple(Target.host())), TINY_CACHES)
+
+
 def expected_unsupported(name, op):
     """By number and dtype, from the rule that the docs give."""
 
@@ -41,6 +56,11 @@ def expected_unsupported(name, op):
 
     cases = chosen_trials(op, small_only=True, compiles=False)
     return [(trial.number, trial.dtype) for trial in cases if is_unsupported(trial)]
+
+
+@pytest.mark.parametrize("op", ["cont", "pool2d", "soft-max", "sum-rows"])
+def test_the_kernels_for_wider_vectors(op):
+    assert conform_on_another_target(WidePaths(), op, 0) == []
 
 
 @pytest.mark.parametrize("op", ops_of("cpu"))
