@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 from ggbench.backends.devices import Device
 from ggbench.backends.lowering import Lowering, find, lowering_of
@@ -146,6 +146,9 @@ class Program(ABC):
 
     def tune(self) -> None:  # noqa: B027
         """Choose between ways to run, now that the inputs hold real values. It may run them."""
+
+    def tune_cold(self, twins: Sequence[Self]) -> None:  # noqa: B027
+        """Choose again, now that calls will rotate through these twins. It may run them."""
 
     @abstractmethod
     def write_bytes(self, tensor: Tensor, start: int, data: Array) -> None:

@@ -4,8 +4,9 @@ Its graph is a `cont`, an add or a cast of contiguous tensors, or sums of long r
 these is best at every size, so it tries each.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 from llvmlite import ir
 
@@ -17,13 +18,13 @@ from ggbench.backends.cpu.pieces import pieces
 from ggbench.backends.cpu.target import Target
 from ggbench.backends.cpu.tuning import Tuning
 from ggbench.backends.devices import Device
-from ggbench.backends.protocol import Program, Sharing
-from ggbench.backends.racing import fastest
+from ggbench.backends.protocol import Program, Sharing, Step
+from ggbench.backends.racing import FastestForm
 from ggbench.ops.definitions.copying import Cont
 from ggbench.ops.graph import op_of
 from ggbench.ops.planner import Plan
 
-_PARTS, _AHEAD_BYTES = 4, 1024
+_AHEAD_BYTES = 1024
 
 
 class CpuCopyBackend(CpuBackend):
@@ -34,16 +35,20 @@ class CpuCopyBackend(CpuBackend):
         return _CpuCopyProgram(plan, Target.host(), Tuning.for_host(threads))
 
 
-class _CpuCopyProgram(CpuProgram):
+class _CpuCopyProgram(CpuProgram, FastestForm):
     def __init__(self, plan: Plan, target: Target, tuning: Tuning) -> None:
         super().__init__(plan, target, tuning)
         far, near = (replace(tuning, last_level_bytes=size) for size in (0, 2**63))
-        ((node, (name, *later_stages)),), other = self.kernels.items(), ir.Module("other")
-        kernel = Kernel(other, name, node, plan, target, tuning)
+        ((node, (_, *later_stages)),) = self.kernels.items()
+        builds: dict[str, Callable[[Kernel], None]] = {}
         if op_of(node).mostly_reads:
-            _read_in_parts(kernel)
             tunings = {"prefetched read": far, "plain read": near}
-            modules = {} if later_stages else {"four parts at once": other}
+            if not later_stages:
+                builds = {
+                    "four prefetched parts": partial(_read_in_parts, parts=4, prefetches=True),
+                    "four parts at once": partial(_read_in_parts, parts=4, prefetches=False),
+                    "eight parts at once": partial(_read_in_parts, parts=8, prefetches=False),
+                }
         else:
             in_order = replace(far, reads_in_halves=False)
             tunings = {
@@ -52,18 +57,22 @@ class _CpuCopyProgram(CpuProgram):
                 "early prefetch": replace(in_order, ahead_bytes=rows.AHEAD_BYTES),
                 "plain stores": near,
             }
-            modules = {}
-        if isinstance(node.op, Cont):
-            _memcpy(kernel)
-            modules["memcpy"] = other
-        kernel.finish()
+            if isinstance(node.op, Cont):
+                builds = {"memcpy": _memcpy}
+        modules = {form: self._module_of(build) for form, build in builds.items()}
         modules |= {form: generate(plan, target, own)[0] for form, own in tunings.items()}
         self._libraries = {form: target.compile(module) for form, module in modules.items()}
 
-    def tune(self) -> None:
-        runs = {form: self.runner(library) for form, library in self._libraries.items()}
-        self.form = list(runs)[fastest(list(runs.values()), self.synchronize)]
-        self.run = runs[self.form]
+    def forms(self) -> dict[str, Step]:
+        return {form: self.runner(library) for form, library in self._libraries.items()}
+
+    def _module_of(self, build: Callable[[Kernel], None]) -> ir.Module:
+        """Build a kernel that takes the usual one's place, with the same units of work."""
+        ((node, (name, *_)),), module = self.kernels.items(), ir.Module("kernels")
+        kernel = Kernel(module, name, node, self.plan, self._target, self._tuning)
+        build(kernel)
+        kernel.finish()
+        return module
 
 
 def _memcpy(kernel: Kernel) -> None:
@@ -73,14 +82,14 @@ def _memcpy(kernel: Kernel) -> None:
     kernel.code.intrinsic("llvm.memcpy.p0.p0.i64", VOID, *pointers, raw(size_bytes), I1(0))
 
 
-def _read_in_parts(kernel: Kernel) -> None:
+def _read_in_parts(kernel: Kernel, parts: int, prefetches: bool) -> None:
     """Distant parts of a row at once, which keeps more of the memory's banks busy."""
-    part = kernel.node.sources[0].shape[0] // _PARTS
+    part = kernel.node.sources[0].shape[0] // parts
     with kernel.code.count(kernel.begin, kernel.end) as row:
         total = rows.Total(kernel, "sum", kernel.width, part)
-        starts = [kernel.sources[0] + (row * _PARTS + n) * part for n in range(_PARTS)]
+        starts = [kernel.sources[0] + (row * parts + n) * part for n in range(parts)]
         for piece in pieces(kernel, part):
-            for start in starts:
+            for start in starts if prefetches else []:
                 piece.prefetch(start, _AHEAD_BYTES)
             total.add(piece, reduce(kernel.code.builder.fadd, map(piece.load, starts)))
         (kernel.result + row).store(total.get())

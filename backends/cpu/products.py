@@ -15,6 +15,7 @@ from ggbench.ops.tensors import Tensor
 Item = TypeVar("Item")
 _AHEAD_BYTES = 8192  # at least
 _LONG_ROW = 1024
+_FORESEEN_ROW_BYTES = 4096  # the processor follows one row in each page
 _JOINED_ACTIVATIONS = 1 << 17  # should stay in the second-level cache
 
 
@@ -96,9 +97,13 @@ class FloatTiles(TileWalker):
     """Keeps a vector of sums for each row and column, in as many passes as the registers need."""
 
     def __init__(self, kernel: Kernel) -> None:
-        # Fewer rows at once read faster, but short ones share the folding of their sums.
         length, columns = kernel.node.sources[1].shape[0], columns_per_matrix(kernel.node)
-        super().__init__(kernel, height=2 if columns <= 2 and length >= _LONG_ROW else 4)
+        is_plain_read = columns <= 2 and length >= _LONG_ROW
+        row_bytes = kernel.node.sources[0].dtype.size_bytes(length)
+        is_foreseen = kernel.target.reads_best_unaided and row_bytes >= _FORESEEN_ROW_BYTES
+        self.prefetches = not (is_plain_read and is_foreseen)
+        # With prefetches, fewer rows at once read faster. Short ones share the folding of sums.
+        super().__init__(kernel, height=2 if is_plain_read and self.prefetches else 4)
 
     def multiply(self, rows: list[Memory]) -> list[Value]:
         passes = math.ceil(self.columns / (self.kernel.target.registers // (self.height + 1)))
@@ -114,7 +119,8 @@ class FloatTiles(TileWalker):
         zeros = arithmetic.constant(0)
         sums = [[self.code.cell(zeros) for _ in rows] for _ in columns]
         for stretch in pieces(self.kernel, self.length, line):
-            if self.steps[0] == 1:  # each pass fetches its own stretch of the next tile
+            if self.prefetches and self.steps[0] == 1:
+                # Each pass fetches its own stretch of the next tile.
                 start = (stretch.column + number * self.length) // passes
                 self.fetch_ahead(rows, start, math.ceil(stretch.count / passes))
             for piece in stretch.split(lanes):

@@ -142,6 +142,9 @@ class RowPasses:
         """Prefetch this pass's share of a coming row. The first pass is brief, and has no share."""
         number, passes = len(self.factors) - 1, self.passes - 1
         for which in self._streamed_operands():
+            is_plain_read = self.passes == 1 and self.node.sources[which].is_contiguous
+            if is_plain_read and self.kernel.target.reads_best_unaided:
+                continue
             if self.passes == 1 or self._row_bytes(which) > _MAX_CACHED_ROW_BYTES:
                 piece.prefetch(self.sources[which], AHEAD_BYTES)
             elif number >= 0:

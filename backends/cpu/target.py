@@ -55,6 +55,11 @@ class Target:
         return 1 if self.cpu.startswith("znver") and self.cpu != "znver4" else 2
 
     @property
+    def reads_best_unaided(self) -> bool:
+        """Whether prefetches slow a plain read down. They cost Zen 3 a tenth of its speed."""
+        return self.cpu == "znver3"
+
+    @property
     def converts_f16(self) -> bool:
         return self.is_arm or self.has("f16c")
 

@@ -3,7 +3,7 @@
 from ggbench.backends.cuda.backend import CudaBackend, CudaProgram
 from ggbench.backends.devices import Device
 from ggbench.backends.protocol import Program, Step
-from ggbench.backends.racing import fastest
+from ggbench.backends.racing import FastestForm
 from ggbench.ops.graph import op_of
 from ggbench.ops.planner import Plan
 
@@ -13,12 +13,11 @@ class CudaCopyBackend(CudaBackend):
         return _CudaCopyProgram(plan, device)
 
 
-class _CudaCopyProgram(CudaProgram):
-    def tune(self) -> None:
-        (node,), runtime = self.plan.graph.nodes, self.card.runtime
+class _CudaCopyProgram(CudaProgram, FastestForm):
+    def forms(self) -> dict[str, Step]:
+        (node,), (kernel,), runtime = self.plan.graph.nodes, self.steps, self.card.runtime
         if op_of(node).mostly_reads:
-            self.form = "read kernel"
-            return
+            return {"read kernel": kernel}
         addresses = self.address(node), self.address(node.sources[0])
         current_stream = self.card.cuda.get_current_stream
 
@@ -26,6 +25,4 @@ class _CudaCopyProgram(CudaProgram):
             kind = runtime.memcpyDeviceToDevice
             runtime.memcpyAsync(*addresses, node.size_bytes, kind, current_stream().ptr)
 
-        runs: dict[str, Step] = {"copy kernel": self.run, "cudaMemcpy": copy}
-        self.form = list(runs)[fastest(list(runs.values()), self.synchronize)]
-        self.run = runs[self.form]
+        return {"copy kernel": kernel, "cudaMemcpy": copy}

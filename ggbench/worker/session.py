@@ -163,6 +163,7 @@ class Session:
         if self._job.copies:
             self._host_peak_bytes = self._resident.stop()  # the copies do not count
             self._copies = [self._verifier.twin(self.program) for _ in range(self._job.copies)]
+            self.program.tune_cold(self._copies)
             self.timer.rotate_through(self._copies)
         self.timer.choose_batch()
         if others_waiting:

@@ -1,9 +1,14 @@
+from functools import partial
+
 import pytest
 
 from ggbench import ops
-from ggbench.backends import system
+from ggbench.backends import racing, system
 from ggbench.backends.limits import host_memory
+from ggbench.backends.registry import CPU_COPY
 from ggbench.planning.fit import Budget
+from ggbench.records.run import Method
+from ggbench.worker.session import Session
 from tests.helpers import QUICK, job_of, needs
 
 MIB = 1 << 20
@@ -71,3 +76,29 @@ def test_a_large_case_needs_no_copies_and_a_tiny_one_is_refused(monkeypatch):
     monkeypatch.setattr(system, "last_level_bytes", lambda threads: 32 * MIB)
     assert (cold_job(32 * MIB).copies, cold_job(MIB).copies) == (0, 16)
     assert "times as large" in Budget(host_memory()).admit(cold_job(8)).refusal.reason
+
+
+def test_a_cold_ceiling_chooses_its_form_cold_and_every_copy_runs_it(monkeypatch):
+    ran = []
+
+    def forms(program):
+        return {name: partial(ran.append, (name, program)) for name in ("warm", "cold")}
+
+    def second_form_if_copies_rotate(candidates, synchronize):
+        ran.clear()
+        candidates[0]()
+        return int(len(ran) > 1)
+
+    monkeypatch.setattr(system, "last_level_bytes", lambda threads: MIB)
+    monkeypatch.setattr(racing, "fastest", second_form_if_copies_rotate)
+    monkeypatch.setattr("ggbench.backends.cpu.ceiling._CpuCopyProgram.forms", forms)
+    job, session = job_of(ops.cont(ops.tensor("f32", [MIB // 8])), cache="cold"), Session()
+    session.load(CPU_COPY)
+    session.set_up(job, Method(samples=1))
+    assert session.program.form == "warm"
+    session.get_ready(others_waiting=False)
+    ran.clear()
+    session.timer.sample(challenged=False)
+    session.clear()
+    assert {name for name, _ in ran} == {session.program.form} == {"cold"}
+    assert len({program for _, program in ran}) == 1 + job.copies
