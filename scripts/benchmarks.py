@@ -3,7 +3,8 @@
     python scripts/benchmarks.py --ggml DIR [NAME_PREFIX ...]
 
 DIR is a build of llama.cpp with ggml 1.0, made for the machine.
-All the runs take about half an hour and 20 GiB of memory. Run nothing else meanwhile.
+All the runs and the search for cliffs take about an hour and 20 GiB of memory.
+The performance page refuses runs from several machines. Run nothing else meanwhile.
 """
 
 import argparse
@@ -20,10 +21,9 @@ from pathlib import Path
 
 REFERENCE = Path("results/reference")
 GGML = "ggml-1.0"  # what the saved runs call the peer's folder
-_BRIEF = "--rounds 3 --samples 5"  # a peer may take seconds for each call
+_BRIEF = "--rounds 3 --samples 7"  # a peer may take seconds for each call
 _PEERS = f"--backend cpu,torch --ggml-lib 1.0={GGML} {_BRIEF}"
-_RACE = f"--dtype f32,f16 {_PEERS} --ceiling"
-_ALL = _RACE.replace("torch", "torch,torch-compile").replace("--samples 5", "--samples 12")
+_RACE = f"--dtype f32,f16 {_PEERS.replace('torch', 'torch,torch-compile')} --ceiling"
 _ROWS = "--shape 4096x8192"
 _COLD = f"--dtype f16,q8_0,q4_0,q4_K,q6_K --cache cold --backend cpu --ggml-lib 1.0={GGML}"
 # ggml needs rows to use more than one core.
@@ -44,20 +44,21 @@ RUNS = {
     f"--backend cpu,torch,numpy --ggml-lib 1.0={GGML} --rounds 3",
     "products-5-cast": f"cast {_ROWS} --dtype f32:q8_0,f32:q4_0,q4_K:f32 --backend cpu "
     f"--ggml-lib 1.0={GGML} --rounds 5",
-    "rows-rms-norm": f"rms-norm {_ROWS} {_ALL}",
-    "rows-norm": f"norm {_ROWS} {_ALL}",
-    "rows-soft-max": f"soft-max {_ROWS} {_ALL}",
-    "rows-soft-max-masked": f"soft-max --shape 512x512x128 --mask f16 --scale 0.125 {_ALL}",
-    "rows-sum": f"sum-rows --shape 4096x16K {_ALL}",
-    "rows-rope": f"rope --shape 128x32x8K --mode normal,neox {_ALL}",
-    "rows-swiglu": f"swiglu --shape 11008x2K {_ALL}",
-    "rows-geglu": f"geglu --shape 11008x2K {_ALL}",
-    "rows-cast": f"cast {_ROWS} {_ALL.replace('f32,f16', 'f32:f16,f16:f32')}",
-    "rows-get": f"get-rows --shape 4096x32000 --rows 8K {_ALL}",
-    "rows-weighted": f"expr rms_norm(x)*w {_ROWS} --input w=4096 {_ALL}",
+    "rows-rms-norm": f"rms-norm {_ROWS} {_RACE}",
+    "rows-norm": f"norm {_ROWS} {_RACE}",
+    "rows-soft-max": f"soft-max {_ROWS} {_RACE}",
+    "rows-soft-max-masked": f"soft-max --shape 512x512x128 --mask f16 --scale 0.125 {_RACE}",
+    "rows-sum": f"sum-rows --shape 4096x16K {_RACE}",
+    "rows-rope": f"rope --shape 128x32x8K --mode normal,neox {_RACE}",
+    "rows-swiglu": f"swiglu --shape 11008x2K {_RACE}",
+    "rows-geglu": f"geglu --shape 11008x2K {_RACE}",
+    "rows-cast": f"cast {_ROWS} {_RACE.replace('f32,f16', 'f32:f16,f16:f32')}",
+    "rows-get": f"get-rows --shape 4096x32000 --rows 8K {_RACE}",
+    "rows-weighted": f"expr rms_norm(x)*w {_ROWS} --input w=4096 {_RACE}",
     "token": f"suite scripts/one_token.toml {_PEERS.replace('torch', 'torch,torch-compile')}",
+    "call": f"add --size 1 {_PEERS.replace('torch', 'numpy,torch,torch-compile')}",
     "cold": f"rms-norm --shape 4096x256 --cache warm,cold {_PEERS}",
-    "fusion-silu": f"expr silu(a*b+c) {_ROWS} {_ALL} --fusion on,off",
+    "fusion-silu": f"expr silu(a*b+c) {_ROWS} {_RACE} --fusion on,off",
     "unary-silu": f"silu {_ROWS} {_RACE.replace('f16', 'f16,bf16')}",
     "unary-gelu": f"gelu {_ROWS} {_RACE.replace('f16', 'f16,bf16')}",
     "binary-add": f"add --shape 16Kx4K {_RACE.replace('f16', 'f16,bf16')}",
@@ -70,7 +71,7 @@ RUNS = {
     "ops-pool2d-overlap": "pool2d --shape 1024x1024x32 --kernel 3x3 --stride 1 "
     f"--padding 1 {_RACE}",
     "ops-pool1d": f"pool1d --shape 1Mx64 --kernel 3 {_RACE}",
-    "ops-timestep": f"timestep-embedding --size 64K --dim 320 {_PEERS} --ceiling",
+    "ops-timestep": f"timestep-embedding --size 64K --dim 320 {_RACE.replace('f32,f16', 'f32')}",
     "memory-inplace": "add --dtype f32,f16 --size 500M --inplace --fill 1.5,2.5 --head 10 "
     "--rounds 1 --samples 3",
     "memory-past-2-31": "add --dtype f16 --size 2100M --verify full --rounds 1 --samples 3",
@@ -124,6 +125,9 @@ def main() -> None:
     for name in RUNS:
         if name.startswith(tuple(options.prefixes)):
             record(name, folders)
+    if "cliffs".startswith(tuple(options.prefixes)):
+        search = Path(__file__).with_name("cliff_search.py")
+        subprocess.run([sys.executable, search, "--ggml-lib", folders[GGML]], check=True)
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ from ggbench.worker.result import Result
 from ggbench.worker.session import Session
 
 RESULT = Path(__file__).parents[1] / "results/reference/studies/cliffs.json"
-CASES, PEERS = 200, "torch,torch-compile,ggml"
+CASES, SEED, PEERS = 200, 2, "torch,torch-compile,ggml"
 _ROWS = 3, 8, 31, 40, 64, 80, 96, 128, 197, 256, 320, 512, 768, 1000, 1536, 4096, 4097, 11008, 32000
 _MODEL_WIDTHS = 768, 1536, 2048, 3072, 3584, 4096, 5120, 11008
 _CHAINS = "silu(a*b+c)", "gelu(a+b)*c", "rms_norm(a+b)*c", "norm(a)*b+c", "a/sum_rows(exp(a))"
@@ -197,7 +197,7 @@ class Racer:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=CASES)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=SEED)
     parser.add_argument("--peers", default=PEERS)
     parser.add_argument("--op", help="only the cases of these ops; graph is the chains")
     parser.add_argument("--ggml-lib")
@@ -211,7 +211,7 @@ def main() -> None:
             if not options.op or work.op in options.op.split(","):
                 cases.append({"case": title, "dtype": work.dtype, **racer.race(work)})
                 print(*cases[-1].values(), sep="  ", flush=True)
-    if (options.cases, options.seed, options.peers, options.op) == (CASES, 0, PEERS, None):
+    if (options.cases, options.seed, options.peers, options.op) == (CASES, SEED, PEERS, None):
         lines = ",\n".join(map(json.dumps, cases))
         RESULT.write_text(f'{{"versions": {json.dumps(racer.versions)}, "cases": [\n{lines}]}}\n')
 

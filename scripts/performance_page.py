@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import shares_picture
 from gpu_check import card_names, card_runs, targets, title
 from msgspec.structs import replace
 
@@ -140,6 +141,23 @@ def race_table() -> str:
     return table(["work", "our speed", "of ceiling"], rows, 1)
 
 
+def shares() -> dict[str, dict[str, shares_picture.Shares]]:
+    """Give each work's lowest share of the ceiling in each dtype, beside its fastest peer's."""
+    works: dict[str, dict[str, shares_picture.Shares]] = {}
+    for name, prefix in _RACES.items():
+        found = [(c.ceiling_share, c.dtype, p) for c, p in races(load(prefix)) if c.ceiling_share]
+        for share, dtype, peers in sorted(found, key=lambda each: each[0]):
+            peer = min(peers, key=lambda name: peers[name].time_ratio)
+            lowest = shares_picture.Shares(share, share / peers[peer].time_ratio, peer)
+            works.setdefault(name, {}).setdefault(dtype.partition(":")[0], lowest)
+    return works
+
+
+def call_costs() -> str:
+    (run,) = load("call")
+    return ", ".join(f"{duration(case)} on `{case.backend}`" for case in run.cases)
+
+
 def bullets(lines: list[str]) -> str:
     return as_markdown([Statements(lines)]).rstrip()
 
@@ -166,10 +184,12 @@ def processor(run: Run) -> str:
     return f"{run.environment.processor} ({target})" if target else run.environment.processor
 
 
-def machines() -> str:
-    ours = (run for run in load("") if "llvm target" in machine.all_versions(run))
-    each = {processor(run): replace(run.environment, processor=processor(run)) for run in ours}
-    return bullets([*map(machine.machine_sentence, each.values())])
+def the_machine() -> str:
+    ours = [run for run in load("") if "llvm target" in machine.all_versions(run)]
+    if len(names := {*map(processor, ours)}) > 1:
+        raise SystemExit(f"The runs are from {' and '.join(names)}. Measure them all again.")
+    environment = replace(ours[0].environment, processor=names.pop())
+    return bullets([machine.machine_sentence(environment)])
 
 
 def briefly(machine_sentence: str) -> str:
@@ -307,13 +327,12 @@ def page(card_folders: Path = CARDS) -> str:
         .format(
             scope=_WITH_CARDS if cards else _NO_CARD,
             cards="".join(f"\n\n{section}" for section in [_ABOUT_CARDS, *cards]) if cards else "",
-            machines=machines(),
+            machine=the_machine(),
+            call_costs=call_costs(),
             versions=machine.versions_text(versions),
             runs=race_table(),
             search_cases=len(drawn),
             search_median=significant(statistics.median(case["speed"] for case in drawn)),
-            search_target=study("cliffs")["versions"]["llvm target"],
-            sweep_processor=processor(*load("sweep-f32")),
             slowest_compile=max(case["compile_s"] for case in drawn),
             unfused=" and ".join(
                 f"{significant(c.time_ratio)}x in {fused.cases[c.case].dtype}" for c in savings
@@ -356,6 +375,7 @@ def main() -> None:
     for path in TRANSCRIPTS:
         (ROOT / path).write_text(refreshed(path), encoding="utf-8")
     (ROOT / "docs/performance.md").write_text(page(), encoding="utf-8")
+    shares_picture.draw(shares(), ROOT / "docs/shares.png")
     for name in ("sweep-f32", "sweep-f16"):
         rows = RunReport(read_run(REFERENCE / f"{name}.json")).rows
         (ROOT / f"docs/{name}.png").write_bytes(results_picture(rows, "png"))
