@@ -14,6 +14,7 @@ from ggbench.worker.challenges import Challenges
 MIN_SAMPLE_S = 0.002  # shorter calls are batched until a sample lasts this long
 SHORT_CALL_S = 0.02  # shorter calls would feel sleeping threads and cold caches
 _MAX_SETTLE_S = 0.5
+_LAPS_AFTER_RESTORING = 8  # with fewer, Zen 3 keeps freshly written inputs in its cache
 _REPEAT_TESTS, _REPEAT_PAIRS, _REPEAT_GAIN, _REPEAT_SLACK_S = 4, 5, 1.25, 2e-6
 CLOCK_RESOLUTION_S = time.get_clock_info("perf_counter").resolution
 
@@ -75,7 +76,7 @@ class Timer:
             self._time(calls)
         if self._restore:
             self._restore(self._program)
-        self._calls(len(self._copies))
+        self._calls(len(self._copies) * (_LAPS_AFTER_RESTORING if self._restore else 1))
         start_s, start_cpu_s = time.perf_counter(), self._cpu_clock()
         elapsed_s = self._calls(before)
         target = program if own else self._copies[self._turn % len(self._copies)]

@@ -1,4 +1,5 @@
 from functools import partial
+from itertools import groupby
 
 import pytest
 
@@ -102,3 +103,13 @@ def test_a_cold_ceiling_chooses_its_form_cold_and_every_copy_runs_it(monkeypatch
     session.clear()
     assert {name for name, _ in ran} == {session.program.form} == {"cold"}
     assert len({program for _, program in ran}) == 1 + job.copies
+
+
+def test_inputs_that_were_written_again_get_several_laps_to_leave_the_cache(cli, tmp_path):
+    (tmp_path / "mine.py").write_text(LOGGING_KERNEL)
+    result = cli(f"neg --size 1M --cache cold --inplace --kernel-file mine=mine.py {QUICK}")
+    assert result.code == 0
+    calls = (tmp_path / "calls").read_text().split()
+    own = calls[0]
+    laps = [len(list(run)) / (len(set(calls)) - 1) for _, run in groupby(calls, own.__eq__)]
+    assert max(laps) >= 8
