@@ -105,6 +105,10 @@ def duration(case: CaseRecord) -> str:
     return f"{significant((case.median_s or 0) * scale)} {unit}"
 
 
+def verdict_mark(comparison: Comparison) -> str:
+    return _VERDICT_MARKS.get(str(comparison.verdict), "")
+
+
 def table(titles: Sequence[str], rows: list[list[str]], text_columns: int) -> str:
     columns = [Column(name, numeric=n >= text_columns) for n, name in enumerate(titles)]
     return as_markdown([Table(columns, rows)]).rstrip()
@@ -120,7 +124,7 @@ def speed_table(runs: Sequence[Run], ours: str = "cpu") -> str:
             [title(case), case.dtype, duration(case), significant(case.bandwidth_gbs or 0), share]
         )
         for comparison in map(against.get, peers):
-            mark = _VERDICT_MARKS.get(str(comparison.verdict), "") if comparison else ""
+            mark = verdict_mark(comparison) if comparison else ""
             rows[-1].append(
                 f"{significant(comparison.time_ratio)}x{mark}" if comparison else MISSING
             )
@@ -164,13 +168,15 @@ def bullets(lines: list[str]) -> str:
 
 def losses() -> str:
     drawn = study("cliffs")["cases"]
-    found = [(each["speed"], f"{each['case']}, {each['dtype']}", each["peer"]) for each in drawn]
+    found = [(c["speed"], f"{c['case']}, {c['dtype']}", c["peer"], "") for c in drawn]
     found += [
-        (comparison.time_ratio, f"{title(case)}, {case.dtype}", peer)
+        (comparison.time_ratio, f"{title(case)}, {case.dtype}", peer, verdict_mark(comparison))
         for case, against in races(load(""))
         for peer, comparison in against.items()
     ]
-    rows = [[case, peer, f"{significant(x)}x"] for x, case, peer in sorted(found) if x < 1]
+    rows = [
+        [case, peer, f"{significant(x)}x{mark}"] for x, case, peer, mark in sorted(found) if x < 1
+    ]
     return table(["case", "peer", "our speed"], rows, 2) if rows else "None."
 
 

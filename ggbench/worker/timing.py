@@ -15,6 +15,7 @@ MIN_SAMPLE_S = 0.002  # shorter calls are batched until a sample lasts this long
 SHORT_CALL_S = 0.02  # shorter calls would feel sleeping threads and cold caches
 _MAX_SETTLE_S = 0.5
 _LAPS_AFTER_RESTORING = 8  # with fewer, Zen 3 keeps freshly written inputs in its cache
+_MAX_EVICTING_S = 0.3
 _REPEAT_TESTS, _REPEAT_PAIRS, _REPEAT_GAIN, _REPEAT_SLACK_S = 4, 5, 1.25, 2e-6
 CLOCK_RESOLUTION_S = time.get_clock_info("perf_counter").resolution
 
@@ -76,7 +77,7 @@ class Timer:
             self._time(calls)
         if self._restore:
             self._restore(self._program)
-        self._calls(len(self._copies) * (_LAPS_AFTER_RESTORING if self._restore else 1))
+        self._evict()
         start_s, start_cpu_s = time.perf_counter(), self._cpu_clock()
         elapsed_s = self._calls(before)
         target = program if own else self._copies[self._turn % len(self._copies)]
@@ -135,6 +136,14 @@ class Timer:
             if min(times[True]) <= allowed_s:
                 return False
         return True
+
+    def _evict(self) -> None:
+        """Run the copies. A kernel too slow for many laps hardly feels what is left in cache."""
+        spent_s = 0.0
+        for _ in range(_LAPS_AFTER_RESTORING if self._restore else 1):
+            spent_s += self._calls(len(self._copies))
+            if spent_s > _MAX_EVICTING_S:
+                break
 
     def _time(self, calls: int) -> float:
         if self._restore:

@@ -1,5 +1,6 @@
 from functools import partial
-from itertools import groupby
+from itertools import count
+from unittest.mock import Mock
 
 import pytest
 
@@ -10,6 +11,7 @@ from ggbench.backends.registry import CPU_COPY
 from ggbench.planning.fit import Budget
 from ggbench.records.run import Method
 from ggbench.worker.session import Session
+from ggbench.worker.timing import Timer
 from tests.helpers import QUICK, job_of, needs
 
 MIB = 1 << 20
@@ -105,11 +107,10 @@ def test_a_cold_ceiling_chooses_its_form_cold_and_every_copy_runs_it(monkeypatch
     assert len({program for _, program in ran}) == 1 + job.copies
 
 
-def test_inputs_that_were_written_again_get_several_laps_to_leave_the_cache(cli, tmp_path):
-    (tmp_path / "mine.py").write_text(LOGGING_KERNEL)
-    result = cli(f"neg --size 1M --cache cold --inplace --kernel-file mine=mine.py {QUICK}")
-    assert result.code == 0
-    calls = (tmp_path / "calls").read_text().split()
-    own = calls[0]
-    laps = [len(list(run)) / (len(set(calls)) - 1) for _, run in groupby(calls, own.__eq__)]
-    assert max(laps) >= 8
+@pytest.mark.parametrize(("call_s", "laps"), [(0.001, 8), (1, 1)])
+def test_inputs_written_again_get_several_laps_to_leave_the_cache_unless_that_is_slow(call_s, laps):
+    program, copies, clock = Mock(), [Mock(), Mock()], count(0, call_s)
+    timer = Timer(program, Mock(), restore=Mock(), clock=lambda: next(clock))
+    timer.rotate_through(copies)
+    timer.sample()
+    assert [each.run.call_count for each in (program, *copies)] == [1, laps, laps]
