@@ -2,7 +2,7 @@ import importlib.util
 import json
 import shlex
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from itertools import cycle
 from pathlib import Path
 from unittest import mock
@@ -38,6 +38,16 @@ ROOT = Path(__file__).parents[1]
 BASELINE_TARGET = Target(Target.host().triple, "x86-64" if Target.host().is_x86 else "generic")
 # With caches this small, small tensors take the paths of large ones.
 TINY_CACHES = Tuning(threads=3, first_level_bytes=1, last_level_bytes=1)
+
+
+class WideTarget(Target):
+    """Gets the kernels of AVX-512, whose vectors the compiler splits for this processor."""
+
+    def has(self, feature):
+        return feature == "avx512f" or super().has(feature)
+
+
+WIDE_TARGET = WideTarget(*astuple(Target.host()))
 
 
 def needs(package):

@@ -5,15 +5,27 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from ggbench.backends.cpu.code import Code, Index, Value, Variable
+from llvmlite import ir
+
+from ggbench.backends.cpu.code import I32, Code, Index, Value, Variable
 from ggbench.backends.cpu.elements import Elements
-from ggbench.backends.cpu.kernel import MIN_STREAMED_ROW_BYTES, Kernel, Memory, Units, shuffle
+from ggbench.backends.cpu.kernel import (
+    MIN_STREAMED_ROW_BYTES,
+    Kernel,
+    Memory,
+    Units,
+    joined,
+    shuffle,
+    spread,
+)
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
+from ggbench.ops.definitions.copying import Cont
 from ggbench.ops.loops import Transposition
 
 SQUARE_BYTES = 16  # every vector unit shuffles quickly within this width
 _READ_RUN_BYTES = 1024
-_WRITTEN_RUN_BYTES = 512
+_TILE_COLUMNS = 128
+_AHEAD_LINES = 40
 
 
 def turns_tiles(kernel: Kernel, turn: Transposition) -> bool:
@@ -52,7 +64,7 @@ class _Tile(NamedTuple):
     source: Memory
     target: Index  # of its first row, at column 0
     first_column: Index
-    buffer: Memory
+    buffer: Memory  # where the strip of column 0 would lie
 
 
 class _TileWalker:
@@ -60,6 +72,9 @@ class _TileWalker:
 
     One tile is written out while the next is read, so that memory works in both directions.
     Columns run along the axis that is contiguous in the result, rows along the source's.
+
+    A strip is `side` columns of every row. The buffer holds one strip after another, and a row is
+    gathered from them all, because scattered loads cost much less than scattered stores.
     """
 
     def __init__(self, kernel: Kernel, turn: Transposition) -> None:
@@ -75,92 +90,150 @@ class _TileWalker:
         )
         # When rows start anywhere in a line, each row's share of a tile shifts to the next line.
         self.skew = self.line if self.streams and not aligned else 0
-        self.tile_columns = _WRITTEN_RUN_BYTES // itemsize
-        self.row_tiles = math.ceil(self.rows * itemsize / _READ_RUN_BYTES)
+        # Long runs suit memory. Other tiles gain more from leaving room in the second-level cache.
+        run_bytes = _READ_RUN_BYTES if self.streams and aligned else _READ_RUN_BYTES // 2
+        self.row_tiles = math.ceil(self.rows * itemsize / run_bytes)
         self.tile_rows = min(
             self.rows, math.ceil(self.rows / self.row_tiles / self.line) * self.line
         )
-        self.strip_rows = min(self.line, 1 << self.tile_rows.bit_length() - 1)
-        # The line in front takes a last square that moved back, and keeps the pitch off 2^n.
-        self.pitch = self.line + self.tile_columns + 2 * self.skew
-        self.column_tiles = math.ceil(self.columns / self.tile_columns)
-        self.buffers = kernel.scratch(2 * self.pitch * self.tile_rows, itemsize) + self.line
+        self.block_rows = min(self.line, 1 << self.tile_rows.bit_length() - 1)
+        self.width = _TILE_COLUMNS + self.skew  # the columns that a tile reads
+        self.column_tiles = math.ceil(self.columns / _TILE_COLUMNS)
+        # An odd number of lines spreads the strips over all the sets of a cache.
+        self.strip_pitch = (math.ceil(self.tile_rows * self.side / self.line) | 1) * self.line
+        # The last piece of a shifted row looks into one strip more.
+        self.buffer_length = (self.width // self.side + 1) * self.strip_pitch
+        self.buffers = kernel.scratch(2 * self.buffer_length, itemsize)
 
     def generate(self) -> Units:
         code, kernel = self.code, self.kernel
-        rows_per_block = math.ceil(self.strip_rows * self.side / self.tile_columns)
         written = code.variable(self.tile_rows)  # rows of the last tile; at first there is none
         with code.count(kernel.begin, kernel.end + 1) as number:
             tile, last = self._tile(number), self._tile((number - 1).at_least(0))
-            stop = (tile.first_column + (self.tile_columns + self.skew)).at_most(self.columns)
+            stop = (tile.first_column + self.width).at_most(self.columns)
+            strips, turned = code.variable(tile.first_column), code.variable(0)
             with (
                 code.when(number < kernel.end),
-                code.cover(tile.first_column, stop, self.side) as column,
+                code.advance(strips, stop + (self.side - 1), self.side) as column,
+                code.cover(code.index(0), code.index(self.tile_rows), self.block_rows) as row,
             ):
-                coming = self._next_strip(number, column, stop)
-                with code.cover(code.index(0), code.index(self.tile_rows), self.strip_rows) as row:
-                    self._turn_block(tile, column, row, coming)
-                    self._write_rows(last, written, written.get() + rows_per_block)
+                if kernel.streams:
+                    self._prefetch(number, column, row, stop)
+                self._turn_block(tile, column, row)
+                turned.set(turned.get() + self.block_rows * self.side)
+                self._write_rows(last, written, turned.get() // min(self.columns, self.width))
             self._write_rows(last, written, code.index(self.tile_rows))
             written.set(0)
         planes = math.prod(axis.length for axis in self.turn.others)
         return Units(self.row_tiles * self.column_tiles * planes)
 
     def _tile(self, number: Index) -> _Tile:
-        row = (number % self.row_tiles * self.tile_rows).at_most(self.rows - self.tile_rows)
-        column = number // self.row_tiles % self.column_tiles * self.tile_columns
+        if self.kernel.streams:  # memory is quickest if the next tile reads on where this one ends
+            down, across = number, number // self.row_tiles
+        else:  # in a cache it matters more that no two threads write to one row
+            down, across = number // self.column_tiles, number
+        row = (down % self.row_tiles * self.tile_rows).at_most(self.rows - self.tile_rows)
+        column = across % self.column_tiles * _TILE_COLUMNS
         rest = number // (self.row_tiles * self.column_tiles)
         source, target = self.kernel.sources[0] + row, row * self.turn.read.result_stride
         for axis in self.turn.others:
             source += rest % axis.length * axis.source_stride
             target += rest % axis.length * axis.result_stride
             rest //= axis.length
-        buffer = self.buffers + (number % 2 * (self.pitch * self.tile_rows) - column)
-        return _Tile(source, target, column, buffer)
+        start = number % 2 * self.buffer_length - column // self.side * self.strip_pitch
+        return _Tile(source, target, column, self.buffers + start)
 
-    def _next_strip(self, number: Index, column: Index, stop: Index) -> Memory:
-        """Find the source of the columns that are turned next, in this tile or the one after."""
-        own, after = self._tile(number), self._tile(number + 1)
+    def _prefetch(self, number: Index, column: Index, row: Index, stop: Index) -> None:
+        """Prefetch a coming block. It lies in this strip, in the next, or in the next tile."""
+        tile, after = self._tile(number), self._tile(number + 1)
         stride = self.turn.written.source_stride
-        inside = own.source + (column + self.side) * stride
-        outside = after.source + after.first_column * stride
-        is_inside = column + self.side < stop
-        pointer = self.code.builder.select(is_inside, inside.pointer, outside.pointer)
-        return replace(inside, pointer=pointer)
 
-    def _turn_block(self, tile: _Tile, column: Index, row: Index, coming: Memory) -> None:
-        offsets = [row + n * self.turn.written.source_stride for n in range(self.side)]
-        for offset in offsets if self.kernel.streams else ():
-            (coming + offset).prefetch(0)
-        source = tile.source + column * self.turn.written.source_stride
-        loaded = [(source + offset).load(self.strip_rows) for offset in offsets]
-        corner = tile.buffer + (row * self.pitch + column)
-        for number, part in turned_rows(self.code, loaded):
-            (corner + number * self.pitch).store(part)
+        def either(condition: Value, first: Memory, second: Memory) -> Memory:
+            pointer = self.code.builder.select(condition, first.pointer, second.pointer)
+            return replace(first, pointer=pointer)
+
+        strip = tile.source + column * stride
+        next_tile = after.source + after.first_column * stride
+        next_strip = either(column + self.side < stop, strip + self.side * stride, next_tile)
+        ahead = row + min(self.tile_rows, math.ceil(_AHEAD_LINES / self.side) * self.line)
+        block = either(ahead < self.tile_rows, strip, next_strip + -self.tile_rows) + ahead
+        for n in range(self.side):
+            (block + n * stride).prefetch(0)
+
+    def _turn_block(self, tile: _Tile, column: Index, row: Index) -> None:
+        stride, strip = self.turn.written.source_stride, self._strip(tile.buffer, column)
+        corner = tile.source + (column * stride + row)
+
+        def turn(columns: int) -> None:
+            loaded = [(corner + n * stride).load(self.block_rows) for n in range(columns)]
+            padded = loaded + loaded[-1:] * (self.side - columns)
+            for number, piece in sorted(turned_rows(self.code, padded)):
+                (strip + (row + number) * self.side).store(piece)
+
+        if self.columns % self.side == 0:
+            turn(self.side)
+            return
+        with self.code.builder.if_else(column + self.side <= self.columns) as (whole, last):
+            with whole:
+                turn(self.side)
+            with last:
+                turn(self.columns % self.side)
+
+    def _strip(self, buffer: Memory, column: Index) -> Memory:
+        return buffer + column // self.side * self.strip_pitch
 
     def _write_rows(self, tile: _Tile, written: Variable, stop: Index) -> None:
         with self.code.advance(written, stop.at_most(self.tile_rows)) as row:
             start = tile.target + row * self.turn.read.result_stride
-            self._write_row(tile.buffer + row * self.pitch, start, tile.first_column)
+            self._write_row(tile.buffer + row * self.side, start, tile.first_column)
 
     def _write_row(self, buffered: Memory, start: Index, first_column: Index) -> None:
-        """Copy a buffered row to the result from `start` on. Both are indexed by column."""
+        """Copy a tile's share of a buffered row to the result's row that begins at `start`."""
         code, row = self.code, self.kernel.result + start
         shift = start.rounded_up(self.line) - start if self.skew else code.index(0)
-        stop = (first_column + shift + self.tile_columns).at_most(self.columns)
+        stop = (first_column + shift + _TILE_COLUMNS).at_most(self.columns)
         cursor = code.variable(first_column + shift)
+
+        def copy_lines(count: int) -> None:
+            with code.advance(cursor, stop, count) as column:
+                for offset in range(0, count, self.line):
+                    strip = self._strip(buffered, column) + offset // self.side * self.strip_pitch
+                    line = self.compute([self._gather(strip, shift % self.side, self.line)])
+                    destination = row + (column + offset)
+                    (destination.stream if self.streams else destination.store)(line)
 
         def copy_rest(until: Index) -> None:
             for count in (self.side, 1):
                 with code.advance(cursor, until, count) as column:
-                    (row + column).store(self.compute([(buffered + column).load(count)]))
+                    stored = self._gather(self._strip(buffered, column), column % self.side, count)
+                    (row + column).store(self.compute([stored]))
 
         if self.skew:
             with code.when(first_column.equals(0)):
                 cursor.set(0)
                 copy_rest(shift)
-        with code.advance(cursor, stop, self.line) as column:
-            line = self.compute([(buffered + column).load(self.line)])
-            ((row + column).stream if self.streams else (row + column).store)(line)
-        if self.columns % self.line:
-            copy_rest(stop)
+        if isinstance(self.kernel.node.op, Cont):  # an unrolled formula would compile slowly
+            copy_lines(_TILE_COLUMNS)
+        with code.when(cursor.get() < stop):
+            copy_lines(self.line)
+            if self.columns % self.line:
+                copy_rest(stop)
+
+    def _gather(self, strip: Memory, within: Index, count: int) -> Value:
+        """Load `count` elements of a buffered row, from its column `within` that strip on."""
+        code, builder, side = self.code, self.code.builder, self.side
+
+        def pieces(first: Memory) -> Value:
+            starts = (first + n * self.strip_pitch for n in range(count // side))
+            return joined(code, [start.load(side) for start in starts])
+
+        if count == 1:
+            return (strip + within).load(1)
+        if not self.skew:
+            return pieces(strip)
+        # Each piece ends in the next strip. Both parts are loaded into their lanes, and blended.
+        early, late = pieces(strip + within), pieces(strip + within + (self.strip_pitch - side))
+        from_end = ir.Constant(early.type, [side - 1 - lane % side for lane in range(count)])
+        number = builder.trunc(within.value, early.type.element)
+        late_lanes = spread(code, builder.insert_element(from_end, number, I32(0)), count)
+        return builder.select(builder.icmp_signed("<", from_end, late_lanes), late, early)

@@ -1,17 +1,15 @@
 """The cases of `ggbench check`, on every backend that this machine has."""
 
-from dataclasses import astuple
-
 import pytest
 
 from ggbench.backends import registry
 from ggbench.backends.cpu.backend import CpuBackend, CpuProgram
-from ggbench.backends.cpu.target import Target
 from ggbench.ops.catalog import CHECKED
 from ggbench.ops.definitions.pooling import Pool
 from tests.helpers import (
     BASELINE_TARGET,
     TINY_CACHES,
+    WIDE_TARGET,
     chosen_trials,
     conform,
     conform_on_another_target,
@@ -28,16 +26,9 @@ class OtherPaths(CpuBackend):
         return CpuProgram(plan, BASELINE_TARGET, TINY_CACHES)
 
 
-class WideTarget(Target):
-    """Gets the kernels of AVX-512, whose vectors the compiler splits for this processor."""
-
-    def has(self, feature):
-        return feature == "avx512f" or super().has(feature)
-
-
 class WidePaths(CpuBackend):
     def prepare(self, plan, device, threads):
-        return CpuProgram(plan, WideTarget(*astuple(Target.host())), TINY_CACHES)
+        return CpuProgram(plan, WIDE_TARGET, TINY_CACHES)
 
 
 def expected_unsupported(name, op):

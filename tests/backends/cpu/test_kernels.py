@@ -24,6 +24,7 @@ from tests.helpers import (
     BINARY,
     DTYPES,
     TINY_CACHES,
+    WIDE_TARGET,
     assert_same_bits,
     binary_problems,
     every_value,
@@ -134,6 +135,17 @@ def test_a_formula_of_a_view_equals_that_of_its_copy(dtype, shape, axes):
     view, inputs = ops.permute(x, axes), {x: random_values(x, 1)}
     expected = run(ops.silu(ops.cont(view)), inputs)
     assert_same_bits(run(ops.silu(view), inputs, inplace=True), expected)
+
+
+@pytest.mark.parametrize("target", [HOST, WIDE_TARGET], ids=["host", "wide"])
+@pytest.mark.parametrize("tuning", [TINY_CACHES, Tuning.for_host(2)], ids=["streamed", "cached"])
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+def test_transposed_rows_may_start_anywhere_in_a_line(dtype, tuning, target):
+    shapes = [(601, 641), (9, 513), (33, 769), (530, 672), (70, 95)]
+    for x in (ops.tensor(dtype, (*shape, 2)) for shape in shapes):
+        values = random_values(x)
+        result = run(ops.cont(ops.transpose(x)), {x: values}, target, tuning)
+        assert_same_bits(result, values.swapaxes(-1, -2))
 
 
 @pytest.mark.parametrize("length", [1, 2, 31, 33, 8200, 3_000_017])
