@@ -15,9 +15,13 @@ _LN2_HIGH = 355 / 512  # so few bits that its product with any exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _PI_HIGH = 3294199 / 2**20
 _SIGN_BIT = 0x8000_0000
-# Fitted for the least largest relative error within ln 2 / 2. It is 3.1e-9 and 9.4e-8.
+# Fitted for the least largest relative error within ln 2 / 2. It is 3.1e-9, 9.4e-8 and 2.6e-6.
 _EXP_SERIES = 1, 1, 0.49999994, 0.166665211, 0.041668389, 0.00836874545, 0.00138145406
 _DECAY_SERIES = 1, 0.999999702, 0.499991477, 0.166676372, 0.0418980233, 0.00829030015
+_ROUGH_DECAY_SERIES = 0.999999285, 0.999963403, 0.500043631, 0.167909339, 0.0414585732
+# Fitted in the square of the angle, for the least largest error within pi / 2. It is 7e-8.
+_COSINE_SERIES = 1, -0.499999315, 0.0416639559, -0.00138556678, 2.3188144e-05
+_SINE_SERIES = 1, -0.166666478, 0.00833289512, -0.0001980058, 2.58984505e-06
 
 
 def cost(formula: Term) -> int:
@@ -47,7 +51,7 @@ def exp(x: Term) -> Term:
     return _exp_near_zero(fraction) * _two_to(first) * _two_to(second)
 
 
-def decay(x: Term) -> Term:
+def decay(x: Term, series: Sequence[float] = _DECAY_SERIES) -> Term:
     """Approximate e^x for a soft-max, whose bound allows for more error than exp's own.
 
     At -88 the power of two has an exponent field of zero, which gives 0.
@@ -55,7 +59,11 @@ def decay(x: Term) -> Term:
     limited = call("below", x, -88, -88, x)
     rounded = call("fma", limited, 1 / math.log(2), _BIASED_ROUNDER)
     fraction = call("fma", rounded - _BIASED_ROUNDER, -math.log(2), limited)
-    return _series(fraction, _DECAY_SERIES) * _two_to(rounded)
+    return _series(fraction, series) * _two_to(rounded)
+
+
+def rough_decay(x: Term) -> Term:
+    return decay(x, _ROUGH_DECAY_SERIES)
 
 
 def logistic_divisor(x: Term) -> Term:
@@ -100,8 +108,8 @@ def cosine_and_sine(x: Term) -> list[Term]:
     r = _clamp(reduced, -1.75, 1.75)  # beyond 2^22 turns the phase is lost; stay bounded
     sign = _shift("shift_left", rounded, 31)
     square = r * r
-    cosine = _series(square, [(-1) ** n / math.factorial(2 * n) for n in range(7)])
-    sine = _series(square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)]) * r
+    cosine = _series(square, _COSINE_SERIES)
+    sine = _series(square, _SINE_SERIES) * r
     return [call("bit_xor", cosine, sign), call("bit_xor", sine, sign)]
 
 
@@ -143,5 +151,6 @@ def _bits(pattern: int) -> Term:
 
 
 _FUNCTIONS: dict[str, Callable[[Term], Term]] = {
-    function.__name__: function for function in (exp, decay, log, tanh, logistic_divisor)
+    function.__name__: function
+    for function in (exp, decay, rough_decay, log, tanh, logistic_divisor)
 }

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from ggbench.backends.cpu.code import I16, I32, Code, Value
+from ggbench.backends.cpu.code import I16, I32, Code, Value, shuffle
 from ggbench.backends.cpu.target import Target
 from ggbench.ops.approximations import lower
 from ggbench.ops.dtypes import DType
@@ -63,6 +63,21 @@ class Arithmetic:
         if self._target.converts_f16:
             return builder.bitcast(builder.fptrunc(value, self._halves), self._shorts)
         return builder.trunc(self._narrow_f16_by_hand(self._as_words(value)), self._shorts)
+
+    def widen_pairs(self, stored: Value) -> Value:
+        """Widen the even bf16, and then the odd ones. A shift and a mask do, without a shuffle."""
+        half = Arithmetic(self._code, self._target, self._lanes // 2)
+        pairs = self._builder.bitcast(stored, half._words)
+        even = self._builder.shl(pairs, half._word(16))
+        odd = self._builder.and_(pairs, half._word(-1 << 16))
+        return self._as_floats(shuffle(self._code, even, odd, range(self._lanes)))
+
+    def narrow_pairs(self, value: Value) -> Value:
+        """Round to bf16, and undo the order that `widen_pairs` gave."""
+        half, rounded = self._lanes // 2, self._round_to_bf16(value)
+        even, odd = (shuffle(self._code, rounded, rounded, range(n, n + half)) for n in (0, half))
+        pairs = self._builder.or_(even, self._builder.shl(odd, ir.Constant(odd.type, [16] * half)))
+        return self._builder.bitcast(pairs, self._shorts)
 
     def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
         return self._code.intrinsic(f"llvm.fmuladd.v{self._lanes}f32", self._floats, a, b, c)

@@ -179,3 +179,8 @@ class Exit:
 
     def when(self, condition: Value) -> None:
         self.unless(self.builder.not_(condition))
+
+
+def shuffle(code: Code, first: Value, second: Value, lanes: Sequence[int]) -> Value:
+    mask = ir.Constant(ir.VectorType(I32, len(lanes)), [I32(lane) for lane in lanes])
+    return code.builder.shuffle_vector(first, second, mask)

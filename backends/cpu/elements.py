@@ -3,14 +3,7 @@
 from llvmlite import ir
 
 from ggbench.backends.cpu.code import I16, I32, I64, Value
-from ggbench.backends.cpu.kernel import (
-    Kernel,
-    joined,
-    padded_length,
-    resized,
-    shuffle,
-    splat,
-)
+from ggbench.backends.cpu.kernel import Kernel, padded_length, resized, splat
 from ggbench.ops.approximations import cost
 from ggbench.ops.definitions.unary import Abs, Neg, Relu
 from ggbench.ops.dtypes import DType
@@ -61,29 +54,10 @@ class Elements:
         dtypes += [DType.F32] * (len(operands) - len(dtypes))  # what a table gave
         arithmetic = self._kernel.arithmetic(lanes)
         if {dtype, *dtypes} == {DType.BF16} and lanes > 1 and not exact:
-            return self._in_pairs(formula, operands)
+            (value,) = arithmetic.evaluate([formula], [*map(arithmetic.widen_pairs, operands)])
+            return arithmetic.narrow_pairs(value)
         widened = [*map(arithmetic.widen, operands, dtypes)]
         return arithmetic.narrow(arithmetic.evaluate([formula], widened)[0], dtype, exact)
-
-    def _in_pairs(self, formula: Term, operands: list[Value]) -> Value:
-        """A word holds two bf16, which a shift and a mask widen without any shuffle."""
-        code, builder, lanes = self._code, self._code.builder, operands[0].type.count
-        words, arithmetic = ir.VectorType(I32, lanes // 2), self._kernel.arithmetic(lanes)
-
-        def widened(stored: Value) -> Value:
-            pairs = builder.bitcast(stored, words)
-            halves = builder.shl(pairs, splat(words, 16)), builder.and_(pairs, splat(words, -_KEYS))
-            return arithmetic.widen(joined(code, halves), DType.F32)
-
-        rounded = Term("round_bf16", (formula,))
-        (value,) = arithmetic.evaluate([rounded], [*map(widened, operands)])
-        bits = arithmetic.narrow(value, DType.F32)
-        even, odd = (
-            shuffle(code, bits, bits, range(at, at + lanes // 2)) for at in (0, lanes // 2)
-        )
-        return builder.bitcast(
-            builder.or_(builder.lshr(even, splat(words, 16)), odd), operands[0].type
-        )
 
 
 class _Table:

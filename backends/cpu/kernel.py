@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from llvmlite import ir
 
 from ggbench.backends.cpu.arithmetic import Arithmetic
-from ggbench.backends.cpu.code import I8, I32, I64, POINTER, VOID, Code, Index, Value
+from ggbench.backends.cpu.code import I8, I32, I64, POINTER, VOID, Code, Index, Value, shuffle
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES, Target
 from ggbench.backends.cpu.tuning import Tuning
 from ggbench.ops.dtypes import Array, DType
@@ -88,11 +88,6 @@ class Memory:
 
     def _vector(self, count: int) -> ir.VectorType:
         return ir.VectorType(ir.IntType(8 * self.itemsize), count)
-
-
-def shuffle(code: Code, first: Value, second: Value, lanes: Sequence[int]) -> Value:
-    mask = ir.Constant(ir.VectorType(I32, len(lanes)), [I32(lane) for lane in lanes])
-    return code.builder.shuffle_vector(first, second, mask)
 
 
 def joined(code: Code, vectors: Sequence[Value]) -> Value:

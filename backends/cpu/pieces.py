@@ -18,6 +18,7 @@ class Piece:
     kernel: Kernel
     column: Index
     count: int
+    in_pairs: bool = False  # the lanes hold the even elements, and then the odd ones
 
     @property
     def lanes(self) -> int:
@@ -32,13 +33,21 @@ class Piece:
         return [Piece(self.kernel, self.column + at, min(width, self.count - at)) for at in starts]
 
     def load(self, row: Memory, dtype: DType = DType.F32, stride: int = 1) -> Value:
-        stored = (row + self.column * stride).gather([n * stride for n in range(self.count)])
+        start, order = row + self.column * stride, list(range(self.count))
+        if self.in_pairs and dtype is DType.BF16 and stride == 1:
+            return self.arithmetic.widen_pairs(start.load(self.count))
+        if self.in_pairs:
+            order = order[::2] + order[1::2]
+        stored = start.gather([n * stride for n in order])
         return self.arithmetic.widen(resized(self.kernel.code, stored, self.lanes), dtype)
 
     def store(
         self, row: Memory, value: Value, dtype: DType = DType.F32, stream: bool = False
     ) -> None:
-        stored = resized(self.kernel.code, self.arithmetic.narrow(value, dtype), self.count)
+        if self.in_pairs:
+            stored = self.arithmetic.narrow_pairs(value)
+        else:
+            stored = resized(self.kernel.code, self.arithmetic.narrow(value, dtype), self.count)
         ((row + self.column).stream if stream else (row + self.column).store)(stored)
 
     def prefetch(self, row: Memory, ahead_bytes: int = 0, level: int = 2) -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import reduce
 
 from ggbench.backends.cpu.arithmetic import F32
-from ggbench.backends.cpu.code import I32, Code, Index, Value
-from ggbench.backends.cpu.kernel import Kernel, Memory, Units, padded_length, resized, shuffle
+from ggbench.backends.cpu.code import I32, Code, Index, Value, shuffle
+from ggbench.backends.cpu.kernel import Kernel, Memory, Units, padded_length, resized
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.definitions.pooling import Pool
 from ggbench.ops.tensors import transpose

@@ -13,17 +13,8 @@ from llvmlite import ir
 
 from ggbench.backends.blocks import FORMATS, GROUP, RUN, Field, WeightRun
 from ggbench.backends.cpu.byte_dots import byte_dots
-from ggbench.backends.cpu.code import I8, I16, Cell, Code, Index, Value
-from ggbench.backends.cpu.kernel import (
-    Kernel,
-    Memory,
-    Units,
-    fold_each,
-    joined,
-    shuffle,
-    splat,
-    spread,
-)
+from ggbench.backends.cpu.code import I8, I16, Cell, Code, Index, Value, shuffle
+from ggbench.backends.cpu.kernel import Kernel, Memory, Units, fold_each, joined, splat, spread
 from ggbench.backends.cpu.pieces import Piece, pieces
 from ggbench.backends.cpu.products import FloatTiles, TileWalker, columns_per_matrix
 from ggbench.backends.cpu.quantising import field_value, inverses, peaks

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ggbench.backends.cpu.code import Index, Value
-from ggbench.backends.cpu.kernel import Kernel, Memory, Units, shuffle
+from ggbench.backends.cpu.code import Index, Value, shuffle
+from ggbench.backends.cpu.kernel import Kernel, Memory, Units
 from ggbench.backends.cpu.pieces import Piece, fills_lines, pieces, row_start
 from ggbench.ops.approximations import cosine_and_sine
 from ggbench.ops.definitions.rope import Rope

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from ggbench.backends.cpu.code import Cell, Index, Value
-from ggbench.backends.cpu.kernel import Kernel, Memory, shuffle, spread
+from ggbench.backends.cpu.code import Cell, Index, Value, shuffle
+from ggbench.backends.cpu.kernel import Kernel, Memory, spread
 from ggbench.backends.cpu.pieces import Piece, fills_lines, pieces, row_start
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.approximations import cost
+from ggbench.ops.dtypes import DType
 from ggbench.ops.formula import Term, operands_of
 from ggbench.ops.rowwise import Reduction, RowOp
 
@@ -30,6 +32,8 @@ class RowPasses:
         self.passes = len(self.formula.reductions) + (self.formula.after is not None)
         self.strides = [s.strides[0] * (s.shape[0] > 1) for s in node.sources]
         self.buffer = kernel.scratch(min(self.length, MAX_BUFFERED) + kernel.width, 4)
+        # The order of a row's lanes is free, so it may be the one that suits bf16.
+        self.in_pairs = node.dtype is node.sources[0].dtype is DType.BF16
         self.factors: list[Value] = []
         self.buffered: int | None = None  # how many updates the buffer's values have had
 
@@ -90,7 +94,7 @@ class RowPasses:
         assert self.formula.after
         value = self._evaluate(self.formula.after, piece, self._value(piece))
         result = self.kernel.result + self.row * self.length + self.start
-        piece.store(result, value, self.node.dtype, self.streams)
+        self._ordered(piece).store(result, value, self.node.dtype, self.streams)
 
     @property
     def streams(self) -> bool:
@@ -123,12 +127,16 @@ class RowPasses:
         return value
 
     def _evaluate(self, formula: Term, piece: Piece, *value: Value) -> Value:
-        read = operands_of(formula)
+        read, piece = operands_of(formula), self._ordered(piece)
         operands = [
             piece.load(self.sources[n], source.dtype, self.strides[n]) if n in read else None
             for n, source in enumerate(self.node.sources)
         ]
         return piece.arithmetic.evaluate([formula], [*operands, *value])[0]
+
+    def _ordered(self, piece: Piece) -> Piece:
+        is_plain = piece.count == self.kernel.width and self.strides[0] == 1
+        return replace(piece, in_pairs=self.in_pairs and is_plain)
 
     def fetch_ahead(self, piece: Piece) -> None:
         """Prefetch as much of what comes next as the piece reads."""
@@ -174,7 +182,9 @@ class Total:
         self._kernel, self._builder, self._width = kernel, kernel.code.builder, width
         self._is_sum = kind == "sum"
         self._nothing = -0.0 if self._is_sum else -math.inf
-        self._start = kernel.arithmetic(width).constant(self._nothing)
+        # One register is enough to hide the latency, and a costly pass needs the others.
+        self._lanes = min(width, kernel.target.lanes)
+        self._start = kernel.arithmetic(self._lanes).constant(self._nothing)
         levels = (length >= width) + (self._is_sum and length > width * STEPS_PER_SUBTOTAL)
         self._cells = [kernel.code.cell(self._start) for _ in range(levels)]
         self._rest: list[Cell] = []  # cells, because a piece may be added inside a branch
@@ -187,7 +197,7 @@ class Total:
             self._rest.append(code.cell(shuffle(code, terms, nothing, lanes)))
             return
         subtotal, above = self._cells[0], self._cells[1:]
-        self._add_to(subtotal, terms)
+        self._add_to(subtotal, self._folded(terms, self._lanes))
         for total in above:
             with self._kernel.code.when(
                 (piece.column % (self._width * STEPS_PER_SUBTOTAL)).equals(0)
@@ -198,7 +208,8 @@ class Total:
     def get(self) -> Value:
         total, *others = [cell.get() for cell in self._cells + self._rest]
         for other in others:
-            total = self._combine(self._folded(total, other.type.count), other)
+            lanes = min(total.type.count, other.type.count)
+            total = self._combine(self._folded(total, lanes), self._folded(other, lanes))
         return self._folded(total, 1)
 
     def _folded(self, vector: Value, lanes: int) -> Value:

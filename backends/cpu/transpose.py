@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from ggbench.backends.cpu.code import I32, Code, Index, Value, Variable
+from ggbench.backends.cpu.code import I32, Code, Index, Value, Variable, shuffle
 from ggbench.backends.cpu.elements import Elements
 from ggbench.backends.cpu.kernel import (
     MIN_STREAMED_ROW_BYTES,
@@ -15,7 +15,6 @@ from ggbench.backends.cpu.kernel import (
     Memory,
     Units,
     joined,
-    shuffle,
     spread,
 )
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES

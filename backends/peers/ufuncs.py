@@ -29,6 +29,7 @@ from ggbench.ops.tolerance import EITHER_ZERO, Tolerance
 
 Arrays: TypeAlias = Callable[[Layout], Any]
 Build: TypeAlias = Callable[[ModuleType, Arrays, Tensor], Step]  # from NumPy or CuPy itself
+_ALIASES = {"div": "truediv", "decay": "exp", "rough_decay": "exp"}  # of a formula's primitives
 
 
 def _broadcast(array: Arrays, node: Tensor) -> list[Any]:
@@ -81,9 +82,8 @@ def _compose(xp: ModuleType, formula: Term, *operands: Any) -> Any:
         if holds := {"below": operator.lt, "at_most": operator.le}.get(term.primitive):
             a, b, x, y = arguments
             return lambda: xp.where(holds(a(), b()), x(), y())
-        function = getattr(operator, term.primitive.replace("div", "truediv"), None) or getattr(
-            xp, term.primitive.replace("decay", "exp")
-        )
+        name = _ALIASES.get(term.primitive, term.primitive)
+        function = getattr(operator, name, None) or getattr(xp, name)
         return lambda: function(*(argument() for argument in arguments))
 
     widened: list[Callable[[], Any]] = [

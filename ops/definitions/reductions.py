@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 NO_MASK = "none"
 _MASK = Option("mask", WORDS, "A causal mask's dtype, or none. Axes 2 and 3 share it.", NO_MASK)
+# From this length on, the bound of a row's sum has room for the error of `rough_decay`.
+_SHORTEST_ROUGH_ROW = 1024
 
 
 def uneven_rows(length: int, tilt: float = 1, whole: bool = False) -> Pattern:
@@ -212,8 +214,11 @@ class SoftMax(RowOp):
 
     def formula(self, node: Tensor) -> RowFormula:
         logit: Term = operand(0) if self.scale == 1 else operand(0) * self.scale
+        is_rough = node.dtype.itemsize == 2 and node.shape[0] >= _SHORTEST_ROUGH_ROW
         reductions = (
-            Reduction("max", VALUE, TOTAL, call("decay", VALUE - FACTOR)),
+            Reduction(
+                "max", VALUE, TOTAL, call("rough_decay" if is_rough else "decay", VALUE - FACTOR)
+            ),
             Reduction("sum", VALUE, constant(1) / TOTAL, VALUE * FACTOR),
         )
         masked = logit + operand(1) if node.sources[1:] else logit

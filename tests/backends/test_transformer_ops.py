@@ -58,6 +58,17 @@ def test_a_row_of_millions_far_from_zero(name, level):
     assert error <= 2e-5 * np.abs(true).max()
 
 
+@pytest.mark.parametrize("length", [64, 1024])
+def test_a_16_bit_soft_max_keeps_its_bound_when_one_logit_makes_the_sum(length):
+    x = T("f16", (length, 2000))
+    values = np.random.default_rng(0).uniform(-1, 0, x.shape[::-1]).astype("f2")
+    values[..., 16:] = values[..., :1]
+    true, bound = soft_max(values.astype("f8")), (40 + 2 * length**0.5) * 2**-24
+    actual = compute(ops.soft_max(x), {x: values}, "cpu")
+    assert ((true * (1 - bound)).astype("f2") <= actual).all()
+    assert (actual <= (true * (1 + bound)).astype("f2")).all()
+
+
 def test_masked_logits_get_exactly_zero_and_a_row_that_is_all_masked_is_nan():
     x, mask = T("f32", (3, 3, 2)), T("f16", (3, 3))
     masks = np.float16([[0, -np.inf, -np.inf], [0, -1, -np.inf], [-np.inf] * 3])
