@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 
+from llvmlite import ir
+
 from ggbench.backends.cpu.arithmetic import F32
 from ggbench.backends.cpu.code import I32, Code, Index, Value, shuffle
 from ggbench.backends.cpu.kernel import Kernel, Memory, Units, padded_length, resized
@@ -18,7 +20,7 @@ _BATCH = 256  # results; longer bursts of writing would stall the reading
 _PREFETCH_BYTES = 8192
 _MAX_BAND_BYTES = 128 << 10  # what can wait in a second-level cache
 _MAX_PREFETCHED_BYTES = 4096  # per block
-_MAX_UNROLLED_ROWS, _MAX_UNROLLED_EDGES = 4, 6
+_MAX_UNROLLED_ROWS, _MAX_UNROLLED_EDGE = 4, 3
 _MAX_SHUFFLED_STRIDE = 8
 _MAX_SHUFFLED_KERNEL = 16
 _MAX_TURNED_PITCH = 4  # elements; rows further apart would be fetched one by one
@@ -61,8 +63,8 @@ class _WindowWalker:
         wide = self.step == 1 and size >= 8 and stride > 2 and not self.shuffles
         # At a long stride, a block of a whole line would not fit in registers.
         most = 1 if wide else 4 if self.shuffles and stride > 4 else _LINE
-        if self.shuffles and stride == 2:  # the span's odd end then wastes less of a vector
-            most = max(most, 2 * kernel.target.lanes)
+        if self.shuffles and stride <= 2:  # the span's odd end then wastes less of a vector
+            most = 2 * _LINE if stride == 1 else max(most, 2 * kernel.target.lanes)
         self.lanes = min(most, 1 << max(1, len(self.inner)).bit_length() - 1)
         self.prefetches = self.step == 1 and kernel.tuning.exceeds_cache(self.source.size_bytes)
 
@@ -86,7 +88,7 @@ class _WindowWalker:
         return Units(node.elements, granule=_LINE)
 
     def _row(self, band: _Band, result: Memory, first: Index, stop: Index) -> None:
-        code, rows = self.code, self.op.rows.kernel
+        code, rows, width = self.code, self.op.rows.kernel, self.kernel.node.shape[0]
         if self.inner:
             inner = first.at_least(self.inner.start), stop.at_most(self.inner.stop)
             if isinstance(band.count, int) or rows > _MAX_UNROLLED_ROWS:
@@ -97,18 +99,19 @@ class _WindowWalker:
                         self._blocks(_Band(band.first, rows), result, *inner)
                     with cut_by_padding:
                         self._blocks(band, result, *inner)
-        width = self.kernel.node.shape[0]
-        has_few_edges = width - len(self.inner) <= _MAX_UNROLLED_EDGES
-        if has_few_edges and self.shuffles and self.window.padding < self.window.kernel:
-            after = self.inner.start + len(self.inner)
-            for known in (*range(min(width, self.inner.start)), *range(after, width)):
+        for edge in (range(self.inner.start), range(self.inner.stop, width)):
+            self._edge(band, result, edge, first, stop)
+
+    def _edge(self, band: _Band, result: Memory, columns: range, first: Index, stop: Index) -> None:
+        """Compute those of the columns that lie from `first` to `stop`, one at a time."""
+        code, has_few = self.code, len(columns) <= _MAX_UNROLLED_EDGE
+        if has_few and self.shuffles and self.window.padding < self.window.kernel:
+            for known in columns:
                 with code.when(code.builder.and_(first <= known, code.index(known) < stop)):
                     (result + known).store(self._known_edge(band, known))
-        elif self.window.padding:
-            left, right = stop.at_most(self.inner.start), first.at_least(self.inner.stop)
-            for edge in ((first, left), (right, stop)):
-                with code.count(*edge) as column:
-                    (result + column).store(self._clipped(band, column))
+        elif columns:
+            with code.count(first.at_least(columns.start), stop.at_most(columns.stop)) as column:
+                (result + column).store(self._clipped(band, column))
 
     def _blocks(self, band: _Band, result: Memory, first: Index, stop: Index) -> None:
         cursor = self.code.variable(first)
@@ -143,7 +146,7 @@ class _WindowWalker:
             total = self._along_window(band, left)
         elif self.shuffles:
             span = (lanes - 1) * stride + size
-            if stride == 1:  # a load at each offset is cheaper than shifting across registers
+            if stride == self.op.rows.kernel == 1:  # loading again is cheaper than shifting
                 taps = [self._down(band, lanes, left + tap) for tap in range(size)]
             else:
                 rows = self._down(band, span, left)
@@ -229,7 +232,9 @@ class _WindowWalker:
         if self.op.mode == "avg":
             return builder.fadd(a, b)
         larger = builder.select(builder.fcmp_ordered(">", b, a), b, a)  # keeps a NaN in a
-        return builder.select(builder.fcmp_unordered("uno", b, b), b, larger)
+        words = ir.VectorType(I32, a.type.count)
+        nan_of_b = builder.sext(builder.fcmp_unordered("uno", b, b), words)  # all ones are a NaN
+        return builder.bitcast(builder.or_(builder.bitcast(larger, words), nan_of_b), a.type)
 
     def _across_lanes(self, vector: Value) -> Value:
         start = self.kernel.arithmetic(vector.type.count).constant(self.op.start)
@@ -241,7 +246,9 @@ class _WindowWalker:
         return vector
 
     def _widen(self, stored: Value) -> Value:
-        return self.kernel.arithmetic(stored.type.count).widen(stored, self.source.dtype)
+        wide = self.kernel.arithmetic(stored.type.count).widen(stored, self.source.dtype)
+        # Without the fence LLVM would take maximums in 16 bits, and convert again after each.
+        return self.code.intrinsic(f"llvm.arithmetic.fence.v{wide.type.count}f32", wide.type, wide)
 
     @contextmanager
     def _each_row(self, band: _Band) -> Iterator[Memory]:

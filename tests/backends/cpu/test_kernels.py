@@ -190,6 +190,11 @@ def test_broadcasts_run_on_the_vector_path(shape, b_shape):
     assert len(re.findall(r"vmulps.*ymm", assembly(out, TARGETS["avx2"]))) >= 4
 
 
+def test_a_maximum_of_f16_stays_in_f32_until_it_is_written():
+    out = ops.pool_2d(ops.tensor("f16", (999, 99)), "max", 3, 3, 1, 1)
+    assert not re.search("vpblendvb|vcvtps2ph", assembly(out, TARGETS["avx2"]))
+
+
 def test_data_that_fits_in_cache_is_not_streamed():
     out = ops.add(ops.tensor("f32", (4096,)), ops.tensor("f32", (4096,)))
     assert "movnt" not in assembly(out, TARGETS["avx2"], Tuning.for_host(1))
