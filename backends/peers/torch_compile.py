@@ -1,5 +1,6 @@
 """`torch.compile` as a peer: the whole graph as one function, which writes into its outputs."""
 
+import math
 import os
 import shutil
 from collections.abc import Callable, Sequence
@@ -35,8 +36,12 @@ from ggbench.ops.tolerance import EITHER_ZERO, Tolerance
 
 # From the node and its operands in f32, with four axes each.
 Function: TypeAlias = Callable[..., torch.Tensor]
-_gelu = partial(functional.gelu, approximate="tanh")
-_GELU = Tolerance(ulps=4, absolute=1e-36, per_input=2**-22)
+_GELU = Tolerance(ulps=8, absolute=1e-36, per_input=2**-22)
+
+
+def _gelu(x: torch.Tensor) -> torch.Tensor:
+    """Write the tanh form through exp, which compiles to much quicker code than torch's gelu."""
+    return x * torch.sigmoid(x * (1 + 0.044715 * x * x) * math.sqrt(8 / math.pi))
 
 
 def _tiled(node: Tensor, x: torch.Tensor) -> torch.Tensor:
@@ -83,12 +88,24 @@ def _pool(node: Any, x: torch.Tensor) -> torch.Tensor:
     kernel, stride, padding = (
         [getattr(op.rows, k), getattr(op.columns, k)] for k in ("kernel", "stride", "padding")
     )
+    if x.is_cpu and _is_widened_first(node):
+        x = x.as_strided(x.shape, x.stride())  # which makes the compiler store it
     if op.mode == "max":
         return functional.max_pool2d(x, kernel, stride, padding)
     return functional.avg_pool2d(x, kernel, stride, padding, False, not op.is_1d)
 
 
+def _is_widened_first(pool: Any) -> bool:
+    """Padding masks the loads, and on the CPU masked 16-bit loads compile to slow code."""
+    is_padded = pool.op.rows.padding or pool.op.columns.padding
+    return bool(is_padded and pool.sources[0].dtype.itemsize == 2)
+
+
 class _CompiledPool(Lowering[Function]):
+    def scratch_bytes(self, node: Tensor, device: Device) -> int:
+        widens = not device.is_card and _is_widened_first(node)
+        return super().scratch_bytes(node, device) + widens * 4 * node.sources[0].elements
+
     def refusal(self, node: Tensor, device: Device) -> str | None:
         return lowering_of(TorchBackend.lowerings, node).refusal(node, device)
 
