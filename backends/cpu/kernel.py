@@ -166,7 +166,7 @@ class Kernel:
         return max(_INTERLEAVED_REGISTERS * self.target.lanes, line)
 
     def arithmetic(self, lanes: int) -> Arithmetic:
-        is_from_bf16 = all(source.dtype is DType.BF16 for source in self.node.sources)
+        is_from_bf16 = all(source.dtype in (DType.BF16, DType.I32) for source in self.node.sources)
         return Arithmetic(self.code, self.target, lanes, is_from_bf16)
 
     def scratch(self, elements: int, itemsize: int) -> Memory:

@@ -1,5 +1,7 @@
 """The kernel for rope. The unit of work is one head. A token's heads share their angles."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ggbench.backends.cpu.code import Index, Value, shuffle
@@ -46,10 +48,15 @@ class _HeadWalker:
         signed = each if self.is_neox else np.stack([-each, each], axis=1).ravel()
         frequencies = self.kernel.table(DType.F32.encoded(signed))
         for piece in pieces(self.kernel, self.span):
-            factors = piece.load(position, stride=0), piece.load(frequencies)
+            factors = piece.load(position, stride=0), self._ordered(piece).load(frequencies)
             cosine, sine = piece.arithmetic.evaluate(cosine_and_sine(_ANGLE), factors)
             piece.store(self.cosines, cosine)
             piece.store(self.sines, sine)
+
+    def _ordered(self, piece: Piece) -> Piece:
+        """Whole pieces of bf16 are quicker in pairs. The tables keep that order."""
+        is_plain = piece.count == self.kernel.width and self.x.strides[0] == 1
+        return replace(piece, in_pairs=is_plain and self.x.dtype is DType.BF16)
 
     def _head(self, head: Index) -> None:
         x, op, step = self.x, self.op, self.x.strides[0]
@@ -60,7 +67,7 @@ class _HeadWalker:
         result = self.kernel.result + head * x.shape[0]
 
         def load(piece: Piece, start: int) -> Value:
-            return piece.load(source + start * step, x.dtype, step)
+            return self._ordered(piece).load(source + start * step, x.dtype, step)
 
         for start in (*range(0, op.n_dims, self.span), op.n_dims):
             turns = start < op.n_dims
@@ -75,8 +82,9 @@ class _HeadWalker:
                         partner = load(piece, op.half - start)
                         partner = partner if start else self.code.builder.fneg(partner)
                     else:
-                        swapped = [lane ^ 1 for lane in range(piece.lanes)]
+                        apart = piece.lanes // 2 if self._ordered(piece).in_pairs else 1
+                        swapped = [lane ^ apart for lane in range(piece.lanes)]
                         partner = shuffle(self.code, value, value, swapped)
                     operands = value, partner, piece.load(self.cosines), piece.load(self.sines)
                     (value,) = piece.arithmetic.evaluate([_TURNED], operands)
-                piece.store(result + start, value, x.dtype, self.streams)
+                self._ordered(piece).store(result + start, value, x.dtype, self.streams)
