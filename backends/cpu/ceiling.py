@@ -1,7 +1,7 @@
 """The fastest copy or read that we can run on the CPU: the yardstick for `--ceiling`.
 
-Its graph is a `cont`, an add or a cast of contiguous tensors, or sums of long rows. No way of doing
-these is best at every size, so it tries each.
+Its graph is a `cont` or an element-wise op of contiguous tensors, or sums of long rows. No way of
+doing these is best at every size, so it tries each.
 """
 
 from collections.abc import Callable

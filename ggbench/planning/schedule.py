@@ -9,7 +9,7 @@ from ggbench.backends import limits, registry
 from ggbench.cases.case import Case
 from ggbench.cases.request import Request
 from ggbench.listener import Listener
-from ggbench.ops import Tensor, add, cast, cont, sum_rows, tensor
+from ggbench.ops import Tensor, add, cast, cont, neg, sum_rows, tensor
 from ggbench.ops.graph import Graph
 from ggbench.ops.work import Work, mostly_reads
 from ggbench.planning.fit import Budget
@@ -128,12 +128,31 @@ def _copies(jobs: Sequence[Job]) -> dict[int, list[Case]]:
             settings = job.settings
             entry = registry.CUDA_COPY if job.on.is_cuda else registry.CPU_COPY
             alike = {"device": job.on.id, "threads": settings.threads, "cache": settings.cache}
-            for traffic in _plain_traffic(job):
+            for traffic, inplace in _traffic(job):
                 work = Work.of(Graph.of(traffic))
-                key = job.case.work.key, work.key, *alike.values()
-                copy = distinct.setdefault(key, Case.of(work, entry, **alike))
+                key = job.case.work.key, work.key, inplace, *alike.values()
+                copy = distinct.setdefault(key, Case.of(work, entry, inplace=inplace, **alike))
                 copies.setdefault(index, []).append(copy)
     return copies
+
+
+def _traffic(job: Job) -> list[tuple[Tensor, bool]]:
+    """Give the ops that a job is held against, and whether each runs in place.
+
+    A processor writes to a line that it has just read more quickly than to any other.
+    """
+    traffic = [(op, False) for op in _plain_traffic(job)]
+    graph = job.plan.graph
+    if job.on.is_cuda or not any(job.plan.overwrites(n, s) for n in graph.nodes for s in n.sources):
+        return traffic
+    elements = max(2, job.working_set_bytes // 4)
+    if _share_written(graph) >= _FEW_WRITES:
+        return [*traffic, (neg(tensor("f32", [elements])), True)]
+    return [*traffic, (add(*(tensor("f32", [elements // 2]) for _ in range(2))), True)]
+
+
+def _share_written(graph: Graph) -> float:
+    return sum(node.size_bytes for node in graph.nodes) / graph.bytes_moved
 
 
 def _plain_traffic(job: Job) -> list[Tensor]:
@@ -147,7 +166,7 @@ def _plain_traffic(job: Job) -> list[Tensor]:
         length = 1 << min(16, max(8, elements.bit_length() - 8))
         return [sum_rows(tensor("f32", [length, max(1, elements // length)]))]
     copy, third = cont(tensor("f32", [elements // 2])), max(1, elements // 3)
-    written = sum(node.size_bytes for node in graph.nodes) / graph.bytes_moved
+    written = _share_written(graph)
     if job.on.is_cuda or _FEW_WRITES <= written <= _MANY_WRITES:
         return [copy]
     if written < _FEW_WRITES:

@@ -12,8 +12,8 @@ from ggbench.reports.names import Row
 from ggbench.units import format_mib, plural, time_unit
 
 UNEVEN_NOTE = (
-    "? These times cannot be trusted: the rounds were so uneven that their medians disagree "
-    "with the comparison. Go by the comparison, which pairs the rounds."
+    "? These times cannot be trusted: they were so uneven that their medians disagree with "
+    "the comparison. Go by the comparison, which pairs times that were taken together."
 )
 _MAX_SECTIONS = 2
 _LAUNCH_SHOWS_BELOW_S = 200e-6

@@ -213,6 +213,17 @@ def test_the_ceiling_is_the_faster_of_a_copy_and_the_op_s_own_mix(
     assert copy["bytes_moved"] == case["bytes_moved"]
 
 
+@pytest.mark.parametrize(("op", "rival"), [("silu", "neg"), ("mul", "add")])
+def test_an_op_in_place_also_races_a_ceiling_in_place(cli, monkeypatch, op, rival):
+    too_short = ops.cont(ops.tensor("f32", [1]))
+    monkeypatch.setattr(schedule, "_plain_traffic", lambda job: [too_short])
+    run = cli(f"{op} --size 64K --inplace --backend cpu --ceiling {QUICK} --json").json
+    (case,), (copy,) = run["cases"], run["ceilings"]
+    assert (copy["op"], copy["inplace"], copy["verified"]) == (rival, True, "full")
+    assert copy["bytes_moved"] == case["bytes_moved"]
+    assert copy["planned_bytes"] == case["planned_bytes"]
+
+
 def test_a_chosen_baseline_and_a_gate_within_one_run(cli):
     line = f"add --size 1M --dtype f32,f16 --backend cpu --baseline dtype=fp16 {QUICK} --json"
     result = cli(f"{line} --fail-if-larger 5%")
