@@ -92,18 +92,21 @@ class _Table:
         return None
 
     def look_up(self, keys: Value) -> Value:
-        """Loading the keys two at a time is quicker than extracting them, and than a gather."""
+        """Splitting the keys off whole words is quicker than fetching each, and than a gather."""
         code, builder = self._kernel.code, self._kernel.code.builder
         kind = ir.IntType(8 * self._dtype.itemsize)
         values = ir.Constant(ir.VectorType(kind, keys.type.count), ir.Undefined)
+        per_word = 4 if self.key.primitive == "operand" else 2  # from memory, or from a register
+        word_type = ir.IntType(16 * per_word)
         self._keys.store(keys)
-        for lane in range(0, keys.type.count, 2):
+        for lane in range(0, keys.type.count, per_word):
             # As plain loads, the compiler would turn them into extractions.
-            word = builder.load_atomic((self._keys + lane).pointer, "monotonic", 4, typ=I32)
-            pair = code.index(builder.zext(word, I64))
-            for own_lane, key in ((lane, pair % _KEYS), (lane + 1, pair // _KEYS)):
+            place = (self._keys + lane).pointer
+            word = builder.load_atomic(place, "monotonic", 2 * per_word, typ=word_type)
+            for number in range(per_word):
+                key = code.index(builder.zext(word, I64)) // _KEYS**number % _KEYS
                 found = builder.load((self._values + key).pointer, typ=kind)
-                values = builder.insert_element(values, found, I32(own_lane))
+                values = builder.insert_element(values, found, I32(lane + number))
         return values
 
     def _fill(self) -> None:
