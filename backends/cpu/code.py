@@ -184,3 +184,8 @@ class Exit:
 def shuffle(code: Code, first: Value, second: Value, lanes: Sequence[int]) -> Value:
     mask = ir.Constant(ir.VectorType(I32, len(lanes)), [I32(lane) for lane in lanes])
     return code.builder.shuffle_vector(first, second, mask)
+
+
+def fenced(code: Code, floats: Value) -> Value:
+    """Give the same vector of f32, but hide from the compiler how it was made."""
+    return code.intrinsic(f"llvm.arithmetic.fence.v{floats.type.count}f32", floats.type, floats)

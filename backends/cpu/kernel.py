@@ -6,8 +6,19 @@ from dataclasses import dataclass, replace
 
 from llvmlite import ir
 
-from ggbench.backends.cpu.arithmetic import Arithmetic
-from ggbench.backends.cpu.code import I8, I32, I64, POINTER, VOID, Code, Index, Value, shuffle
+from ggbench.backends.cpu.arithmetic import F32, Arithmetic
+from ggbench.backends.cpu.code import (
+    I8,
+    I32,
+    I64,
+    POINTER,
+    VOID,
+    Code,
+    Index,
+    Value,
+    fenced,
+    shuffle,
+)
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES, Target
 from ggbench.backends.cpu.tuning import Tuning
 from ggbench.ops.dtypes import Array, DType
@@ -37,6 +48,7 @@ class Memory:
     itemsize: int
     constant: bool = False  # nothing writes here during the kernel, so loads may be hoisted
     alignment: int = 0  # if not the itemsize
+    hides_halves: bool = False  # with AVX512-FP16, LLVM streams nothing that it knows to be f16
 
     def __add__(self, elements: Index | int) -> "Memory":
         pointer = self.code.offset(self.pointer, elements * self.itemsize)
@@ -70,6 +82,9 @@ class Memory:
 
     def stream(self, vector: Value) -> None:
         """Store whole, aligned cache lines without reading them into the cache first."""
+        if self.hides_halves and self.itemsize == 2:
+            floats = ir.VectorType(F32, vector.type.count // 2)
+            vector = fenced(self.code, self.code.builder.bitcast(vector, floats))
         store = self.code.builder.store(vector, self.pointer, align=CACHE_LINE_BYTES)
         store.set_metadata("nontemporal", self.code.function.module.add_metadata([I32(1)]))
 
@@ -154,7 +169,8 @@ class Kernel:
             pointer = code.offset(buffer, plan.offset(tensor))
             return Memory(code, pointer, tensor.dtype.itemsize, not plan.overwrites(node, tensor))
 
-        self.result, self.sources = memory(node), [memory(source) for source in node.sources]
+        self.result = replace(memory(node), hides_halves=target.has("avx512fp16"))
+        self.sources = [memory(source) for source in node.sources]
         in_place = any(plan.overwrites(node, source) for source in node.sources)
         # In place the lines are in the cache already, so streaming has nothing to save.
         self.streams = not in_place and tuning.streams(node)

@@ -9,7 +9,7 @@ from functools import reduce
 from llvmlite import ir
 
 from ggbench.backends.cpu.arithmetic import F32
-from ggbench.backends.cpu.code import I32, Code, Index, Value, shuffle
+from ggbench.backends.cpu.code import I32, Code, Index, Value, fenced, shuffle
 from ggbench.backends.cpu.kernel import Kernel, Memory, Units, padded_length, resized
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.definitions.pooling import Pool
@@ -248,7 +248,7 @@ class _WindowWalker:
     def _widen(self, stored: Value) -> Value:
         wide = self.kernel.arithmetic(stored.type.count).widen(stored, self.source.dtype)
         # Without the fence LLVM would take maximums in 16 bits, and convert again after each.
-        return self.code.intrinsic(f"llvm.arithmetic.fence.v{wide.type.count}f32", wide.type, wide)
+        return fenced(self.code, wide)
 
     @contextmanager
     def _each_row(self, band: _Band) -> Iterator[Memory]:

@@ -190,6 +190,14 @@ def test_broadcasts_run_on_the_vector_path(shape, b_shape):
     assert len(re.findall(r"vmulps.*ymm", assembly(out, TARGETS["avx2"]))) >= 4
 
 
+def test_f16_instructions_are_used_and_their_results_are_streamed():
+    target = Target(X86, "sapphirerapids", TARGETS["avx512"].features + ",+avx512fp16")
+    x = ops.tensor("f16", (4096, 8))
+    assert "vaddph" in assembly(ops.add(x, ops.tensor("f16", (4096,))), target)
+    for out in (ops.add(x, x), ops.silu(x), ops.rms_norm(x), ops.soft_max(x)):
+        assert "vmovnt" in assembly(out, target)
+
+
 def test_a_maximum_of_f16_stays_in_f32_until_it_is_written():
     out = ops.pool_2d(ops.tensor("f16", (999, 99)), "max", 3, 3, 1, 1)
     assert not re.search("vpblendvb|vcvtps2ph", assembly(out, TARGETS["avx2"]))
