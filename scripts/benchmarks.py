@@ -24,6 +24,7 @@ GGML = "ggml-1.0"  # what the saved runs call the peer's folder
 _BRIEF = "--rounds 3 --samples 7"  # a peer may take seconds for each call
 _PEERS = f"--backend cpu,torch --ggml-lib 1.0={GGML} {_BRIEF}"
 _RACE = f"--dtype f32,f16 {_PEERS.replace('torch', 'torch,torch-compile')} --ceiling"
+_WITH_BF16 = _RACE.replace("f16", "f16,bf16")
 _ROWS = "--shape 4096x8192"
 _COLD = f"--dtype f16,q8_0,q4_0,q4_K,q6_K --cache cold --backend cpu --ggml-lib 1.0={GGML}"
 # ggml needs rows to use more than one core.
@@ -44,24 +45,24 @@ RUNS = {
     f"--backend cpu,torch,numpy --ggml-lib 1.0={GGML} --rounds 3",
     "products-5-cast": f"cast {_ROWS} --dtype f32:q8_0,f32:q4_0,q4_K:f32 --backend cpu "
     f"--ggml-lib 1.0={GGML} --rounds 5",
-    "rows-rms-norm": f"rms-norm {_ROWS} {_RACE}",
+    "rows-rms-norm": f"rms-norm {_ROWS} {_WITH_BF16}",
     "rows-norm": f"norm {_ROWS} {_RACE}",
     "rows-soft-max": f"soft-max {_ROWS} {_RACE}",
     "rows-soft-max-masked": f"soft-max --shape 512x512x128 --mask f16 --scale 0.125 {_RACE}",
     "rows-sum": f"sum-rows --shape 4096x16K {_RACE}",
     "rows-rope": f"rope --shape 128x32x8K --mode normal,neox {_RACE}",
-    "rows-swiglu": f"swiglu --shape 11008x2K {_RACE}",
-    "rows-geglu": f"geglu --shape 11008x2K {_RACE}",
+    "rows-swiglu": f"swiglu --shape 11008x2K {_WITH_BF16}",
+    "rows-geglu": f"geglu --shape 11008x2K {_WITH_BF16}",
     "rows-cast": f"cast {_ROWS} {_RACE.replace('f32,f16', 'f32:f16,f16:f32')}",
     "rows-get": f"get-rows --shape 4096x32000 --rows 8K {_RACE}",
     "rows-weighted": f"expr rms_norm(x)*w {_ROWS} --input w=4096 {_RACE}",
     "token": f"suite scripts/one_token.toml {_PEERS.replace('torch', 'torch,torch-compile')}",
     "call": f"add --size 1 {_PEERS.replace('torch', 'numpy,torch,torch-compile')}",
     "cold": f"rms-norm --shape 4096x256 --cache warm,cold {_PEERS}",
-    "fusion-silu": f"expr silu(a*b+c) {_ROWS} {_RACE} --fusion on,off",
-    "unary-silu": f"silu {_ROWS} {_RACE.replace('f16', 'f16,bf16')}",
-    "unary-gelu": f"gelu {_ROWS} {_RACE.replace('f16', 'f16,bf16')}",
-    "binary-add": f"add --shape 16Kx4K {_RACE.replace('f16', 'f16,bf16')}",
+    "fusion-silu": f"expr silu(a*b+c) {_ROWS} {_WITH_BF16} --fusion on,off",
+    "unary-silu": f"silu {_ROWS} {_WITH_BF16}",
+    "unary-gelu": f"gelu {_ROWS} {_WITH_BF16}",
+    "binary-add": f"add --shape 16Kx4K {_WITH_BF16}",
     "binary-div": f"div --shape 16Kx4K {_RACE}",
     "binary-broadcast": f"mul --shape 8200x8000 --b-shape 8200 --b-shape 1x8000 {_RACE}",
     "ops-transpose": f"cont --shape 8192x8192 --shape 6001x9973 {_RACE}",

@@ -49,6 +49,9 @@ class _CpuCopyProgram(CpuProgram, FastestForm):
                     "four parts at once": partial(_read_in_parts, parts=4, prefetches=False),
                     "eight parts at once": partial(_read_in_parts, parts=8, prefetches=False),
                 }
+        elif plan.overwrites(node, node.sources[0]):
+            name = f"{op_of(node).name} in place"
+            tunings = {f"prefetched {name}": far, name: near}
         else:
             in_order = replace(far, reads_in_halves=False)
             tunings = {

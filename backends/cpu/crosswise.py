@@ -37,7 +37,7 @@ class _CrosswiseSums:
         self.height = math.ceil(self.rows / self.bands)
         self.totals, self.subtotals = (self.kernel.scratch(self.height, 4) for _ in range(2))
         passes.read_as_rows(range(len(node.sources)))
-        passes.in_pairs = False  # here the lanes are rows, which must stay in order
+        passes.may_reorder = False  # here the lanes are rows, which must stay in order
 
     def generate(self) -> Units:
         kernel, code, length = self.kernel, self.code, self.passes.length

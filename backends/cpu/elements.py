@@ -92,11 +92,15 @@ class _Table:
         return None
 
     def look_up(self, keys: Value) -> Value:
-        """Splitting the keys off whole words is quicker than fetching each, and than a gather."""
+        """Fetch several keys as one word, which is quicker than fetching each, or a gather.
+
+        The compiler takes an operand's words straight from the tensor, where wide ones are best.
+        It extracts those of computed keys from a register, where narrow ones are.
+        """
         code, builder = self._kernel.code, self._kernel.code.builder
         kind = ir.IntType(8 * self._dtype.itemsize)
         values = ir.Constant(ir.VectorType(kind, keys.type.count), ir.Undefined)
-        per_word = 4 if self.key.primitive == "operand" else 2  # from memory, or from a register
+        per_word = 4 if self.key.primitive == "operand" else 2
         word_type = ir.IntType(16 * per_word)
         self._keys.store(keys)
         for lane in range(0, keys.type.count, per_word):

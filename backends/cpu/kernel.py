@@ -182,7 +182,8 @@ class Kernel:
         return max(_INTERLEAVED_REGISTERS * self.target.lanes, line)
 
     def arithmetic(self, lanes: int) -> Arithmetic:
-        is_from_bf16 = all(source.dtype in (DType.BF16, DType.I32) for source in self.node.sources)
+        floats = {source.dtype for source in self.node.sources} - {DType.I32}  # ids hold no NaN
+        is_from_bf16 = floats == {DType.BF16}
         return Arithmetic(self.code, self.target, lanes, is_from_bf16)
 
     def scratch(self, elements: int, itemsize: int) -> Memory:

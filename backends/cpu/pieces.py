@@ -1,7 +1,7 @@
 """Walks rows of a known length in vectors. What is left over is one vector, padded."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ggbench.backends.cpu.arithmetic import Arithmetic
 from ggbench.backends.cpu.code import Index, Value
@@ -28,7 +28,13 @@ class Piece:
     def arithmetic(self) -> Arithmetic:
         return self.kernel.arithmetic(self.lanes)
 
+    def ordered_for(self, dtype: DType, stride: int) -> "Piece":
+        """Give the piece the order of lanes that is quickest for a row of that kind."""
+        is_plain = self.count == self.kernel.width and stride == 1
+        return replace(self, in_pairs=is_plain and dtype is DType.BF16)
+
     def split(self, width: int) -> list["Piece"]:
+        assert not self.in_pairs
         starts = range(0, self.count, width)
         return [Piece(self.kernel, self.column + at, min(width, self.count - at)) for at in starts]
 
@@ -45,6 +51,7 @@ class Piece:
         self, row: Memory, value: Value, dtype: DType = DType.F32, stream: bool = False
     ) -> None:
         if self.in_pairs:
+            assert dtype is DType.BF16
             stored = self.arithmetic.narrow_pairs(value)
         else:
             stored = resized(self.kernel.code, self.arithmetic.narrow(value, dtype), self.count)

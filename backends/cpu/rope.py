@@ -1,7 +1,5 @@
 """The kernel for rope. The unit of work is one head. A token's heads share their angles."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from ggbench.backends.cpu.code import Index, Value, shuffle
@@ -54,9 +52,8 @@ class _HeadWalker:
             piece.store(self.sines, sine)
 
     def _ordered(self, piece: Piece) -> Piece:
-        """Whole pieces of bf16 are quicker in pairs. The tables keep that order."""
-        is_plain = piece.count == self.kernel.width and self.x.strides[0] == 1
-        return replace(piece, in_pairs=is_plain and self.x.dtype is DType.BF16)
+        """Order the lanes to suit x. The tables are stored in that order."""
+        return piece.ordered_for(self.x.dtype, self.x.strides[0])
 
     def _head(self, head: Index) -> None:
         x, op, step = self.x, self.op, self.x.strides[0]

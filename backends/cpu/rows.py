@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from ggbench.backends.cpu.code import Cell, Index, Value, shuffle
 from ggbench.backends.cpu.kernel import Kernel, Memory, spread
 from ggbench.backends.cpu.pieces import Piece, fills_lines, pieces, row_start
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.approximations import cost
-from ggbench.ops.dtypes import DType
 from ggbench.ops.formula import Term, operands_of
 from ggbench.ops.rowwise import Reduction, RowOp
 
@@ -32,8 +30,8 @@ class RowPasses:
         self.passes = len(self.formula.reductions) + (self.formula.after is not None)
         self.strides = [s.strides[0] * (s.shape[0] > 1) for s in node.sources]
         self.buffer = kernel.scratch(min(self.length, MAX_BUFFERED) + kernel.width, 4)
-        # The order of a row's lanes is free, so it may be the one that suits bf16.
-        self.in_pairs = node.dtype is node.sources[0].dtype is DType.BF16
+        # Any order of a row's lanes is right. Another pays only if it suits the first operand too.
+        self.may_reorder = node.dtype is node.sources[0].dtype
         self.factors: list[Value] = []
         self.buffered: int | None = None  # how many updates the buffer's values have had
 
@@ -135,8 +133,7 @@ class RowPasses:
         return piece.arithmetic.evaluate([formula], [*operands, *value])[0]
 
     def _ordered(self, piece: Piece) -> Piece:
-        is_plain = piece.count == self.kernel.width and self.strides[0] == 1
-        return replace(piece, in_pairs=self.in_pairs and is_plain)
+        return piece.ordered_for(self.node.dtype, self.strides[0]) if self.may_reorder else piece
 
     def fetch_ahead(self, piece: Piece) -> None:
         """Prefetch as much of what comes next as the piece reads."""

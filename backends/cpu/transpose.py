@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from ggbench.backends.cpu.code import I32, Code, Index, Value, Variable, shuffle
+from ggbench.backends.cpu.code import Code, Index, Value, Variable, shuffle
 from ggbench.backends.cpu.elements import Elements
 from ggbench.backends.cpu.kernel import (
     MIN_STREAMED_ROW_BYTES,
@@ -15,6 +15,7 @@ from ggbench.backends.cpu.kernel import (
     Memory,
     Units,
     joined,
+    splat,
     spread,
 )
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
@@ -119,6 +120,7 @@ class _TileWalker:
                 if kernel.streams:
                     self._prefetch(number, column, row, stop)
                 self._turn_block(tile, column, row)
+                # The last tile is written at the pace at which this one is turned.
                 turned.set(turned.get() + self.block_rows * self.side)
                 self._write_rows(last, written, turned.get() // min(self.columns, self.width))
             self._write_rows(last, written, code.index(self.tile_rows))
@@ -166,7 +168,7 @@ class _TileWalker:
         def turn(columns: int) -> None:
             loaded = [(corner + n * stride).load(self.block_rows) for n in range(columns)]
             padded = loaded + loaded[-1:] * (self.side - columns)
-            for number, piece in sorted(turned_rows(self.code, padded)):
+            for number, piece in sorted(turned_rows(self.code, padded)):  # in the order of memory
                 (strip + (row + number) * self.side).store(piece)
 
         if self.columns % self.side == 0:
@@ -232,7 +234,8 @@ class _TileWalker:
             return pieces(strip)
         # Each piece ends in the next strip. Both parts are loaded into their lanes, and blended.
         early, late = pieces(strip + within), pieces(strip + within + (self.strip_pitch - side))
-        from_end = ir.Constant(early.type, [side - 1 - lane % side for lane in range(count)])
-        number = builder.trunc(within.value, early.type.element)
-        late_lanes = spread(code, builder.insert_element(from_end, number, I32(0)), count)
-        return builder.select(builder.icmp_signed("<", from_end, late_lanes), late, early)
+        shift = builder.trunc(within.value, early.type.element)
+        shifts = spread(code, builder.bitcast(shift, ir.VectorType(shift.type, 1)), count)
+        places = builder.add(shifts, ir.Constant(early.type, [n % side for n in range(count)]))
+        is_early = builder.icmp_signed("<", places, splat(early.type, side))
+        return builder.select(is_early, early, late)

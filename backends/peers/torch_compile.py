@@ -89,7 +89,7 @@ def _pool(node: Any, x: torch.Tensor) -> torch.Tensor:
         [getattr(op.rows, k), getattr(op.columns, k)] for k in ("kernel", "stride", "padding")
     )
     if x.is_cpu and _is_widened_first(node):
-        x = x.as_strided(x.shape, x.stride())  # which makes the compiler store it
+        x = x.as_strided(x.shape, x.stride())  # so the compiler stores the f32 values first
     if op.mode == "max":
         return functional.max_pool2d(x, kernel, stride, padding)
     return functional.avg_pool2d(x, kernel, stride, padding, False, not op.is_1d)

@@ -220,6 +220,7 @@ def test_an_op_in_place_also_races_a_ceiling_in_place(cli, monkeypatch, op, riva
     run = cli(f"{op} --size 64K --inplace --backend cpu --ceiling {QUICK} --json").json
     (case,), (copy,) = run["cases"], run["ceilings"]
     assert (copy["op"], copy["inplace"], copy["verified"]) == (rival, True, "full")
+    assert f"{rival} in place" in copy["form"]
     assert copy["bytes_moved"] == case["bytes_moved"]
     assert copy["planned_bytes"] == case["planned_bytes"]
 
