@@ -10,10 +10,10 @@ from ggbench.ops.loops import transposition
 def layout_kernel(kernel: Kernel) -> Units:
     """Choose a kernel to suit the operand's layout.
 
-    Only a lone operand, as wide as the result, can be read in an order of its own.
+    Only a lone operand can be read in an order of its own.
     """
-    if [source.itemsize for source in kernel.sources] == [kernel.result.itemsize]:
-        if shuffles_rows(kernel):
+    if len(kernel.sources) == 1:
+        if kernel.sources[0].itemsize == kernel.result.itemsize and shuffles_rows(kernel):
             return shuffled_rows_kernel(kernel)
         if (turn := transposition(kernel.node)) and turns_tiles(kernel, turn):
             return transpose_kernel(kernel, turn)

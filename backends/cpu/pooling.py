@@ -12,8 +12,8 @@ from ggbench.backends.cpu.arithmetic import F32
 from ggbench.backends.cpu.code import I32, Code, Index, Value, fenced, shuffle
 from ggbench.backends.cpu.kernel import Kernel, Memory, Units, padded_length, resized
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
-from ggbench.ops.definitions.pooling import Pool
-from ggbench.ops.tensors import transpose
+from ggbench.ops.definitions.pooling import Pool, Window
+from ggbench.ops.tensors import Tensor, tensor, transpose
 
 _LINE = CACHE_LINE_BYTES // 4  # results
 _BATCH = 256  # results; longer bursts of writing would stall the reading
@@ -23,6 +23,7 @@ _MAX_PREFETCHED_BYTES = 4096  # per block
 _MAX_UNROLLED_ROWS, _MAX_UNROLLED_EDGE = 4, 3
 _MAX_SHUFFLED_STRIDE = 8
 _MAX_SHUFFLED_KERNEL = 16
+_MAX_JOINED_ROW = 64  # elements; longer rows fill vectors on their own
 _MAX_TURNED_PITCH = 4  # elements; rows further apart would be fetched one by one
 
 
@@ -32,7 +33,19 @@ def pool_kernel(kernel: Kernel) -> Units:
     if not op.is_1d and node.shape[0] == 1 < node.shape[1] and x.strides[1] <= _MAX_TURNED_PITCH:
         # A column of results lies in memory as a row does, and a row fills vectors.
         kernel.node = op.over(op.mode, op.rows, op.columns)(transpose(x))
+    elif op.is_1d and x.is_contiguous and (joined := _over_joined_rows(op, x)):
+        kernel.node = joined
     return _WindowWalker(kernel).generate()
+
+
+def _over_joined_rows(op: Pool, x: Tensor) -> Tensor | None:
+    """Give the same pool over one long row, if its windows lie evenly along that."""
+    window, width = op.columns, x.shape[0]
+    outputs = window.outputs(width)
+    stride = width if outputs == 1 else window.stride
+    if window.padding or outputs * stride != width or width > _MAX_JOINED_ROW:
+        return None
+    return op.over(op.mode, Window(window.kernel, stride), op.rows)(tensor(x.dtype, [x.elements]))
 
 
 @dataclass(frozen=True)

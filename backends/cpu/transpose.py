@@ -29,7 +29,7 @@ _AHEAD_LINES = 40
 
 
 def turns_tiles(kernel: Kernel, turn: Transposition) -> bool:
-    return min(turn.written.length, turn.read.length) * kernel.result.itemsize >= SQUARE_BYTES
+    return min(turn.written.length, turn.read.length) * kernel.sources[0].itemsize >= SQUARE_BYTES
 
 
 def transpose_kernel(kernel: Kernel, turn: Transposition) -> Units:
@@ -79,17 +79,18 @@ class _TileWalker:
 
     def __init__(self, kernel: Kernel, turn: Transposition) -> None:
         self.kernel, self.code, self.turn = kernel, kernel.code, turn
-        self.compute, itemsize = Elements(kernel), kernel.node.dtype.itemsize
+        self.compute, itemsize = Elements(kernel), kernel.sources[0].itemsize
         self.side, self.line = SQUARE_BYTES // itemsize, CACHE_LINE_BYTES // itemsize
+        self.result_line = CACHE_LINE_BYTES // kernel.result.itemsize
         self.columns, self.rows = turn.written.length, turn.read.length
         if kernel.target.has("avx512f") and min(self.columns, self.rows) >= kernel.target.lanes:
             self.side = kernel.target.lanes  # it shuffles across a whole register just as quickly
-        aligned = self.columns % self.line == 0
+        aligned = self.columns % self.result_line == 0
         self.streams = kernel.streams and (
-            aligned or self.columns * itemsize >= MIN_STREAMED_ROW_BYTES
+            aligned or self.columns * kernel.result.itemsize >= MIN_STREAMED_ROW_BYTES
         )
         # When rows start anywhere in a line, each row's share of a tile shifts to the next line.
-        self.skew = self.line if self.streams and not aligned else 0
+        self.skew = self.result_line if self.streams and not aligned else 0
         # Long runs suit memory. Other tiles gain more from leaving room in the second-level cache.
         run_bytes = _READ_RUN_BYTES if self.streams and aligned else _READ_RUN_BYTES // 2
         self.row_tiles = math.ceil(self.rows * itemsize / run_bytes)
@@ -190,18 +191,18 @@ class _TileWalker:
 
     def _write_row(self, buffered: Memory, start: Index, first_column: Index) -> None:
         """Copy a tile's share of a buffered row to the result's row that begins at `start`."""
-        code, row = self.code, self.kernel.result + start
-        shift = start.rounded_up(self.line) - start if self.skew else code.index(0)
+        code, row, line = self.code, self.kernel.result + start, self.result_line
+        shift = start.rounded_up(line) - start if self.skew else code.index(0)
         stop = (first_column + shift + _TILE_COLUMNS).at_most(self.columns)
         cursor = code.variable(first_column + shift)
 
         def copy_lines(count: int) -> None:
             with code.advance(cursor, stop, count) as column:
-                for offset in range(0, count, self.line):
+                for offset in range(0, count, line):
                     strip = self._strip(buffered, column) + offset // self.side * self.strip_pitch
-                    line = self.compute([self._gather(strip, shift % self.side, self.line)])
+                    stored = self.compute([self._gather(strip, shift % self.side, line)])
                     destination = row + (column + offset)
-                    (destination.stream if self.streams else destination.store)(line)
+                    (destination.stream if self.streams else destination.store)(stored)
 
         def copy_rest(until: Index) -> None:
             for count in (self.side, 1):
@@ -216,8 +217,8 @@ class _TileWalker:
         if isinstance(self.kernel.node.op, Cont):  # an unrolled formula would compile slowly
             copy_lines(_TILE_COLUMNS)
         with code.when(cursor.get() < stop):
-            copy_lines(self.line)
-            if self.columns % self.line:
+            copy_lines(line)
+            if self.columns % line:
                 copy_rest(stop)
 
     def _gather(self, strip: Memory, within: Index, count: int) -> Value:

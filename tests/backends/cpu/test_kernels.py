@@ -139,13 +139,26 @@ def test_a_formula_of_a_view_equals_that_of_its_copy(dtype, shape, axes):
 
 @pytest.mark.parametrize("target", [HOST, WIDE_TARGET], ids=["host", "wide"])
 @pytest.mark.parametrize("tuning", [TINY_CACHES, Tuning.for_host(2)], ids=["streamed", "cached"])
-@pytest.mark.parametrize("dtype", ["f32", "f16"])
-def test_transposed_rows_may_start_anywhere_in_a_line(dtype, tuning, target):
-    shapes = [(601, 641), (9, 513), (33, 769), (530, 672), (70, 95)]
+@pytest.mark.parametrize(("dtype", "to"), [*itertools.product(["f32", "f16"], repeat=2)])
+def test_transposed_rows_may_start_anywhere_in_a_line(dtype, to, tuning, target):
+    shapes = [(601, 641), (9, 513), (33, 769), (530, 672), (70, 95), (40, 528)]
     for x in (ops.tensor(dtype, (*shape, 2)) for shape in shapes):
         values = random_values(x)
-        result = run(ops.cont(ops.transpose(x)), {x: values}, target, tuning)
-        assert_same_bits(result, values.swapaxes(-1, -2))
+        out = ops.cont(ops.transpose(x)) if to == dtype else ops.cast(ops.transpose(x), to)
+        result = run(out, {x: values}, target, tuning)
+        assert_same_bits(result, out.dtype.encoded(values.swapaxes(-1, -2)))
+
+
+@pytest.mark.parametrize(
+    ("width", "kernel", "stride"),
+    [(3, 3, 1), (5, 2, 4), (8, 2, 2), (9, 2, 3), (8, 3, 2), (49, 49, 1)],
+)
+def test_no_window_spans_two_short_rows(width, kernel, stride):
+    x = ops.tensor("f16", (width, 37, 3))
+    values = random_values(x)
+    windows = np.lib.stride_tricks.sliding_window_view(values, kernel, axis=-1)[..., ::stride, :]
+    result = run(ops.pool_1d(x, "max", kernel, stride), {x: values})
+    assert_same_bits(result, windows.max(axis=-1).astype("f4"))
 
 
 @pytest.mark.parametrize("length", [1, 2, 31, 33, 8200, 3_000_017])
