@@ -177,7 +177,10 @@ def losses() -> str:
     rows = [
         [case, peer, f"{significant(x)}x{mark}"] for x, case, peer, mark in sorted(found) if x < 1
     ]
-    return table(["case", "peer", "our speed"], rows, 2) if rows else "None."
+    if not rows:
+        return "No case lost, there or in the runs above."
+    lead = "These cases lost, there or in the runs above. `(?)` marks an inconclusive ratio."
+    return f"{lead}\n\n{table(['case', 'peer', 'our speed'], rows, 2)}"
 
 
 def study(name: str) -> Any:
@@ -340,7 +343,7 @@ def page(card_folders: Path = CARDS) -> str:
             search_cases=len(drawn),
             search_median=significant(statistics.median(case["speed"] for case in drawn)),
             slowest_compile=max(case["compile_s"] for case in drawn),
-            unfused=" and ".join(
+            unfused=", ".join(
                 f"{significant(c.time_ratio)}x in {fused.cases[c.case].dtype}" for c in savings
             ),
             memory_cases=len(large),
