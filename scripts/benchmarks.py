@@ -45,6 +45,8 @@ RUNS = {
     f"--backend cpu,torch,numpy --ggml-lib 1.0={GGML} --rounds 3",
     "products-5-cast": f"cast {_ROWS} --dtype f32:q8_0,f32:q4_0,q4_K:f32 --backend cpu "
     f"--ggml-lib 1.0={GGML} --rounds 5",
+    "products-6-few-rows": "mul-mat --shape 5120x522 --batch 8 --dtype q8_0 --backend cpu "
+    f"--ggml-lib 1.0={GGML} --rounds 8",
     "rows-rms-norm": f"rms-norm {_ROWS} {_WITH_BF16}",
     "rows-norm": f"norm {_ROWS} {_RACE}",
     "rows-soft-max": f"soft-max {_ROWS} {_RACE}",

@@ -142,16 +142,16 @@ def _traffic(job: Job) -> list[tuple[Tensor, bool]]:
     A processor writes to a line that it has just read more quickly than to any other.
     """
     traffic = [(op, False) for op in _plain_traffic(job)]
-    graph = job.plan.graph
-    if job.on.is_cuda or not any(job.plan.overwrites(n, s) for n in graph.nodes for s in n.sources):
+    if job.on.is_cuda or not job.settings.inplace:
         return traffic
     elements = max(2, job.working_set_bytes // 4)
-    if _share_written(graph) >= _FEW_WRITES:
+    if _share_written(job) >= _FEW_WRITES:
         return [*traffic, (neg(tensor("f32", [elements])), True)]
     return [*traffic, (add(*(tensor("f32", [elements // 2]) for _ in range(2))), True)]
 
 
-def _share_written(graph: Graph) -> float:
+def _share_written(job: Job) -> float:
+    graph = job.plan.graph
     return sum(node.size_bytes for node in graph.nodes) / graph.bytes_moved
 
 
@@ -161,12 +161,12 @@ def _plain_traffic(job: Job) -> list[Tensor]:
     A processor may read faster than it writes, or the reverse. So an op that does more of one
     also gets the simplest kernel that does twice as much of it.
     """
-    elements, graph = max(2, job.working_set_bytes // 4), job.plan.graph
+    elements = max(2, job.working_set_bytes // 4)
     if mostly_reads(job.case.work.op):
         length = 1 << min(16, max(8, elements.bit_length() - 8))
         return [sum_rows(tensor("f32", [length, max(1, elements // length)]))]
     copy, third = cont(tensor("f32", [elements // 2])), max(1, elements // 3)
-    written = _share_written(graph)
+    written = _share_written(job)
     if job.on.is_cuda or _FEW_WRITES <= written <= _MANY_WRITES:
         return [copy]
     if written < _FEW_WRITES:
