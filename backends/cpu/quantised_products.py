@@ -14,7 +14,16 @@ from llvmlite import ir
 from ggbench.backends.blocks import FORMATS, GROUP, RUN, Field, WeightRun
 from ggbench.backends.cpu.byte_dots import byte_dots
 from ggbench.backends.cpu.code import I8, I16, Cell, Code, Index, Value, shuffle
-from ggbench.backends.cpu.kernel import Kernel, Memory, Units, fold_each, joined, splat, spread
+from ggbench.backends.cpu.kernel import (
+    Kernel,
+    Memory,
+    Units,
+    fold_each,
+    joined,
+    padded_length,
+    splat,
+    spread,
+)
 from ggbench.backends.cpu.pieces import Piece, pieces
 from ggbench.backends.cpu.products import FloatTiles, TileWalker, columns_per_matrix
 from ggbench.backends.cpu.quantising import field_value, inverses, peaks
@@ -24,6 +33,7 @@ from ggbench.ops.dtypes import DType
 from ggbench.ops.tensors import Tensor
 
 _STEP = 256  # weights of each row in one turn of the loop
+_MAX_AVX2_PRODUCTS = 512  # of each row in a turn; more code overflows the decoded-instruction cache
 _CHUNK_BYTES = 16
 _MAX_ACTIVATIONS = 1 << 19  # on a thread's stack
 # The words of one group of a column's activations: eight of levels, and then these.
@@ -98,6 +108,10 @@ class _QuantisedTiles(TileWalker):
         self.dots = byte_dots(kernel.code, kernel.target, self.format.level_bits, widest)
         super().__init__(kernel, self.dots.lanes)
         self.lanes, self.arithmetic = self.dots.lanes, kernel.arithmetic(self.dots.lanes)
+        self.step = _STEP
+        if kernel.target.lanes == 8:
+            fitting = min(_STEP, _MAX_AVX2_PRODUCTS // padded_length(self.columns))
+            self.step = max(fitting, self.dtype.block_elements)
         self.quantised = kernel.scratch(self.length // GROUP * self.columns * _GROUP_WORDS, 4)
 
     def begin_batch(self, x: Memory) -> None:
@@ -110,7 +124,7 @@ class _QuantisedTiles(TileWalker):
     def multiply(self, rows: list[Memory]) -> list[Value]:
         totals = [self.code.cell(self.arithmetic.constant(0)) for _ in range(self.columns)]
         lanes = [*rows, *[rows[-1]] * (self.lanes - len(rows))]
-        for piece in pieces(self.kernel, self.length, _STEP):
+        for piece in pieces(self.kernel, self.length, self.step):
             start = piece.column // self.dtype.block_elements * self.dtype.block_bytes
             size, groups = self.dtype.size_bytes(piece.count), piece.split(GROUP)
             # As constants, the loads would be free to gather at one end of the step.
