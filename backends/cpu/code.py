@@ -158,6 +158,10 @@ class Code:
         function = module.globals.get(name) or ir.Function(module, signature, name)
         return self.builder.call(function, arguments)
 
+    def keep_order(self) -> None:
+        """Stop the compiler from moving loads across this point. It costs no instruction."""
+        self.builder.fence("seq_cst", "singlethread")
+
     def call_address(self, address: Index, result: ir.Type, *arguments: Value) -> Value:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
         function = self.builder.inttoptr(address.value, signature.as_pointer())

@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from itertools import product
 from typing import TypeVar
 
-from ggbench.backends.cpu.code import Index, Value
+from ggbench.backends.cpu.code import Cell, Index, Value
 from ggbench.backends.cpu.kernel import Kernel, Memory, Units, fold_each, resized
-from ggbench.backends.cpu.pieces import pieces
+from ggbench.backends.cpu.pieces import Piece, pieces
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.backends.lowering import ProductLowering
 from ggbench.ops.tensors import Tensor
@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 _AHEAD_BYTES = 8192  # at least
 _LONG_ROW = 1024
 _FORESEEN_ROW_BYTES = 4096  # the processor follows one row in each page
-_JOINED_ACTIVATIONS = 1 << 17  # should stay in the second-level cache
+CACHED_ACTIVATIONS = 1 << 17  # so many should stay in the second-level cache
 
 
 def _share(items: list[Item], part: int, parts: int) -> list[Item]:
@@ -26,7 +26,7 @@ def _share(items: list[Item], part: int, parts: int) -> list[Item]:
 def columns_per_matrix(node: Tensor) -> int:
     """Batches that share a matrix count as more columns, so that it is read once for several."""
     (length, tokens, heads, _), matrices = node.sources[1].shape, node.sources[0].shape[2]
-    room = max(1, min(ProductLowering.MAX_COLUMNS, _JOINED_ACTIVATIONS // length) // tokens)
+    room = max(1, min(ProductLowering.MAX_COLUMNS, CACHED_ACTIVATIONS // length) // tokens)
     return tokens * max(n for n in range(1, room + 1) if heads // matrices % n == 0)
 
 
@@ -104,6 +104,7 @@ class FloatTiles(TileWalker):
         self.prefetches = not (is_plain_read and is_foreseen)
         # With prefetches, fewer rows at once read faster. Short ones share the folding of sums.
         super().__init__(kernel, height=2 if is_plain_read and self.prefetches else 4)
+        self.lanes, self.arithmetic = kernel.target.lanes, kernel.arithmetic(kernel.target.lanes)
 
     def multiply(self, rows: list[Memory]) -> list[Value]:
         passes = math.ceil(self.columns / (self.kernel.target.registers // (self.height + 1)))
@@ -111,23 +112,24 @@ class FloatTiles(TileWalker):
 
     def _pass(self, rows: list[Memory], number: int, passes: int) -> list[Value]:
         columns = _share(self.activations, number, passes)
-        builder, lanes = self.builder, self.kernel.target.lanes
-        arithmetic, line = (
-            self.kernel.arithmetic(lanes),
-            CACHE_LINE_BYTES // self.weights.dtype.itemsize,
-        )
-        zeros = arithmetic.constant(0)
+        line = CACHE_LINE_BYTES // self.weights.dtype.itemsize
+        zeros = self.arithmetic.constant(0)
         sums = [[self.code.cell(zeros) for _ in rows] for _ in columns]
         for stretch in pieces(self.kernel, self.length, line):
             if self.prefetches and self.steps[0] == 1:
                 # Each pass fetches its own stretch of the next tile.
                 start = (stretch.column + number * self.length) // passes
                 self.fetch_ahead(rows, start, math.ceil(stretch.count / passes))
-            for piece in stretch.split(lanes):
-                xs = [piece.load(x, stride=self.x.strides[0]) for x in columns]
-                for lane, row in enumerate(rows):
-                    weights = piece.load(row, self.weights.dtype, self.weights.strides[0])
-                    for x, cells in zip(xs, sums, strict=True):
-                        a, b = (resized(self.code, each, lanes) for each in (weights, x))
-                        cells[lane].set(arithmetic.multiply_add(a, b, cells[lane].get()))
-        return [fold_each(self.code, [c.get() for c in cells], builder.fadd) for cells in sums]
+            self.add_products(stretch, rows, columns, sums)
+        return [fold_each(self.code, [c.get() for c in cells], self.builder.fadd) for cells in sums]
+
+    def add_products(
+        self, stretch: Piece, rows: list[Memory], columns: list[Memory], sums: list[list[Cell]]
+    ) -> None:
+        for piece in stretch.split(self.lanes):
+            xs = [piece.load(x, stride=self.x.strides[0]) for x in columns]
+            for lane, row in enumerate(rows):
+                weights = piece.load(row, self.weights.dtype, self.weights.strides[0])
+                for x, cells in zip(xs, sums, strict=True):
+                    a, b = (resized(self.code, each, self.lanes) for each in (weights, x))
+                    cells[lane].set(self.arithmetic.multiply_add(a, b, cells[lane].get()))

@@ -12,6 +12,7 @@ from functools import cache
 from llvmlite import ir
 
 from ggbench.backends.blocks import FORMATS, GROUP, RUN, Field, WeightRun
+from ggbench.backends.cpu.bf16_products import bf16_tiles
 from ggbench.backends.cpu.byte_dots import byte_dots
 from ggbench.backends.cpu.code import I8, I16, Cell, Code, Index, Value, shuffle
 from ggbench.backends.cpu.kernel import (
@@ -41,8 +42,9 @@ _SCALE, _SUM, _STARTS, _GROUP_WORDS = 8, 9, 10, 12
 
 
 def product_kernel(kernel: Kernel) -> Units:
-    is_quantised = kernel.node.sources[0].dtype.is_quantised
-    return (_QuantisedTiles if is_quantised else FloatTiles)(kernel).generate()
+    if kernel.node.sources[0].dtype.is_quantised:
+        return _QuantisedTiles(kernel).generate()
+    return (bf16_tiles(kernel) or FloatTiles(kernel)).generate()
 
 
 class CpuProduct(ProductLowering[Callable[[Kernel], Units]]):
@@ -131,7 +133,7 @@ class _QuantisedTiles(TileWalker):
             turned = _Turned(self.code, [replace(r + start, constant=False) for r in lanes], size)
             for number, group in enumerate(groups):
                 self.fetch_ahead(rows, start, size, number, len(groups))
-                self.builder.fence("seq_cst", "singlethread")  # only the compiler heeds it
+                self.code.keep_order()
                 self._add_group(turned, number * GROUP, self._group(group.column, 0), totals)
         return [total.get() for total in totals]
 

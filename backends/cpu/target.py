@@ -60,6 +60,11 @@ class Target:
         return self.cpu == "znver3"
 
     @property
+    def has_quick_bf16_dots(self) -> bool:
+        """Some of Intel's processors have the instruction too, but only Zen is known to gain."""
+        return self.has("avx512bf16") and self.cpu.startswith("znver")
+
+    @property
     def converts_f16(self) -> bool:
         return self.is_arm or self.has("f16c")
 

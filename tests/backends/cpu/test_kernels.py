@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from llvmlite import ir
 
 from ggbench import compute, measure, ops
 from ggbench.backends.cpu import elements
 from ggbench.backends.cpu.backend import CpuProgram, generate
+from ggbench.backends.cpu.code import Code
 from ggbench.backends.cpu.target import Target
 from ggbench.backends.cpu.threads import pool_module
 from ggbench.backends.cpu.tuning import Tuning
@@ -209,6 +211,49 @@ def test_f16_instructions_are_used_and_their_results_are_streamed():
     assert "vaddph" in assembly(ops.add(x, ops.tensor("f16", (4096,))), target)
     for out in (ops.add(x, x), ops.silu(x), ops.rms_norm(x), ops.soft_max(x)):
         assert "vmovnt" in assembly(out, target)
+
+
+def bf16_dots_target(monkeypatch):
+    """Gets the kernels of Zen 5, with two multiply-adds in the place of each dot product."""
+    usual = Code.intrinsic
+
+    def intrinsic(code, name, result, *arguments):
+        if "dpbf16ps" not in name:
+            return usual(code, name, result, *arguments)
+        builder, (total, *pairs) = code.builder, arguments
+        sixteen = ir.Constant(pairs[0].type, [16] * result.count)
+        for halves in ([builder.lshr(pair, sixteen) for pair in pairs], pairs):
+            a, b = (builder.bitcast(builder.shl(half, sixteen), result) for half in halves)
+            total = builder.fadd(total, builder.fmul(a, b))
+        return total
+
+    monkeypatch.setattr(Code, "intrinsic", intrinsic)
+    monkeypatch.setattr(type(WIDE_TARGET), "has_quick_bf16_dots", True)
+    return WIDE_TARGET
+
+
+@pytest.mark.skipif(not HOST.has("avx2"), reason="needs AVX2")
+@pytest.mark.parametrize(
+    ("length", "rows", "tokens", "heads"), [(256, 32, 8, 1), (301, 37, 5, 1), (7, 33, 2, 6)]
+)
+@pytest.mark.parametrize("name", ["avx2", "host", "dots"])
+def test_bf16_products_in_pairs(length, rows, tokens, heads, name, monkeypatch):
+    target = bf16_dots_target(monkeypatch) if name == "dots" else TARGETS.get(name, HOST)
+    w, x = ops.tensor("bf16", (length, rows)), ops.tensor("f32", (tokens, length, heads))
+    chance = np.random.default_rng(0)
+    weights = chance.integers(-9, 9, w.shape[::-1]).astype("f4")
+    values = chance.integers(-999, 999, x.shape[::-1]).astype("f4")  # too long for bf16
+    out, inputs = ops.mul_mat(w, ops.transpose(x)), {w: w.dtype.encoded(weights), x: values}
+    used = w.dtype.encoded(values).astype("f4") if target.has_quick_bf16_dots else values
+    assert_same_bits(run(out, inputs, target), (weights @ used).swapaxes(-1, -2))
+
+
+def test_zen_gets_its_dot_product_for_many_bf16_columns_only():
+    target = Target(X86, "znver4", TARGETS["avx512"].features + ",+avx512bf16")
+    w = ops.tensor("bf16", (4096, 64))
+    one, eight = (assembly(ops.mul_mat(w, ops.tensor("f32", (4096, n))), target) for n in (1, 8))
+    assert "vdpbf16ps" not in one
+    assert (eight.count("vdpbf16ps"), eight.count("vfmadd")) == (4 * 8, 0)
 
 
 def test_a_maximum_of_f16_stays_in_f32_until_it_is_written():

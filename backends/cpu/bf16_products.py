@@ -1,0 +1,106 @@
+"""Products of bf16 weights and many columns, which are bound by arithmetic on x86.
+
+A 32-bit lane holds two weights. They stay in that lane, and a copy of the activations is laid out
+to suit them.
+"""
+
+import math
+from abc import abstractmethod
+from dataclasses import replace
+
+from llvmlite import ir
+
+from ggbench.backends.cpu.code import I32, Cell, Value, shuffle
+from ggbench.backends.cpu.kernel import Kernel, Memory, resized
+from ggbench.backends.cpu.pieces import Piece, pieces
+from ggbench.backends.cpu.products import CACHED_ACTIVATIONS, FloatTiles, columns_per_matrix
+from ggbench.ops.dtypes import DType
+
+_FEWEST_COLUMNS = 4  # fewer are bound by memory
+_FEWEST_ROWS = 32  # which must repay the copy
+
+
+def bf16_tiles(kernel: Kernel) -> FloatTiles | None:
+    """Give the walker that works in pairs, if that is quicker for this product."""
+    weights, columns = kernel.node.sources[0], columns_per_matrix(kernel.node)
+    length, rows, _, _ = weights.shape
+    if weights.dtype is not DType.BF16 or weights.strides[0] != 1 or not kernel.target.has("avx2"):
+        return None
+    if columns < _FEWEST_COLUMNS or rows < _FEWEST_ROWS or length * columns > CACHED_ACTIVATIONS:
+        return None
+    return (_DottedPairs if kernel.target.has_quick_bf16_dots else _WidenedPairs)(kernel)
+
+
+class _Pairs(FloatTiles):
+    turns: int  # the vectors of activations that meet one vector of weights
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self.width = 2 * self.lanes  # the weights in a vector
+        self.paired = kernel.arithmetic(self.width)
+        # An odd number of vectors spreads the columns over the sets of a cache.
+        self.pitch = (math.ceil(self.length / self.width) | 1) * self.turns * self.lanes
+        self.copies = kernel.scratch(self.columns * self.pitch, 4)
+
+    @abstractmethod
+    def laid_out(self, activations: Value) -> Value:
+        """Give what to store for the activations that meet one vector of weights."""
+
+    @abstractmethod
+    def plus_products(self, total: Value, weights: Value, activations: Value, turn: int) -> Value:
+        """Add the products of one turn. Both operands are as they were stored."""
+
+    def begin_batch(self, x: Memory) -> None:
+        with self.code.count(0, self.columns) as number:
+            for piece in pieces(self.kernel, self.length, self.width):
+                loaded = piece.load(self.column(x, number), stride=self.x.strides[0])
+                stored = self.laid_out(resized(self.code, loaded, self.width))
+                self._place(self.copies + number * self.pitch, piece).store(stored)
+        self.activations = [self.copies + number * self.pitch for number in range(self.columns)]
+
+    def add_products(
+        self, stretch: Piece, rows: list[Memory], columns: list[Memory], sums: list[list[Cell]]
+    ) -> None:
+        for piece in stretch.split(self.width):
+            for turn in range(self.turns):
+                # Weights are loaded again in each turn, because keeping them would spill the sums.
+                self.code.keep_order()
+                xs = [(self._place(x, piece) + turn * self.lanes).load(self.lanes) for x in columns]
+                for lane, row in enumerate(rows):
+                    loaded = replace(row + piece.column, constant=False).load(piece.count)
+                    weights = resized(self.code, loaded, self.width)
+                    for x, cells in zip(xs, sums, strict=True):
+                        cells[lane].set(self.plus_products(cells[lane].get(), weights, x, turn))
+
+    def _place(self, column: Memory, piece: Piece) -> Memory:
+        return column + piece.column // 2 * self.turns
+
+
+class _WidenedPairs(_Pairs):
+    """Multiplies the even weights, and then the odd ones."""
+
+    turns = 2
+
+    def laid_out(self, activations: Value) -> Value:
+        order = [*range(0, self.width, 2), *range(1, self.width, 2)]
+        return shuffle(self.code, activations, activations, order)
+
+    def plus_products(self, total: Value, weights: Value, activations: Value, turn: int) -> Value:
+        both = self.paired.widen_pairs(weights)
+        own = shuffle(self.code, both, both, range(turn * self.lanes, (turn + 1) * self.lanes))
+        x = self.arithmetic.widen(activations, DType.F32)
+        return self.arithmetic.multiply_add(own, x, total)
+
+
+class _DottedPairs(_Pairs):
+    """Uses AVX512-BF16's dot product. As in ggml, it needs the activations rounded to bf16."""
+
+    turns = 1
+
+    def laid_out(self, activations: Value) -> Value:
+        return self.paired.narrow(activations, DType.BF16)
+
+    def plus_products(self, total: Value, weights: Value, activations: Value, turn: int) -> Value:
+        pairs = self.builder.bitcast(weights, ir.VectorType(I32, self.lanes))
+        name = "llvm.x86.avx512bf16.dpbf16ps.512"
+        return self.code.intrinsic(name, total.type, total, pairs, activations)
