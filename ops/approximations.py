@@ -63,7 +63,8 @@ def decay(x: Term, series: Sequence[float] = _DECAY_SERIES) -> Term:
 
 
 def rough_decay(x: Term) -> Term:
-    return decay(x, _ROUGH_DECAY_SERIES)
+    """A soft-max cancels any factor, and a last coefficient of 1 saves a multiplication."""
+    return decay(x, [each / _ROUGH_DECAY_SERIES[-1] for each in _ROUGH_DECAY_SERIES])
 
 
 def logistic_divisor(x: Term) -> Term:

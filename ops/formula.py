@@ -7,7 +7,7 @@ The reference and every code generator walk the same terms, each with its own pr
     round_f16, round_bf16           to that dtype and back
     exp log tanh logistic_divisor   the generators get these through `approximations.lower`
     decay                           likewise: e^x for x <= 0, and 0 where that is subnormal
-    rough_decay                     the same, to 18 bits
+    rough_decay                     a constant multiple of that, to 18 bits
 
 Approximations also use fma, which may round once or twice; quotient, a division by 1 or more
 that may be an ulp off and take 2^126 for infinity; and these on a value's 32 bits:
