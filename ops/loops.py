@@ -1,5 +1,6 @@
 """The loop nest that walks a contiguous result beside its strided, tiled operands."""
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -34,34 +35,43 @@ def loop_nest(node: Tensor) -> list[Loop]:
 
 
 @dataclass(frozen=True)
-class CopiedAxis:
-    length: int
-    source_stride: int
+class CopiedAxis(Loop):
     result_stride: int
+
+    @property
+    def source_stride(self) -> int:
+        """The step of a lone operand."""
+        (stride,) = self.strides
+        return stride
 
 
 @dataclass(frozen=True)
 class Transposition:
-    """A copy whose source and result are contiguous along different axes."""
+    """A walk whose result is contiguous along one axis, and some operands along another."""
 
     written: CopiedAxis  # contiguous in the result
-    read: CopiedAxis  # contiguous in the source
+    read: CopiedAxis  # contiguous in those operands
     others: list[CopiedAxis]
+    operands: list[int]  # their positions, the largest first
 
 
 def copied_axes(node: Tensor) -> list[CopiedAxis]:
-    """List the axes of a copy of `node`'s one source, in the result's order."""
+    """List the loops of `node` with their steps in the result, innermost first."""
     axes, result_stride = [], 1
     for loop in loop_nest(node):
-        axes.append(CopiedAxis(loop.length, loop.strides[0], result_stride))
+        axes.append(CopiedAxis(loop.length, loop.strides, result_stride))
         result_stride *= loop.length
     return axes
 
 
 def transposition(node: Tensor) -> Transposition | None:
-    """Describe the copy of `node`'s one source as a transposition. None if rows stay contiguous."""
+    """Describe the walk over `node` as a transposition. None if all rows stay contiguous."""
     written, *rest = copied_axes(node)
-    if written.source_stride == 1:
+    strided = [which for which, stride in enumerate(written.strides) if stride > 1]
+    if not strided:
         return None
-    read, *others = sorted(rest, key=lambda axis: axis.source_stride)
-    return Transposition(written, read, others)
+    strided.sort(key=lambda which: -node.sources[which].elements)
+    # Axes along which the largest operand repeats come last.
+    read, *others = sorted(rest, key=lambda axis: axis.strides[strided[0]] or math.inf)
+    turned = [which for which in strided if read.strides[which] == 1]
+    return Transposition(written, read, others, turned)

@@ -8,13 +8,9 @@ from ggbench.ops.loops import transposition
 
 
 def layout_kernel(kernel: Kernel) -> Units:
-    """Choose a kernel to suit the operand's layout.
-
-    Only a lone operand can be read in an order of its own.
-    """
-    if len(kernel.sources) == 1:
-        if kernel.sources[0].itemsize == kernel.result.itemsize and shuffles_rows(kernel):
-            return shuffled_rows_kernel(kernel)
-        if (turn := transposition(kernel.node)) and turns_tiles(kernel, turn):
-            return transpose_kernel(kernel, turn)
+    itemsizes = [source.itemsize for source in kernel.sources]
+    if itemsizes == [kernel.result.itemsize] and shuffles_rows(kernel):
+        return shuffled_rows_kernel(kernel)
+    if (turn := transposition(kernel.node)) and turns_tiles(kernel, turn):
+        return transpose_kernel(kernel, turn)
     return elementwise_kernel(kernel)

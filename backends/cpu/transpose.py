@@ -18,18 +18,25 @@ from ggbench.backends.cpu.kernel import (
     splat,
     spread,
 )
+from ggbench.backends.cpu.pieces import Piece
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.definitions.copying import Cont
-from ggbench.ops.loops import Transposition
+from ggbench.ops.loops import CopiedAxis, Transposition
 
 SQUARE_BYTES = 16  # every vector unit shuffles quickly within this width
 _READ_RUN_BYTES = 1024
 _TILE_COLUMNS = 128
-_AHEAD_LINES = 40
+_AHEAD_LINES, _AHEAD_ROWS = 40, 8
+_MAX_TURNED = 4  # operands, whose buffers share the second-level cache
 
 
 def turns_tiles(kernel: Kernel, turn: Transposition) -> bool:
-    return min(turn.written.length, turn.read.length) * kernel.sources[0].itemsize >= SQUARE_BYTES
+    itemsize = min(_turned_itemsizes(kernel, turn).values())
+    return min(turn.written.length, turn.read.length) * itemsize >= SQUARE_BYTES
+
+
+def _turned_itemsizes(kernel: Kernel, turn: Transposition) -> dict[int, int]:
+    return {which: kernel.sources[which].itemsize for which in turn.operands[:_MAX_TURNED]}
 
 
 def transpose_kernel(kernel: Kernel, turn: Transposition) -> Units:
@@ -61,10 +68,15 @@ def turned_rows(code: Code, vectors: list[Value]) -> Iterator[tuple[int, Value]]
 
 
 class _Tile(NamedTuple):
-    source: Memory
-    target: Index  # of its first row, at column 0
+    sources: list[Memory]  # at its first row and column 0
+    target: Index  # likewise
     first_column: Index
-    buffer: Memory  # where the strip of column 0 would lie
+    repeated_rows: Index  # the last tile moves back, over rows that another one writes
+    buffers: dict[int, Memory]  # where the strip of column 0 would lie, for each turned operand
+
+
+def _moved(sources: list[Memory], axis: CopiedAxis, steps: Index) -> list[Memory]:
+    return [source + steps * stride for source, stride in zip(sources, axis.strides, strict=True)]
 
 
 class _TileWalker:
@@ -72,6 +84,7 @@ class _TileWalker:
 
     One tile is written out while the next is read, so that memory works in both directions.
     Columns run along the axis that is contiguous in the result, rows along the source's.
+    Other operands are read from their tensors as the result is written.
 
     A strip is `side` columns of every row. The buffer holds one strip after another, and a row is
     gathered from them all, because scattered loads cost much less than scattered stores.
@@ -79,7 +92,8 @@ class _TileWalker:
 
     def __init__(self, kernel: Kernel, turn: Transposition) -> None:
         self.kernel, self.code, self.turn = kernel, kernel.code, turn
-        self.compute, itemsize = Elements(kernel), kernel.sources[0].itemsize
+        itemsizes = _turned_itemsizes(kernel, turn)
+        self.compute, itemsize = Elements(kernel), min(itemsizes.values())
         self.side, self.line = SQUARE_BYTES // itemsize, CACHE_LINE_BYTES // itemsize
         self.result_line = CACHE_LINE_BYTES // kernel.result.itemsize
         self.columns, self.rows = turn.written.length, turn.read.length
@@ -91,12 +105,14 @@ class _TileWalker:
         )
         # When rows start anywhere in a line, each row's share of a tile shifts to the next line.
         self.skew = self.result_line if self.streams and not aligned else 0
+        self.is_large = kernel.tuning.streams(kernel.node)
         # Long runs suit memory. Other tiles gain more from leaving room in the second-level cache.
         run_bytes = _READ_RUN_BYTES if self.streams and aligned else _READ_RUN_BYTES // 2
-        self.row_tiles = math.ceil(self.rows * itemsize / run_bytes)
-        self.tile_rows = min(
-            self.rows, math.ceil(self.rows / self.row_tiles / self.line) * self.line
-        )
+        if not self.is_large:  # then both buffers fit in the first-level cache
+            run_bytes = CACHE_LINE_BYTES
+        runs = math.ceil(self.rows * sum(itemsizes.values()) / run_bytes)
+        self.tile_rows = min(self.rows, math.ceil(self.rows / runs / self.line) * self.line)
+        self.row_tiles = math.ceil(self.rows / self.tile_rows)
         self.block_rows = min(self.line, 1 << self.tile_rows.bit_length() - 1)
         self.width = _TILE_COLUMNS + self.skew  # the columns that a tile reads
         self.column_tiles = math.ceil(self.columns / _TILE_COLUMNS)
@@ -104,7 +120,9 @@ class _TileWalker:
         self.strip_pitch = (math.ceil(self.tile_rows * self.side / self.line) | 1) * self.line
         # The last piece of a shifted row looks into one strip more.
         self.buffer_length = (self.width // self.side + 1) * self.strip_pitch
-        self.buffers = kernel.scratch(2 * self.buffer_length, itemsize)
+        self.buffers = {
+            n: kernel.scratch(2 * self.buffer_length, size) for n, size in itemsizes.items()
+        }
 
     def generate(self) -> Units:
         code, kernel = self.code, self.kernel
@@ -118,53 +136,57 @@ class _TileWalker:
                 code.advance(strips, stop + (self.side - 1), self.side) as column,
                 code.cover(code.index(0), code.index(self.tile_rows), self.block_rows) as row,
             ):
-                if kernel.streams:
-                    self._prefetch(number, column, row, stop)
-                self._turn_block(tile, column, row)
+                for which in self.buffers:
+                    if self.is_large:
+                        self._prefetch(which, number, column, row, stop)
+                    self._turn_block(which, tile, column, row)
                 # The last tile is written at the pace at which this one is turned.
                 turned.set(turned.get() + self.block_rows * self.side)
                 self._write_rows(last, written, turned.get() // min(self.columns, self.width))
             self._write_rows(last, written, code.index(self.tile_rows))
-            written.set(0)
+            written.set(tile.repeated_rows)
         planes = math.prod(axis.length for axis in self.turn.others)
         return Units(self.row_tiles * self.column_tiles * planes)
 
     def _tile(self, number: Index) -> _Tile:
-        if self.kernel.streams:  # memory is quickest if the next tile reads on where this one ends
+        if self.is_large:  # memory is quickest if the next tile reads on where this one ends
             down, across = number, number // self.row_tiles
         else:  # in a cache it matters more that no two threads write to one row
             down, across = number // self.column_tiles, number
-        row = (down % self.row_tiles * self.tile_rows).at_most(self.rows - self.tile_rows)
+        own_row = down % self.row_tiles * self.tile_rows
+        row = own_row.at_most(self.rows - self.tile_rows)
         column = across % self.column_tiles * _TILE_COLUMNS
         rest = number // (self.row_tiles * self.column_tiles)
-        source, target = self.kernel.sources[0] + row, row * self.turn.read.result_stride
+        sources = _moved(self.kernel.sources, self.turn.read, row)
+        target = row * self.turn.read.result_stride
         for axis in self.turn.others:
-            source += rest % axis.length * axis.source_stride
+            sources = _moved(sources, axis, rest % axis.length)
             target += rest % axis.length * axis.result_stride
             rest //= axis.length
         start = number % 2 * self.buffer_length - column // self.side * self.strip_pitch
-        return _Tile(source, target, column, self.buffers + start)
+        buffers = {which: buffer + start for which, buffer in self.buffers.items()}
+        return _Tile(sources, target, column, own_row - row, buffers)
 
-    def _prefetch(self, number: Index, column: Index, row: Index, stop: Index) -> None:
+    def _prefetch(self, which: int, number: Index, column: Index, row: Index, stop: Index) -> None:
         """Prefetch a coming block. It lies in this strip, in the next, or in the next tile."""
         tile, after = self._tile(number), self._tile(number + 1)
-        stride = self.turn.written.source_stride
+        stride = self.turn.written.strides[which]
 
         def either(condition: Value, first: Memory, second: Memory) -> Memory:
             pointer = self.code.builder.select(condition, first.pointer, second.pointer)
             return replace(first, pointer=pointer)
 
-        strip = tile.source + column * stride
-        next_tile = after.source + after.first_column * stride
+        strip = tile.sources[which] + column * stride
+        next_tile = after.sources[which] + after.first_column * stride
         next_strip = either(column + self.side < stop, strip + self.side * stride, next_tile)
         ahead = row + min(self.tile_rows, math.ceil(_AHEAD_LINES / self.side) * self.line)
         block = either(ahead < self.tile_rows, strip, next_strip + -self.tile_rows) + ahead
         for n in range(self.side):
-            (block + n * stride).prefetch(0)
+            Piece(self.kernel, self.code.index(n * stride), self.line).prefetch(block)
 
-    def _turn_block(self, tile: _Tile, column: Index, row: Index) -> None:
-        stride, strip = self.turn.written.source_stride, self._strip(tile.buffer, column)
-        corner = tile.source + (column * stride + row)
+    def _turn_block(self, which: int, tile: _Tile, column: Index, row: Index) -> None:
+        stride, strip = self.turn.written.strides[which], self._strip(tile.buffers[which], column)
+        corner = tile.sources[which] + (column * stride + row)
 
         def turn(columns: int) -> None:
             loaded = [(corner + n * stride).load(self.block_rows) for n in range(columns)]
@@ -186,29 +208,50 @@ class _TileWalker:
 
     def _write_rows(self, tile: _Tile, written: Variable, stop: Index) -> None:
         with self.code.advance(written, stop.at_most(self.tile_rows)) as row:
-            start = tile.target + row * self.turn.read.result_stride
-            self._write_row(tile.buffer + row * self.side, start, tile.first_column)
+            self._prefetch_others(tile, row + _AHEAD_ROWS)
+            self._write_row(tile, row)
 
-    def _write_row(self, buffered: Memory, start: Index, first_column: Index) -> None:
-        """Copy a tile's share of a buffered row to the result's row that begins at `start`."""
-        code, row, line = self.code, self.kernel.result + start, self.result_line
+    def _prefetch_others(self, tile: _Tile, row: Index) -> None:
+        """Prefetch a row of the operands that are not turned. It is too short to be foreseen."""
+        for which, source in enumerate(_moved(tile.sources, self.turn.read, row)):
+            is_walked = self.turn.written.strides[which] == 1 and self.turn.read.strides[which]
+            if self.is_large and is_walked:
+                piece = Piece(self.kernel, tile.first_column, min(self.columns, self.width))
+                piece.prefetch(source)
+
+    def _write_row(self, tile: _Tile, number: Index) -> None:
+        """Compute a tile's share of one of its rows."""
+        code, first_column, line = self.code, tile.first_column, self.result_line
+        start = tile.target + number * self.turn.read.result_stride
+        row, sources = self.kernel.result + start, _moved(tile.sources, self.turn.read, number)
         shift = start.rounded_up(line) - start if self.skew else code.index(0)
         stop = (first_column + shift + _TILE_COLUMNS).at_most(self.columns)
         cursor = code.variable(first_column + shift)
 
+        def computed(column: Index, offset: int, within: Index, count: int) -> Value:
+            """Give the results that start `offset` columns after `column`."""
+            operands = []
+            for which, stride in enumerate(self.turn.written.strides):
+                if which in tile.buffers:
+                    strip = self._strip(tile.buffers[which] + number * self.side, column)
+                    strip += offset // self.side * self.strip_pitch
+                    operands.append(self._gather(strip, within, count))
+                else:
+                    first = sources[which] + (column + offset) * stride
+                    operands.append(first.gather([n * stride for n in range(count)]))
+            return self.compute(operands)
+
         def copy_lines(count: int) -> None:
             with code.advance(cursor, stop, count) as column:
                 for offset in range(0, count, line):
-                    strip = self._strip(buffered, column) + offset // self.side * self.strip_pitch
-                    stored = self.compute([self._gather(strip, shift % self.side, line)])
+                    stored = computed(column, offset, shift % self.side, line)
                     destination = row + (column + offset)
                     (destination.stream if self.streams else destination.store)(stored)
 
         def copy_rest(until: Index) -> None:
             for count in (self.side, 1):
                 with code.advance(cursor, until, count) as column:
-                    stored = self._gather(self._strip(buffered, column), column % self.side, count)
-                    (row + column).store(self.compute([stored]))
+                    (row + column).store(computed(column, 0, column % self.side, count))
 
         if self.skew:
             with code.when(first_column.equals(0)):

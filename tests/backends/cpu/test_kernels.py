@@ -151,6 +151,22 @@ def test_transposed_rows_may_start_anywhere_in_a_line(dtype, to, tuning, target)
         assert_same_bits(result, out.dtype.encoded(values.swapaxes(-1, -2)))
 
 
+@pytest.mark.parametrize("target", [HOST, WIDE_TARGET], ids=["host", "wide"])
+@pytest.mark.parametrize("tuning", [TINY_CACHES, Tuning.for_host(2)], ids=["streamed", "cached"])
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_transposed_operands_meet_plain_ones(dtype, inplace, tuning, target):
+    """In place, a row that two tiles computed would be wrong."""
+    a, row = ops.tensor(dtype, (531, 301, 2)), ops.tensor("f32", (531,))
+    b, c = ops.tensor("f16", (301, 531, 2)), ops.tensor(dtype, (301, 531))
+    graph = fuse(Graph.of(ops.sub(ops.add(ops.mul(a, ops.transpose(b)), ops.transpose(c)), row)))
+    (out,), inputs = graph.nodes, {x: random_values(x, n) for n, x in enumerate((a, b, c, row))}
+    expected = plain_binary("mul", inputs[a], inputs[b].swapaxes(-1, -2))
+    expected = plain_binary("add", expected, inputs[c].swapaxes(-1, -2))
+    expected = plain_binary("sub", expected, inputs[row])
+    assert_same_bits(run(out, inputs, target, tuning, inplace), expected)
+
+
 @pytest.mark.parametrize(
     ("width", "kernel", "stride"),
     [(3, 3, 1), (5, 2, 4), (8, 2, 2), (9, 2, 3), (8, 3, 2), (49, 49, 1)],
