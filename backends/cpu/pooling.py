@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 
-from llvmlite import ir
-
 from ggbench.backends.cpu.arithmetic import F32
-from ggbench.backends.cpu.code import I32, Code, Index, Value, fenced, shuffle
-from ggbench.backends.cpu.kernel import Kernel, Memory, Units, padded_length, resized
+from ggbench.backends.cpu.code import I32, Code, Index, Value, shuffle
+from ggbench.backends.cpu.kernel import Kernel, Memory, Units, padded_length, resized, spread
+from ggbench.backends.cpu.pool_arithmetic import Pooler
+from ggbench.backends.cpu.short_pools import has_short_rows, short_pool_kernel
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.definitions.pooling import Pool, Window
 from ggbench.ops.tensors import Tensor, tensor, transpose
@@ -35,6 +35,8 @@ def pool_kernel(kernel: Kernel) -> Units:
         kernel.node = op.over(op.mode, op.rows, op.columns)(transpose(x))
     elif op.is_1d and x.is_contiguous and (joined := _over_joined_rows(op, x)):
         kernel.node = joined
+    elif has_short_rows(op, x):
+        return short_pool_kernel(kernel, op)
     return _WindowWalker(kernel).generate()
 
 
@@ -66,7 +68,7 @@ class _WindowWalker:
     def __init__(self, kernel: Kernel) -> None:
         assert isinstance(kernel.node.op, Pool)
         self.kernel, self.code, self.op = kernel, kernel.code, kernel.node.op
-        (self.source,) = kernel.node.sources
+        (self.source,), self.pooler = kernel.node.sources, Pooler(kernel)
         self.window, self.step = self.op.columns, self.source.strides[0]
         self.inner = self.window.inner_outputs(self.source.shape[0])
         size, stride = self.window.kernel, self.window.stride
@@ -165,12 +167,12 @@ class _WindowWalker:
                 rows = self._down(band, span, left)
                 starts = [range(tap, tap + lanes * stride, stride) for tap in range(size)]
                 taps = [shuffle(self.code, rows, rows, lanes) for lanes in starts]
-            total = reduce(self._combine, taps)
+            total = reduce(self.pooler.combine, taps)
         else:
             offsets = [lane * stride * self.step for lane in range(lanes)]
             running = self._accumulator(lanes)
             with self._each_row(band) as row, self.code.count(0, size) as tap:
-                running.add(self._widen((row + (left + tap * self.step)).gather(offsets)))
+                running.add(self.pooler.widen((row + (left + tap * self.step)).gather(offsets)))
             total = running.get()
         return self._finish(total, self.code.index(size))
 
@@ -178,11 +180,11 @@ class _WindowWalker:
         """`count` neighbouring columns, each combined over the band's rows."""
 
         def load(row: Memory) -> Value:
-            return self._widen((row + left).load(count))
+            return self.pooler.widen((row + left).load(count))
 
         if isinstance(band.count, int) and band.count <= _MAX_UNROLLED_ROWS:
             rows = (band.first + n * self.source.strides[1] for n in range(band.count))
-            return reduce(self._combine, map(load, rows))
+            return reduce(self.pooler.combine, map(load, rows))
         running = self._accumulator(count)
         with self._each_row(band) as row:
             running.add(load(row))
@@ -203,9 +205,9 @@ class _WindowWalker:
                     self.code.advance(self.code.variable(start), stop, count) as tap,
                 ):
                     offsets = [lane * self.step for lane in range(count)]
-                    running.add(self._widen((row + (left + tap * self.step)).gather(offsets)))
+                    running.add(self.pooler.widen((row + (left + tap * self.step)).gather(offsets)))
                 parts.append(self._across_lanes(running.get()))
-        return reduce(self._combine, parts)
+        return reduce(self.pooler.combine, parts)
 
     def _known_edge(self, band: _Band, column: int) -> Value:
         left = column * self.window.stride - self.window.padding
@@ -223,31 +225,16 @@ class _WindowWalker:
             cursor = self.code.variable(first)
             for count, running in zip(counts, totals, strict=True):
                 with self.code.advance(cursor, stop, count) as tap:
-                    running.add(self._widen((row + tap * self.step).load(count)))
-        total = reduce(self._combine, [self._across_lanes(running.get()) for running in totals])
+                    running.add(self.pooler.widen((row + tap * self.step).load(count)))
+        total = reduce(
+            self.pooler.combine, [self._across_lanes(running.get()) for running in totals]
+        )
         return self._finish(total, (stop - first).at_least(1))
 
     def _finish(self, total: Value, columns_in_bounds: Index) -> Value:
-        builder, lanes = self.code.builder, total.type.count
-        arithmetic = self.kernel.arithmetic(lanes)
-        if self.op.mode == "max":
-            floor = arithmetic.constant(self.op.start)
-            return builder.select(builder.fcmp_ordered("<", total, floor), floor, total)
-        if not self.op.is_1d:
-            return builder.fdiv(
-                total, arithmetic.constant(self.window.kernel * self.op.rows.kernel)
-            )
-        count = builder.insert_element(total, builder.sitofp(columns_in_bounds.value, F32), I32(0))
-        return builder.fdiv(total, shuffle(self.code, count, count, [0] * lanes))
-
-    def _combine(self, a: Value, b: Value) -> Value:
         builder = self.code.builder
-        if self.op.mode == "avg":
-            return builder.fadd(a, b)
-        larger = builder.select(builder.fcmp_ordered(">", b, a), b, a)  # keeps a NaN in a
-        words = ir.VectorType(I32, a.type.count)
-        nan_of_b = builder.sext(builder.fcmp_unordered("uno", b, b), words)  # all ones are a NaN
-        return builder.bitcast(builder.or_(builder.bitcast(larger, words), nan_of_b), a.type)
+        count = builder.insert_element(total, builder.sitofp(columns_in_bounds.value, F32), I32(0))
+        return self.pooler.finish(total, spread(self.code, count, total.type.count))
 
     def _across_lanes(self, vector: Value) -> Value:
         start = self.kernel.arithmetic(vector.type.count).constant(self.op.start)
@@ -255,13 +242,8 @@ class _WindowWalker:
             half = 1 << (count - 1).bit_length() - 1
             upper = [min(lane, count) for lane in range(half, 2 * half)]  # lane `count` is `start`
             halves = (shuffle(self.code, vector, start, lanes) for lanes in (range(half), upper))
-            vector = start = self._combine(*halves)  # from here on the count is a power of two
+            vector = start = self.pooler.combine(*halves)  # now the count is a power of two
         return vector
-
-    def _widen(self, stored: Value) -> Value:
-        wide = self.kernel.arithmetic(stored.type.count).widen(stored, self.source.dtype)
-        # Without the fence LLVM would take maximums in 16 bits, and convert again after each.
-        return fenced(self.code, wide)
 
     @contextmanager
     def _each_row(self, band: _Band) -> Iterator[Memory]:
@@ -270,7 +252,7 @@ class _WindowWalker:
 
     def _accumulator(self, lanes: int) -> "_Accumulator":
         start = self.kernel.arithmetic(padded_length(lanes)).constant(self.op.start)
-        return _Accumulator(self.code, start, lanes, self._combine)
+        return _Accumulator(self.code, start, lanes, self.pooler.combine)
 
 
 class _Accumulator:

@@ -179,6 +179,20 @@ def test_no_window_spans_two_short_rows(width, kernel, stride):
     assert_same_bits(result, windows.max(axis=-1).astype("f4"))
 
 
+@pytest.mark.parametrize("mode", ["avg", "max"])
+@pytest.mark.parametrize(
+    ("width", "kernel", "stride", "padding"),
+    [(1, 3, 1, 1), (5, 3, 1, 1), (12, 7, 2, 3), (24, 2, 1, 0)],
+)
+def test_padding_parts_short_rows(width, kernel, stride, padding, mode):
+    x = ops.tensor("f32", (width, 211, 3))
+    values = np.random.default_rng(0).integers(-99, 9, x.shape[::-1]).astype("f4")
+    padded = np.pad(values, [(0, 0)] * 3 + [(padding, padding)], constant_values=np.nan)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, kernel, axis=-1)[..., ::stride, :]
+    expected = (np.nanmean if mode == "avg" else np.nanmax)(windows, axis=-1)
+    assert_same_bits(run(ops.pool_1d(x, mode, kernel, stride, padding), {x: values}), expected)
+
+
 @pytest.mark.parametrize("length", [1, 2, 31, 33, 8200, 3_000_017])
 def test_any_length_on_more_threads_than_there_is_work(length):
     a, b = ops.tensor("f32", (length, 3)), ops.tensor("f16", (length,))
