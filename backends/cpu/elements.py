@@ -8,7 +8,7 @@ from ggbench.ops.approximations import cost
 from ggbench.ops.definitions.unary import Abs, Neg, Relu
 from ggbench.ops.dtypes import DType
 from ggbench.ops.elementwise import Elementwise
-from ggbench.ops.formula import Term, evaluate, operand, operands_of, rebuilt
+from ggbench.ops.formula import Term, evaluate, operand, operands_of, rebuilt, terms
 from ggbench.ops.tensors import Tensor
 
 _KEYS = 1 << 16
@@ -51,7 +51,8 @@ class Elements:
         self, formula: Term, operands: list[Value], dtype: DType, exact: bool = False
     ) -> Value:
         lanes, dtypes = operands[0].type.count, [source.dtype for source in self._node.sources]
-        dtypes += [DType.F32] * (len(operands) - len(dtypes))  # what a table gave
+        if self._table and len(operands) > len(dtypes):
+            dtypes.append(self._table.dtype)
         arithmetic = self._kernel.arithmetic(lanes)
         if {dtype, *dtypes} == {DType.BF16} and lanes > 1 and not exact:
             (value,) = arithmetic.evaluate([formula], [*map(arithmetic.widen_pairs, operands)])
@@ -68,7 +69,7 @@ class _Table:
 
     def __init__(self, kernel: Kernel, term: Term, key: Term, dtype: DType) -> None:
         self.term, self.key, self.key_dtype = term, key, _dtype_of(key, kernel.node)
-        self._kernel, self._dtype, code = kernel, dtype, kernel.code
+        self._kernel, self.dtype, code = kernel, dtype, kernel.code
         self._values = kernel.shared("values", _KEYS, dtype.itemsize)
         self._keys = kernel.scratch(kernel.width, 2)
         is_filled, builder = kernel.shared("is_filled", 1, 4).pointer, code.builder
@@ -84,11 +85,17 @@ class _Table:
         is_large = node.elements >= _FEWEST_FOR_A_TABLE and node.dtype.itemsize == 2
         if not (isinstance(op, Elementwise) and is_large and kernel.target.lanes == 8):
             return None
-        for term in (op.formula, *op.formula.arguments):  # the second finds a gate's activation
+        # A gate's activation is an argument. In a fused chain, a costly step ends in a rounding.
+        for term in (op.formula, *op.formula.arguments, *filter(_is_rounded, terms(op.formula))):
             keys = _inputs(term)
             has_key = len(keys) == 1 and _dtype_of(keys[0], node).itemsize == 2
             if has_key and cost(_replaced(term, keys[0], 0)) >= _WORTH_A_TABLE:
-                return cls(kernel, term, keys[0], node.dtype if term is op.formula else DType.F32)
+                return cls(
+                    kernel,
+                    term,
+                    keys[0],
+                    node.dtype if term is op.formula else _dtype_of(term, node),
+                )
         return None
 
     def look_up(self, keys: Value) -> Value:
@@ -98,7 +105,7 @@ class _Table:
         It extracts those of computed keys from a register, where narrow ones are.
         """
         code, builder = self._kernel.code, self._kernel.code.builder
-        kind = ir.IntType(8 * self._dtype.itemsize)
+        kind = ir.IntType(8 * self.dtype.itemsize)
         values = ir.Constant(ir.VectorType(kind, keys.type.count), ir.Undefined)
         per_word = 4 if self.key.primitive == "operand" else 2
         word_type = ir.IntType(16 * per_word)
@@ -121,17 +128,18 @@ class _Table:
         with kernel.code.advance(kernel.code.variable(0), _KEYS, lanes) as first:
             widened = arithmetic.widen(keys.get(), self.key_dtype)
             (value,) = arithmetic.evaluate([of_key], [widened])
-            (self._values + first).store(arithmetic.narrow(value, self._dtype))
+            (self._values + first).store(arithmetic.narrow(value, self.dtype))
             keys.set(builder.add(keys.get(), splat(shorts, lanes)))
 
 
 def _inputs(formula: Term) -> list[Term]:
     """The operands and rounded values that the formula's last steps start from."""
     found: dict[object, Term] = {}
-    seen, waiting = {formula}, [formula]
+    waiting = [*dict.fromkeys(formula.arguments)]
+    seen = set(waiting)
     while waiting:
         term = waiting.pop()
-        if term.primitive == "operand" or term.primitive.startswith("round_"):
+        if term.primitive == "operand" or _is_rounded(term):
             found[term if term.arguments else term.literal] = term
         else:
             waiting += (new := set(term.arguments) - seen)
@@ -154,4 +162,8 @@ def _replaced(formula: Term, old: Term, position: int) -> Term:
 def _dtype_of(term: Term, node: Tensor) -> DType:
     if term.primitive == "operand":
         return node.sources[int(term.literal)].dtype
-    return DType(term.primitive.removeprefix("round_"))
+    return DType(term.primitive.removeprefix("round_")) if _is_rounded(term) else DType.F32
+
+
+def _is_rounded(term: Term) -> bool:
+    return term.primitive.startswith("round_")

@@ -74,7 +74,13 @@ def test_all_65536_values_against_awkward_operands(dtype, target):
 @pytest.mark.skipif(not HOST.has("avx2"), reason="needs AVX2")
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
 @pytest.mark.parametrize(
-    "build", [lambda a, b: ops.gelu(a), ops.swiglu, lambda a, b: ops.silu(ops.mul(b, a))]
+    "build",
+    [
+        lambda a, b: ops.gelu(a),
+        ops.swiglu,
+        lambda a, b: ops.silu(ops.mul(b, a)),
+        lambda a, b: ops.add(ops.mul(ops.sigmoid(ops.sub(a, b)), b), a),
+    ],
 )
 def test_a_table_changes_no_result(dtype, build, monkeypatch):
     a, b = (ops.tensor(dtype, (65536, 5)) for _ in "ab")
