@@ -63,7 +63,7 @@ def decay(x: Term, series: Sequence[float] = _DECAY_SERIES) -> Term:
 
 
 def rough_decay(x: Term) -> Term:
-    """A soft-max cancels any factor, and a last coefficient of 1 saves a multiplication."""
+    """Approximate about 24 e^x, which saves a multiplication. A soft-max cancels the factor."""
     return decay(x, [each / _ROUGH_DECAY_SERIES[-1] for each in _ROUGH_DECAY_SERIES])
 
 

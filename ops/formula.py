@@ -91,12 +91,14 @@ def rebuilt(term: Term, arguments: list[Term]) -> Term:
     return Term(term.primitive, tuple(arguments), term.literal)
 
 
-def terms(formula: Term) -> set[Term]:
-    found, pending = {formula}, [formula]
+def terms(formula: Term) -> list[Term]:
+    """List each term once, in an order that is the same in every process."""
+    found, pending = dict[Term, None](), [formula]
     while pending:
-        pending += (new := set(pending.pop().arguments) - found)
-        found |= new
-    return found
+        if (term := pending.pop()) not in found:
+            found[term] = None
+            pending += term.arguments
+    return [*found]
 
 
 def operands_of(formula: Term) -> set[int]:

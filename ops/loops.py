@@ -52,7 +52,7 @@ class Transposition:
     written: CopiedAxis  # contiguous in the result
     read: CopiedAxis  # contiguous in those operands
     others: list[CopiedAxis]
-    operands: list[int]  # their positions, the largest first
+    turned: list[int]  # the positions of those operands, from the largest operand down
 
 
 def copied_axes(node: Tensor) -> list[CopiedAxis]:

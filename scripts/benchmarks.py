@@ -62,6 +62,7 @@ RUNS = {
     "call": f"add --size 1 {_PEERS.replace('torch', 'numpy,torch,torch-compile')}",
     "cold": f"rms-norm --shape 4096x256 --cache warm,cold {_PEERS}",
     "fusion-silu": f"expr silu(a*b+c) {_ROWS} {_WITH_BF16} --fusion on,off",
+    "fusion-gate": f"expr gelu(a+b)*c {_ROWS} {_WITH_BF16}",
     "unary-silu": f"silu {_ROWS} {_WITH_BF16}",
     "unary-gelu": f"gelu {_ROWS} {_WITH_BF16}",
     "binary-add": f"add --shape 16Kx4K {_WITH_BF16}",
@@ -74,6 +75,7 @@ RUNS = {
     "ops-pool2d-overlap": "pool2d --shape 1024x1024x32 --kernel 3x3 --stride 1 "
     f"--padding 1 {_RACE}",
     "ops-pool1d": f"pool1d --shape 1Mx64 --kernel 3 {_RACE}",
+    "ops-pool1d-short": f"pool1d --shape 8x8M --kernel 3 --stride 1 {_RACE}",
     "ops-timestep": f"timestep-embedding --size 64K --dim 320 {_RACE.replace('f32,f16', 'f32')}",
     "memory-inplace": "add --dtype f32,f16 --size 500M --inplace --fill 1.5,2.5 --head 10 "
     "--rounds 1 --samples 3",

@@ -17,7 +17,7 @@ from ggbench.backends.cpu.products import CACHED_ACTIVATIONS, FloatTiles, column
 from ggbench.ops.dtypes import DType
 
 _FEWEST_COLUMNS = 4  # fewer are bound by memory
-_FEWEST_ROWS = 32  # which must repay the copy
+_FEWEST_ROWS = 32  # fewer would not repay copying the activations
 
 
 def bf16_tiles(kernel: Kernel) -> FloatTiles | None:
@@ -32,14 +32,14 @@ def bf16_tiles(kernel: Kernel) -> FloatTiles | None:
 
 
 class _Pairs(FloatTiles):
-    turns: int  # the vectors of activations that meet one vector of weights
+    parts: int  # the vectors of activations that meet one vector of weights
 
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self.width = 2 * self.lanes  # the weights in a vector
         self.paired = kernel.arithmetic(self.width)
         # An odd number of vectors spreads the columns over the sets of a cache.
-        self.pitch = (math.ceil(self.length / self.width) | 1) * self.turns * self.lanes
+        self.pitch = (math.ceil(self.length / self.width) | 1) * self.parts * self.lanes
         self.copies = kernel.scratch(self.columns * self.pitch, 4)
 
     @abstractmethod
@@ -47,8 +47,8 @@ class _Pairs(FloatTiles):
         """Give what to store for the activations that meet one vector of weights."""
 
     @abstractmethod
-    def plus_products(self, total: Value, weights: Value, activations: Value, turn: int) -> Value:
-        """Add the products of one turn. Both operands are as they were stored."""
+    def plus_products(self, total: Value, weights: Value, activations: Value, part: int) -> Value:
+        """Add the products of one part. Both operands are as they were stored."""
 
     def begin_batch(self, x: Memory) -> None:
         with self.code.count(0, self.columns) as number:
@@ -62,32 +62,32 @@ class _Pairs(FloatTiles):
         self, stretch: Piece, rows: list[Memory], columns: list[Memory], sums: list[list[Cell]]
     ) -> None:
         for piece in stretch.split(self.width):
-            for turn in range(self.turns):
-                # Weights are loaded again in each turn, because keeping them would spill the sums.
+            for part in range(self.parts):
+                # Weights are loaded again in each part, because keeping them would spill the sums.
                 self.code.keep_order()
-                xs = [(self._place(x, piece) + turn * self.lanes).load(self.lanes) for x in columns]
+                xs = [(self._place(x, piece) + part * self.lanes).load(self.lanes) for x in columns]
                 for lane, row in enumerate(rows):
                     loaded = replace(row + piece.column, constant=False).load(piece.count)
                     weights = resized(self.code, loaded, self.width)
                     for x, cells in zip(xs, sums, strict=True):
-                        cells[lane].set(self.plus_products(cells[lane].get(), weights, x, turn))
+                        cells[lane].set(self.plus_products(cells[lane].get(), weights, x, part))
 
     def _place(self, column: Memory, piece: Piece) -> Memory:
-        return column + piece.column // 2 * self.turns
+        return column + piece.column // 2 * self.parts
 
 
 class _WidenedPairs(_Pairs):
     """Multiplies the even weights, and then the odd ones."""
 
-    turns = 2
+    parts = 2
 
     def laid_out(self, activations: Value) -> Value:
         order = [*range(0, self.width, 2), *range(1, self.width, 2)]
         return shuffle(self.code, activations, activations, order)
 
-    def plus_products(self, total: Value, weights: Value, activations: Value, turn: int) -> Value:
+    def plus_products(self, total: Value, weights: Value, activations: Value, part: int) -> Value:
         both = self.paired.widen_pairs(weights)
-        own = shuffle(self.code, both, both, range(turn * self.lanes, (turn + 1) * self.lanes))
+        own = shuffle(self.code, both, both, range(part * self.lanes, (part + 1) * self.lanes))
         x = self.arithmetic.widen(activations, DType.F32)
         return self.arithmetic.multiply_add(own, x, total)
 
@@ -95,12 +95,12 @@ class _WidenedPairs(_Pairs):
 class _DottedPairs(_Pairs):
     """Uses AVX512-BF16's dot product. As in ggml, it needs the activations rounded to bf16."""
 
-    turns = 1
+    parts = 1
 
     def laid_out(self, activations: Value) -> Value:
         return self.paired.narrow(activations, DType.BF16)
 
-    def plus_products(self, total: Value, weights: Value, activations: Value, turn: int) -> Value:
+    def plus_products(self, total: Value, weights: Value, activations: Value, part: int) -> Value:
         pairs = self.builder.bitcast(weights, ir.VectorType(I32, self.lanes))
         name = "llvm.x86.avx512bf16.dpbf16ps.512"
         return self.code.intrinsic(name, total.type, total, pairs, activations)

@@ -17,7 +17,7 @@ from ggbench.ops.tensors import Tensor
 
 _MAX_WIDTH, _MAX_TAPS = 24, 8  # beyond these the usual kernel is as quick
 _MAX_LANES = 32
-_LINE = CACHE_LINE_BYTES // 4  # so many rows fill whole lines of the result
+_ALIGNED_ROWS = CACHE_LINE_BYTES // 4  # so many rows of f32 fill whole lines
 _BATCH_RESULTS, _AHEAD_BYTES = 256, 2048
 
 
@@ -28,15 +28,15 @@ def has_short_rows(op: Pool, x: Tensor) -> bool:
 
 def short_pool_kernel(kernel: Kernel, op: Pool) -> Units:
     code, width, outputs = kernel.code, kernel.node.sources[0].shape[0], kernel.node.shape[0]
-    together = 1 << (_MAX_LANES // max(width, outputs)).bit_length() - 1
-    batch = _LINE * max(2, _BATCH_RESULTS // (_LINE * outputs))
+    together = _MAX_LANES // padded_length(max(width, outputs))
+    batch = _ALIGNED_ROWS * max(2, _BATCH_RESULTS // (_ALIGNED_ROWS * outputs))
     with kernel.staged(outputs, batch, margin=_MAX_LANES) as (result, first, stop):
         cursor = code.variable(first)
         for rows in sorted({together, 1}, reverse=True):
             with code.advance(cursor, stop, rows) as row:
                 pooled = _pooled(kernel, op, row, rows)
                 (result + row * outputs).store(pooled)  # the next rows overwrite its spare lanes
-    return Units(kernel.node.elements // outputs, granule=_LINE)
+    return Units(kernel.node.elements // outputs, granule=_ALIGNED_ROWS)
 
 
 def _pooled(kernel: Kernel, op: Pool, first_row: Index, rows: int) -> Value:

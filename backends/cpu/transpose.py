@@ -1,4 +1,4 @@
-"""The kernel for a view whose rows do not stay contiguous: it transposes tile by tile."""
+"""The kernel for operands whose rows do not stay contiguous: it transposes them tile by tile."""
 
 import math
 from collections.abc import Iterator
@@ -27,16 +27,21 @@ SQUARE_BYTES = 16  # every vector unit shuffles quickly within this width
 _READ_RUN_BYTES = 1024
 _TILE_COLUMNS = 128
 _AHEAD_LINES, _AHEAD_ROWS = 40, 8
+_FEWEST_SHARED_COLUMNS = 16  # with several operands, shorter rows are quicker without tiles
 _MAX_TURNED = 4  # operands, whose buffers share the second-level cache
 
 
 def turns_tiles(kernel: Kernel, turn: Transposition) -> bool:
+    if len(kernel.sources) > 1:
+        is_small = kernel.node.sources[turn.turned[0]].size_bytes <= kernel.tuning.first_level_bytes
+        if is_small or turn.written.length < _FEWEST_SHARED_COLUMNS:
+            return False
     itemsize = min(_turned_itemsizes(kernel, turn).values())
     return min(turn.written.length, turn.read.length) * itemsize >= SQUARE_BYTES
 
 
 def _turned_itemsizes(kernel: Kernel, turn: Transposition) -> dict[int, int]:
-    return {which: kernel.sources[which].itemsize for which in turn.operands[:_MAX_TURNED]}
+    return {which: kernel.sources[which].itemsize for which in turn.turned[:_MAX_TURNED]}
 
 
 def transpose_kernel(kernel: Kernel, turn: Transposition) -> Units:
@@ -71,7 +76,7 @@ class _Tile(NamedTuple):
     sources: list[Memory]  # at its first row and column 0
     target: Index  # likewise
     first_column: Index
-    repeated_rows: Index  # the last tile moves back, over rows that another one writes
+    repeated_rows: Index  # another tile has these too, and in place only one may compute them
     buffers: dict[int, Memory]  # where the strip of column 0 would lie, for each turned operand
 
 
@@ -108,7 +113,7 @@ class _TileWalker:
         self.is_large = kernel.tuning.streams(kernel.node)
         # Long runs suit memory. Other tiles gain more from leaving room in the second-level cache.
         run_bytes = _READ_RUN_BYTES if self.streams and aligned else _READ_RUN_BYTES // 2
-        if not self.is_large:  # then both buffers fit in the first-level cache
+        if not self.is_large:  # then an operand's two buffers fit in the first-level cache
             run_bytes = CACHE_LINE_BYTES
         runs = math.ceil(self.rows * sum(itemsizes.values()) / run_bytes)
         self.tile_rows = min(self.rows, math.ceil(self.rows / runs / self.line) * self.line)
@@ -126,9 +131,9 @@ class _TileWalker:
 
     def generate(self) -> Units:
         code, kernel = self.code, self.kernel
-        written = code.variable(self.tile_rows)  # rows of the last tile; at first there is none
+        written = code.variable(self.tile_rows)  # rows of the previous tile; at first there is none
         with code.count(kernel.begin, kernel.end + 1) as number:
-            tile, last = self._tile(number), self._tile((number - 1).at_least(0))
+            tile, previous = self._tile(number), self._tile((number - 1).at_least(0))
             stop = (tile.first_column + self.width).at_most(self.columns)
             strips, turned = code.variable(tile.first_column), code.variable(0)
             with (
@@ -140,10 +145,10 @@ class _TileWalker:
                     if self.is_large:
                         self._prefetch(which, number, column, row, stop)
                     self._turn_block(which, tile, column, row)
-                # The last tile is written at the pace at which this one is turned.
+                # The previous tile is written at the pace at which this one is turned.
                 turned.set(turned.get() + self.block_rows * self.side)
-                self._write_rows(last, written, turned.get() // min(self.columns, self.width))
-            self._write_rows(last, written, code.index(self.tile_rows))
+                self._write_rows(previous, written, turned.get() // min(self.columns, self.width))
+            self._write_rows(previous, written, code.index(self.tile_rows))
             written.set(tile.repeated_rows)
         planes = math.prod(axis.length for axis in self.turn.others)
         return Units(self.row_tiles * self.column_tiles * planes)
@@ -212,7 +217,7 @@ class _TileWalker:
             self._write_row(tile, row)
 
     def _prefetch_others(self, tile: _Tile, row: Index) -> None:
-        """Prefetch a row of the operands that are not turned. It is too short to be foreseen."""
+        """Prefetch a row of the other operands. It is too short for the processor to foresee."""
         for which, source in enumerate(_moved(tile.sources, self.turn.read, row)):
             is_walked = self.turn.written.strides[which] == 1 and self.turn.read.strides[which]
             if self.is_large and is_walked:
@@ -238,17 +243,17 @@ class _TileWalker:
                     operands.append(self._gather(strip, within, count))
                 else:
                     first = sources[which] + (column + offset) * stride
-                    operands.append(first.gather([n * stride for n in range(count)]))
+                    operands.append(self._load(first, stride, count))
             return self.compute(operands)
 
-        def copy_lines(count: int) -> None:
+        def write_lines(count: int) -> None:
             with code.advance(cursor, stop, count) as column:
                 for offset in range(0, count, line):
                     stored = computed(column, offset, shift % self.side, line)
                     destination = row + (column + offset)
                     (destination.stream if self.streams else destination.store)(stored)
 
-        def copy_rest(until: Index) -> None:
+        def write_rest(until: Index) -> None:
             for count in (self.side, 1):
                 with code.advance(cursor, until, count) as column:
                     (row + column).store(computed(column, 0, column % self.side, count))
@@ -256,13 +261,22 @@ class _TileWalker:
         if self.skew:
             with code.when(first_column.equals(0)):
                 cursor.set(0)
-                copy_rest(shift)
+                write_rest(shift)
         if isinstance(self.kernel.node.op, Cont):  # an unrolled formula would compile slowly
-            copy_lines(_TILE_COLUMNS)
+            write_lines(_TILE_COLUMNS)
         with code.when(cursor.get() < stop):
-            copy_lines(line)
+            write_lines(line)
             if self.columns % line:
-                copy_rest(stop)
+                write_rest(stop)
+
+    def _load(self, first: Memory, stride: int, count: int) -> Value:
+        """Load from an operand that is not turned. Unrolled, scattered loads compile slowly."""
+        if stride <= 1:
+            return first.gather([n * stride for n in range(count)])
+        collected = self.kernel.scratch(count, first.itemsize)
+        with self.code.count(0, count) as n:
+            (collected + n).store((first + n * stride).load(1))
+        return collected.load(count)
 
     def _gather(self, strip: Memory, within: Index, count: int) -> Value:
         """Load `count` elements of a buffered row, from its column `within` that strip on."""

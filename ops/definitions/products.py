@@ -160,12 +160,12 @@ class MulMat(Op):
             ("small activations", {"x": "small"}),
         ):
             # One column and several are usually different kernels.
-            yield Trial(about, [of(1280, 24), of(1280, 24, 5)], values=values)
+            yield Trial(about, [of(1280, 24), of(1280, 40, 5)], values=values)
         yield Trial("rows past 16 bits", of(in_blocks(dtype, 3), 66_000))
         yield Trial("tiles shared by 3 threads", of(1024, 7 * 16 + 5), threads=3)
         if not dtype.is_quantised:
             yield Trial("special values", of(5, odd, 3), values="special")
-        counts = [of(short, 24, columns) for columns in range(1, 9)]
+        counts = [of(short, 40, columns) for columns in range(1, 9)]
         yield Trial("every count of columns up to 8", counts, systematic=True)
         counts = [of(short, rows) for rows in (*range(1, 10), 15, 16, 17, 31, 32, 33)]
         yield Trial("every count of rows around a tile's", counts, systematic=True)

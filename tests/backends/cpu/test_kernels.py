@@ -173,6 +173,15 @@ def test_transposed_operands_meet_plain_ones(dtype, inplace, tuning, target):
     assert_same_bits(run(out, inputs, target, tuning, inplace), expected)
 
 
+@pytest.mark.parametrize("tuning", [TINY_CACHES, Tuning.for_host(2)], ids=["streamed", "cached"])
+def test_operands_may_be_contiguous_along_three_axes(tuning):
+    a, b = ops.tensor("f16", (45, 531, 5)), ops.tensor("f32", (5, 45, 531))
+    inputs = {a: random_values(a, 1), b: random_values(b, 2)}
+    out = ops.add(ops.transpose(a), ops.permute(b, (2, 1, 0, 3)))
+    expected = plain_binary("add", inputs[a].swapaxes(-1, -2), inputs[b].swapaxes(-1, -3))
+    assert_same_bits(run(out, inputs, HOST, tuning), expected)
+
+
 @pytest.mark.parametrize(
     ("width", "kernel", "stride"),
     [(3, 3, 1), (5, 2, 4), (8, 2, 2), (9, 2, 3), (8, 3, 2), (49, 49, 1)],
@@ -190,7 +199,7 @@ def test_no_window_spans_two_short_rows(width, kernel, stride):
     ("width", "kernel", "stride", "padding"),
     [(1, 3, 1, 1), (5, 3, 1, 1), (12, 7, 2, 3), (24, 2, 1, 0)],
 )
-def test_padding_parts_short_rows(width, kernel, stride, padding, mode):
+def test_a_padded_window_takes_nothing_from_the_next_row(width, kernel, stride, padding, mode):
     x = ops.tensor("f32", (width, 211, 3))
     values = np.random.default_rng(0).integers(-99, 9, x.shape[::-1]).astype("f4")
     padded = np.pad(values, [(0, 0)] * 3 + [(padding, padding)], constant_values=np.nan)
@@ -253,6 +262,13 @@ def bf16_dots_target(monkeypatch):
     """Gets the kernels of Zen 5, with two multiply-adds in the place of each dot product."""
     usual = Code.intrinsic
 
+    def flushed(builder, x):
+        low, high, zero = (ir.Constant(x.type, [v] * 16) for v in (-(2.0**-126), 2.0**-126, 0.0))
+        is_tiny = builder.and_(
+            builder.fcmp_ordered(">", x, low), builder.fcmp_ordered("<", x, high)
+        )
+        return builder.select(is_tiny, zero, x)
+
     def intrinsic(code, name, result, *arguments):
         if "dpbf16ps" not in name:
             return usual(code, name, result, *arguments)
@@ -260,7 +276,7 @@ def bf16_dots_target(monkeypatch):
         sixteen = ir.Constant(pairs[0].type, [16] * result.count)
         for halves in ([builder.lshr(pair, sixteen) for pair in pairs], pairs):
             a, b = (builder.bitcast(builder.shl(half, sixteen), result) for half in halves)
-            total = builder.fadd(total, builder.fmul(a, b))
+            total = builder.fadd(total, builder.fmul(flushed(builder, a), flushed(builder, b)))
         return total
 
     monkeypatch.setattr(Code, "intrinsic", intrinsic)
@@ -279,9 +295,12 @@ def test_bf16_products_in_pairs(length, rows, tokens, heads, name, monkeypatch):
     chance = np.random.default_rng(0)
     weights = chance.integers(-9, 9, w.shape[::-1]).astype("f4")
     values = chance.integers(-999, 999, x.shape[::-1]).astype("f4")  # too long for bf16
+    weights[..., 3, -1], values[..., -1, 1] = np.nan, np.inf
     out, inputs = ops.mul_mat(w, ops.transpose(x)), {w: w.dtype.encoded(weights), x: values}
     used = w.dtype.encoded(values).astype("f4") if target.has_quick_bf16_dots else values
-    assert_same_bits(run(out, inputs, target), (weights @ used).swapaxes(-1, -2))
+    with np.errstate(invalid="ignore"):
+        expected = (weights @ used).swapaxes(-1, -2)
+    assert_same_bits(run(out, inputs, target), expected)
 
 
 def test_zen_gets_its_dot_product_for_many_bf16_columns_only():
