@@ -96,9 +96,11 @@ def _pool(node: Any, x: torch.Tensor) -> torch.Tensor:
 
 
 def _is_widened_first(pool: Any) -> bool:
-    """Padding masks the loads, and on the CPU masked 16-bit loads compile to slow code."""
-    is_padded = pool.op.rows.padding or pool.op.columns.padding
-    return bool(is_padded and pool.sources[0].dtype.itemsize == 2)
+    """On the CPU, 16-bit loads are slow if padding masks them, or if windows repeat them."""
+    rows, columns = pool.op.rows, pool.op.columns
+    is_repeated = rows.kernel * columns.kernel >= 2 * rows.stride * columns.stride
+    is_padded = bool(rows.padding or columns.padding)
+    return (is_padded or is_repeated) and pool.sources[0].dtype.itemsize == 2
 
 
 class _CompiledPool(Lowering[Function]):
