@@ -18,7 +18,7 @@ from ggbench.backends.devices import Device
 from ggbench.backends.lowering import Lowering, lowering_of
 from ggbench.backends.peers.layout import ArrayProgram, Layout
 from ggbench.backends.peers.torch_peer import TorchBackend
-from ggbench.backends.protocol import Step
+from ggbench.backends.protocol import Step, in_sequence
 from ggbench.ops.declaration import Op
 from ggbench.ops.definitions import binary, gates, reductions, unary
 from ggbench.ops.definitions.casting import Cast
@@ -99,8 +99,8 @@ def _is_widened_first(pool: Any) -> bool:
     """On the CPU, 16-bit loads are slow if padding masks them, or if windows repeat them."""
     rows, columns = pool.op.rows, pool.op.columns
     is_repeated = rows.kernel * columns.kernel >= 2 * rows.stride * columns.stride
-    is_padded = bool(rows.padding or columns.padding)
-    return (is_padded or is_repeated) and pool.sources[0].dtype.itemsize == 2
+    is_padded = rows.padding or columns.padding
+    return bool((is_padded or is_repeated) and pool.sources[0].dtype.itemsize == 2)
 
 
 class _CompiledPool(Lowering[Function]):
@@ -163,8 +163,10 @@ class TorchCompileBackend(TorchBackend):
         program = super().prepare(plan, device, threads)
         torch._dynamo.reset()
         torch._inductor.config.compile_threads = 1  # else a pool of processes stays behind
-        traced = _traced(plan.graph, device)
-        program.custom = partial(_bind, torch.compile(traced, fullgraph=True, dynamic=False), plan)
+        widened = [] if device.is_card else _widened_inputs(plan.graph)
+        traced = _traced(plan.graph, device, widened)
+        compiled = torch.compile(traced, fullgraph=True, dynamic=False)
+        program.custom = partial(_bind, compiled, plan, widened)
         # Compile now, so that the compiler's memory is not taken for the graph's.
         program.allocate()
         for ids in (t for t in plan.graph.inputs if t.dtype.kind is Kind.INTEGER):
@@ -175,7 +177,13 @@ class TorchCompileBackend(TorchBackend):
         return program
 
 
-def _traced(graph: Graph, device: Device) -> Callable[..., None]:
+def _widened_inputs(graph: Graph) -> list[Tensor]:
+    """These go through an f32 buffer that we keep. The compiler would allocate one in each call."""
+    pools = [node for node in graph.nodes if isinstance(node.op, Pool) and _is_widened_first(node)]
+    return [x for x in graph.inputs if any(pool.sources[0].storage is x for pool in pools)]
+
+
+def _traced(graph: Graph, device: Device, widened: list[Tensor]) -> Callable[..., None]:
     """Trace a graph into plain torch calls, with none of our own code left.
 
     The function takes the inputs and then the results.
@@ -199,6 +207,7 @@ def _traced(graph: Graph, device: Device) -> Callable[..., None]:
     tensors: Sequence[Tensor] = *graph.inputs, *graph.results
     with FakeTensorMode(allow_non_fake_inputs=True):
         fakes = [torch.empty(t.shape[::-1], dtype=_dtype(t), device=device.id) for t in tensors]
+        fakes = [x.float() if t in widened else x for t, x in zip(tensors, fakes, strict=True)]
         traced: Callable[..., None] = make_fx(compute)(*fakes)
     return traced
 
@@ -207,11 +216,18 @@ def _dtype(tensor: Tensor) -> Any:
     return getattr(torch, tensor.dtype.long_name)
 
 
-def _bind(function: Callable[..., None], plan: Plan, array: Callable[[Layout], Any]) -> Step:
+def _bind(
+    function: Callable[..., None], plan: Plan, widened: list[Tensor], array: Callable[[Layout], Any]
+) -> Step:
     """Bind the function to the tensors, each with a storage of its own.
 
     Views of one buffer would look aliased to the compiler.
     """
     tensors = *plan.graph.inputs, *plan.graph.results
     own = {(plan.offset(t), t.shape): torch.from_dlpack(array(Layout.of(t))) for t in tensors}
-    return partial(function, *(own[plan.offset(t), t.shape] for t in tensors))
+    arrays, steps = [own[plan.offset(t), t.shape] for t in tensors], list[Step]()
+    for position in map(tensors.index, widened):
+        wide = torch.empty(arrays[position].shape)
+        steps.append(partial(wide.copy_, arrays[position]))
+        arrays[position] = wide
+    return in_sequence([*steps, partial(function, *arrays)])
