@@ -4,13 +4,17 @@ import time
 from contextlib import closing
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from ggbench import ops
 from ggbench.backends.racing import fastest
 from ggbench.backends.registry import BACKENDS
 from ggbench.ops.definitions.copying import Cont
-from tests.helpers import job_of
+from ggbench.ops.graph import Graph
+from ggbench.ops.planner import plan_memory
+from tests.helpers import job_of, needs
+from tests.standin.toolchain import needs_compiler
 
 
 @pytest.mark.parametrize("costs", [(1, 2, 3), (3, 1, 2), (3, 2, 1)])
@@ -47,3 +51,16 @@ def test_torch_runs_its_fastest_form_once_tuned(quick, monkeypatch):
         calls.clear()
         program.run()
     assert calls == [quick]
+
+
+@needs("torch")
+@needs_compiler
+def test_a_compiled_pool_widens_its_input_anew_in_each_call():
+    x = ops.tensor("f16", (8, 50))
+    out, backend = ops.pool_1d(x, "max", 3, 1), BACKENDS["torch-compile"].load()
+    with closing(backend.prepare(plan_memory(Graph.of(out)), backend.devices()[0], 1)) as program:
+        program.allocate()
+        for value in (2, 5):
+            program.fill(x, np.float16([value]))
+            program.run()
+            assert (program.read(out, 0, out.elements) == value).all()
