@@ -31,7 +31,7 @@ gpu-check: python-version
 
 gpu-import: $(VENV)/installed
 	$(if $(ARCHIVE),,$(error Name the archive of gpu-check: make gpu-import ARCHIVE=FILE))
-	$(BIN)/python scripts/gpu_check.py --import "$(ARCHIVE)"
+	$(BIN)/python scripts/gpu_import.py "$(ARCHIVE)"
 	$(BIN)/python scripts/performance_page.py
 
 python-version:

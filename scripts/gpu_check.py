@@ -1,7 +1,6 @@
-"""Tests and measures on a real card, and imports what that found into the reference runs.
+"""Tests and measures on a real card, and packs what it found into an archive.
 
     python scripts/gpu_check.py [--install] [PART ...]
-    python scripts/gpu_check.py --import ARCHIVE
 
 It exits 1 if a step failed, a target was missed or nothing passed, and 2 if it could not start.
 It may run before anything is installed, so only the standard library is imported at the top.
@@ -19,10 +18,8 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tarfile
 import tempfile
 import tomllib
-import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
@@ -72,12 +69,6 @@ _REFUSAL = re.compile(
     r"|Unable to find injection library|No attachable process|before first instrumented).*)",
     re.M,
 )
-_PATH_START = r"(?:~?/|~\\|[A-Za-z]:[\\/]|\\\\)"
-_LOCAL_PATH = re.compile(
-    rf"(?<=['\"]){_PATH_START}[^'\"]+(?=['\"])"  # in quotes, it may hold spaces
-    rf"|(?<![\w)\]/.]){_PATH_START}[^\s'\",;)]+"
-)
-MOST_ARCHIVE_BYTES = 64 << 20  # unpacked; a whole check takes about one MiB
 
 
 class Finding(NamedTuple):
@@ -276,6 +267,12 @@ def card_runs(folder: Path) -> list[Run]:
     return [read_run(path, stop) for part in PARTS if (path := folder / f"{part}.json").exists()]
 
 
+def card_names(runs: Sequence[Run]) -> list[str]:
+    """The cards on which our kernels were measured."""
+    ours = (case for run in runs for case in run.cases if case.backend == "cuda")
+    return sorted({case.device_name for case in ours if case.device_name and case.status == "ok"})
+
+
 def title(case: CaseRecord) -> str:
     from ggbench.reports import names
 
@@ -346,67 +343,13 @@ def summary(steps: Sequence[Finding], runs: Sequence[Run]) -> tuple[str, int]:
     return "\n".join([*lines, "", f"{verdict}.", ""]), int(verdict == "NOT PASSED")
 
 
-# Importing an archive
-
-
-def without_paths(data: object) -> object:
-    """JSON data with no home folder or absolute path, whichever machine it comes from."""
-    if isinstance(data, list):
-        return [*map(without_paths, data)]
-    if isinstance(data, dict):
-        kept = (key for key in data if key not in ("library_path", "loaded_files"))
-        return {without_paths(key): without_paths(data[key]) for key in kept}
-    return _LOCAL_PATH.sub("PATH", data) if isinstance(data, str) else data
-
-
-def import_archive(archive: Path, cards: Path) -> Path:
-    """Each part replaces that card's earlier one. Logs are not kept. Gives the card's folder."""
-    wanted = {f"{part}.{extension}" for part in PARTS for extension in ("json", "txt")}
-    again = "Name an archive that `make gpu-check` left in results/, unchanged."
-    with tempfile.TemporaryDirectory() as scratch:
-        try:
-            # Nothing is unpacked under its own path, so its names and links can reach nothing.
-            with tarfile.open(archive) as members:
-                for member in members:
-                    if member.offset_data + member.size > MOST_ARCHIVE_BYTES:
-                        raise ValueError("it unpacks to over 64 MiB")
-                    if (name := Path(member.name).name) in wanted and member.isfile():
-                        text = members.extractfile(member).read().decode()
-                        if name.endswith(".json"):
-                            text = json.dumps(without_paths(json.loads(text)))
-                        else:
-                            text = _LOCAL_PATH.sub("PATH", text)
-                        Path(scratch, name).write_text(text, encoding="utf-8")
-            names = card_names(card_runs(Path(scratch)))
-        except (ValueError, OSError, EOFError, RecursionError, tarfile.TarError, zlib.error) as why:
-            stop(f"cannot import {archive}: {str(why).splitlines()[0][:200]!r}. {again}")
-        if len(names) != 1:
-            stop(
-                f"{archive} has figures of {len(names)} cards. Set CUDA_VISIBLE_DEVICES to one, "
-                "and run `make gpu-check` with a part that measures, such as PART=binary."
-            )
-        folder = cards / (re.sub(r"[^a-z0-9]+", "-", names[0].lower())[:80].strip("-") or "card")
-        return shutil.copytree(scratch, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
-
-
-def card_names(runs: Sequence[Run]) -> list[str]:
-    """The cards on which our kernels were measured."""
-    ours = (case for run in runs for case in run.cases if case.backend == "cuda")
-    return sorted({case.device_name for case in ours if case.device_name and case.status == "ok"})
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--install", action="store_true")
-    parser.add_argument("--import", dest="archive", type=Path)
     given = parser.parse_args()
     for part in set(given.parts) - PARTS.keys():
         stop(f"there is no part {part!r}. Choose from: {', '.join(PARTS)}.")
-    if given.archive:
-        folder = import_archive(given.archive, ROOT / "results/reference/cards")
-        print(f"Wrote {folder}. Update what README.md and docs/backends.md say of hardware.")
-        return
     if (python := choose_python(given.install)) != sys.executable:
         os.execv(python, [python, __file__, *given.parts])
     sys.path.insert(0, str(ROOT))  # a prepared Python need not have ggbench installed

@@ -90,12 +90,8 @@ class _Table:
             keys = _inputs(term)
             has_key = len(keys) == 1 and _dtype_of(keys[0], node).itemsize == 2
             if has_key and cost(_replaced(term, keys[0], 0)) >= _WORTH_A_TABLE:
-                return cls(
-                    kernel,
-                    term,
-                    keys[0],
-                    node.dtype if term is op.formula else _dtype_of(term, node),
-                )
+                dtype = node.dtype if term is op.formula else _dtype_of(term, node)
+                return cls(kernel, term, keys[0], dtype)
         return None
 
     def look_up(self, keys: Value) -> Value:
@@ -135,8 +131,7 @@ class _Table:
 def _inputs(formula: Term) -> list[Term]:
     """The operands and rounded values that the formula's last steps start from."""
     found: dict[object, Term] = {}
-    waiting = [*dict.fromkeys(formula.arguments)]
-    seen = set(waiting)
+    seen, waiting = set(formula.arguments), [*formula.arguments]
     while waiting:
         term = waiting.pop()
         if term.primitive == "operand" or _is_rounded(term):

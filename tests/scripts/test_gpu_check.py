@@ -10,6 +10,7 @@ import tarfile
 from pathlib import Path
 
 import gpu_check
+import gpu_import
 import performance_page
 import pytest
 from gpu_check import Finding
@@ -58,7 +59,7 @@ def pack(files):
 
 
 def imported(run, part="binary"):
-    gpu_check.import_archive(pack({f"{part}.json": encode(run)}), Path("cards"))
+    gpu_import.import_archive(pack({f"{part}.json": encode(run)}), Path("cards"))
     return performance_page.page(Path("cards"))
 
 
@@ -90,7 +91,7 @@ def test_from_a_small_card_to_the_performance_page(monkeypatch, capfd):
         names = {Path(name).name for name in members.getnames()}
     assert names >= {"summary.txt", "machine.log", "binary.log"}
 
-    gpu_check.import_archive(archive, Path("cards"))
+    gpu_import.import_archive(archive, Path("cards"))
     page = performance_page.page(Path("cards"))
     for words in ("### Stand-in 1", "| add, 4096x512 | f32 |", "on numpy is unsupported"):
         assert words in page
@@ -208,7 +209,7 @@ def test_an_interrupted_check_keeps_what_it_has_and_does_not_pass(monkeypatch, c
     monkeypatch.setattr(gpu_check, "run_step", run_step)
     assert gpu_check.check_card(["binary", "ops", "fusion"]) == 1
     assert "ok: a step\nFAILED: it was interrupted" in capfd.readouterr().out
-    folder = gpu_check.import_archive(*Path("results").iterdir(), Path("cards"))
+    folder = gpu_import.import_archive(*Path("results").iterdir(), Path("cards"))
     assert sorted(path.name for path in folder.iterdir()) == ["binary.json", "binary.txt"]
 
 
@@ -270,6 +271,6 @@ BAD_ARCHIVES = {
 @pytest.mark.parametrize("cause", BAD_ARCHIVES)
 def test_a_bad_archive_gives_one_line_and_changes_nothing(cause, capfd):
     with pytest.raises(SystemExit):
-        gpu_check.import_archive(BAD_ARCHIVES[cause](), Path("cards"))
+        gpu_import.import_archive(BAD_ARCHIVES[cause](), Path("cards"))
     (line,) = capfd.readouterr().err.splitlines()
     assert (cause in line, Path("cards").exists()) == (True, False)
