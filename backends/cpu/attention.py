@@ -15,7 +15,6 @@ from ggbench.backends.cpu.kernel import Kernel, Memory, Units, fold_each, resize
 from ggbench.backends.cpu.pieces import Piece, pieces
 from ggbench.backends.cpu.quantising import run_of_weights
 from ggbench.backends.cpu.rows import Total
-from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.backends.devices import Device
 from ggbench.backends.lowering import LOWEST_LOGIT, SHARE_OF_LOGIT, AttentionLowering
 from ggbench.ops.definitions.attention import FlashAttn
@@ -92,9 +91,8 @@ class _Block:
         row_bytes = self.tensor.dtype.size_bytes(self.tensor.shape[0])
         for number in range(math.ceil(_BLOCK / steps)):
             token = self.first + step * _BLOCK // steps + number
-            for line in range(0, row_bytes, CACHE_LINE_BYTES):
-                row = self.head + token * self.tensor.steps[1]
-                row.prefetch(line, self.kernel.target.stream_level)
+            row = self.head + token * self.tensor.steps[1]
+            row.sweep(row_bytes, level=self.kernel.target.stream_level)
 
 
 def _in_registers(piece: Piece, row: Memory, tensor: Tensor) -> list[Value]:

@@ -38,11 +38,18 @@ class CpuCopyBackend(CpuBackend):
 class _CpuCopyProgram(CpuProgram, FastestForm):
     def __init__(self, plan: Plan, target: Target, tuning: Tuning) -> None:
         super().__init__(plan, target, tuning)
-        far, near = (replace(tuning, last_level_bytes=size) for size in (0, 2**63))
+        far, near = (replace(tuning, last_level_bytes=n, pages_at_once=1) for n in (0, 2**63))
+        four_pages = replace(far, pages_at_once=4)
         ((node, (_, *later_stages)),) = self.kernels.items()
         builds: dict[str, Callable[[Kernel], None]] = {}
         if op_of(node).mostly_reads:
-            tunings = {"prefetched read": far, "plain read": near}
+            tunings = {
+                "prefetched read": far,
+                "plain read": near,
+                "four pages at once": four_pages,
+                "eight pages at once": replace(far, pages_at_once=8),
+                "sixteen pages at once": replace(far, pages_at_once=16),
+            }
             if not later_stages:
                 builds = {
                     "four prefetched parts": partial(_read_in_parts, parts=4, prefetches=True),
@@ -51,11 +58,12 @@ class _CpuCopyProgram(CpuProgram, FastestForm):
                 }
         elif plan.overwrites(node, node.sources[0]):
             name = f"{op_of(node).name} in place"
-            tunings = {f"prefetched {name}": far, name: near}
+            tunings = {f"prefetched {name}": far, name: near, f"{name}, in four pages": four_pages}
         else:
             in_order = replace(far, reads_in_halves=False)
             tunings = {
                 "two halves at once": far,
+                "four pages at once": four_pages,
                 "streamed stores": in_order,
                 "early prefetch": replace(in_order, ahead_bytes=rows.AHEAD_BYTES),
                 "plain stores": near,

@@ -149,8 +149,7 @@ class _RowWalker:
             row_bytes = self.row.length * stride * origin.itemsize
             if self.outer and row_bytes <= _MAX_PREFETCHED_ROW_BYTES:  # the next may lie far away
                 ahead = self._distance(which, math.ceil(4 * ahead / row_bytes)) * origin.itemsize
-            for line in range(0, cells * stride * origin.itemsize, CACHE_LINE_BYTES):
-                (origin + position * stride).prefetch(ahead + line)
+            (origin + position * stride).sweep(cells * stride * origin.itemsize, ahead)
 
     def _distance(self, which: int, rows: int) -> int:
         """The offset to an operand's row at least `rows` later, along an axis that is so long."""

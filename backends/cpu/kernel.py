@@ -28,6 +28,8 @@ from ggbench.ops.tensors import Tensor
 # Elements that lie this close together are loaded at once and shuffled, not fetched one by one.
 _MAX_SHUFFLED_SPREAD = 4
 _INTERLEAVED_REGISTERS = 4  # independent vectors per step, to hide latency
+_PAGE_BYTES = 4096  # a processor's own prefetching stops at this boundary, even in a huge page
+_MAX_PAGES_IN_FIRST_LEVEL = 4  # the cache must hold the group in use and the next one
 MIN_STREAMED_ROW_BYTES = 16 * CACHE_LINE_BYTES  # shorter rows, unless aligned, are mostly edges
 
 
@@ -49,6 +51,7 @@ class Memory:
     constant: bool = False  # nothing writes here during the kernel, so loads may be hoisted
     alignment: int = 0  # if not the itemsize
     hides_halves: bool = False  # with AVX512-FP16, LLVM streams nothing that it knows to be f16
+    pages_at_once: int = 1  # that `sweep` fetches from
 
     def __add__(self, elements: Index | int) -> "Memory":
         pointer = self.code.offset(self.pointer, elements * self.itemsize)
@@ -96,6 +99,30 @@ class Memory:
         address = self.code.offset(self.pointer, ahead_bytes)
         for_reading, locality, as_data = I32(0), I32(4 - level), I32(1)
         self.code.intrinsic("llvm.prefetch.p0", VOID, address, for_reading, locality, as_data)
+
+    def sweep(self, size_bytes: int, ahead_bytes: int = 0, level: int = 2) -> None:
+        """Prefetch a coming stretch of a tensor that is read in order."""
+        for offset in range(0, size_bytes, self.pages_at_once * CACHE_LINE_BYTES):
+            if self.pages_at_once == 1:
+                self.prefetch(ahead_bytes + offset, level)
+            else:
+                self._prefetch_across_pages(ahead_bytes + offset)
+
+    def _prefetch_across_pages(self, ahead_bytes: int) -> None:
+        """Prefetch a line from each page of the next group of pages.
+
+        The line lies as far through its page as the address lies through its own group. So the
+        next group is whole by the time that the kernel gets there.
+        """
+        code, pages = self.code, self.pages_at_once
+        group_bytes = pages * _PAGE_BYTES
+        address = code.index(code.builder.ptrtoint(self.pointer, I64)) + ahead_bytes
+        within_group = address % group_bytes
+        next_group = address - within_group + group_bytes
+        first_line = code.builder.inttoptr((next_group + within_group // pages).value, POINTER)
+        level = 1 if pages <= _MAX_PAGES_IN_FIRST_LEVEL else 2
+        for page in range(pages):
+            replace(self, pointer=first_line).prefetch(page * _PAGE_BYTES, level)
 
     @property
     def _align(self) -> int:
@@ -167,7 +194,9 @@ class Kernel:
 
         def memory(tensor: Tensor) -> Memory:
             pointer = code.offset(buffer, plan.offset(tensor))
-            return Memory(code, pointer, tensor.dtype.itemsize, not plan.overwrites(node, tensor))
+            is_constant = not plan.overwrites(node, tensor)
+            pages = tuning.pages_at_once if tensor.is_contiguous else 1
+            return Memory(code, pointer, tensor.dtype.itemsize, is_constant, pages_at_once=pages)
 
         self.result = replace(memory(node), hides_halves=target.has("avx512fp16"))
         self.sources = [memory(source) for source in node.sources]

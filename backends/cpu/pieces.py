@@ -57,9 +57,12 @@ class Piece:
             stored = resized(self.kernel.code, self.arithmetic.narrow(value, dtype), self.count)
         ((row + self.column).stream if stream else (row + self.column).store)(stored)
 
-    def prefetch(self, row: Memory, ahead_bytes: int = 0, level: int = 2) -> None:
+    def prefetch(self, row: Memory, ahead_bytes: int = 0) -> None:
         for line in range(0, self.count * row.itemsize, CACHE_LINE_BYTES):
-            (row + self.column).prefetch(ahead_bytes + line, level)
+            (row + self.column).prefetch(ahead_bytes + line)
+
+    def sweep(self, row: Memory, ahead_bytes: int = 0, level: int = 2) -> None:
+        (row + self.column).sweep(self.count * row.itemsize, ahead_bytes, level)
 
 
 def pieces(kernel: Kernel, length: int, width: int | None = None) -> Iterator[Piece]:

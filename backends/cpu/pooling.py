@@ -151,8 +151,7 @@ class _WindowWalker:
         together = new_rows if self.source.is_contiguous and next_band <= _MAX_BAND_BYTES else 1
         start = band.first + column * (self.window.stride * together)
         for row in range(rows.kernel - new_rows, rows.kernel, together):
-            for line in range(0, run * together, CACHE_LINE_BYTES):
-                start.prefetch(row * pitch + ahead + line)
+            start.sweep(run * together, row * pitch + ahead)
 
     def _block(self, band: _Band, column: Index) -> Value:
         size, stride, lanes = self.window.kernel, self.window.stride, self.lanes

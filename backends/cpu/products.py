@@ -81,9 +81,10 @@ class TileWalker(ABC):
             starts, count = [rows[0] + start * self.height], count * self.height
         else:
             starts = [row + start for row in rows]
-        lines = [*product(range(0, count * itemsize, CACHE_LINE_BYTES), starts)]
-        for line, memory in _share(lines, part, parts):
-            (memory + tile).prefetch(line, self.kernel.target.stream_level)
+        burst_bytes = rows[0].pages_at_once * CACHE_LINE_BYTES
+        bursts = [*product(range(0, count * itemsize, burst_bytes), starts)]
+        for offset, memory in _share(bursts, part, parts):
+            (memory + tile).sweep(burst_bytes, offset, self.kernel.target.stream_level)
 
     def _operands(self, *batch: Index) -> tuple[Memory, Memory]:
         matrix, x = self.kernel.sources

@@ -72,7 +72,7 @@ class _HeadWalker:
                 self.kernel, self.span if turns else x.shape[0] - start, self.width
             ):
                 if self.kernel.streams and step == 1:
-                    piece.prefetch(coming + start)
+                    piece.sweep(coming + start)
                 value = load(piece, start)
                 if turns:
                     if self.is_neox:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from ggbench.backends.cpu.code import Cell, Index, Value, shuffle
 from ggbench.backends.cpu.kernel import Kernel, Memory, spread
 from ggbench.backends.cpu.pieces import Piece, fills_lines, pieces, row_start
-from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.approximations import cost
 from ggbench.ops.formula import Term, operands_of
 from ggbench.ops.rowwise import Reduction, RowOp
@@ -139,7 +138,7 @@ class RowPasses:
         """Prefetch as much of what comes next as the piece reads."""
         for which in self._streamed_operands():
             if self.node.sources[which].is_contiguous or self._row_bytes(which) > AHEAD_BYTES:
-                piece.prefetch(self.sources[which], AHEAD_BYTES)
+                piece.sweep(self.sources[which], AHEAD_BYTES)
             else:
                 piece.prefetch(self._coming_row(which))
 
@@ -151,12 +150,10 @@ class RowPasses:
             if is_plain_read and self.kernel.target.reads_best_unaided:
                 continue
             if self.passes == 1 or self._row_bytes(which) > _MAX_CACHED_ROW_BYTES:
-                piece.prefetch(self.sources[which], AHEAD_BYTES)
+                piece.sweep(self.sources[which], AHEAD_BYTES)
             elif number >= 0:
                 start = self._coming_row(which) + (piece.column + number * self.length) // passes
-                share_bytes = math.ceil(piece.count * start.itemsize / passes)
-                for line in range(0, share_bytes, CACHE_LINE_BYTES):
-                    start.prefetch(line)
+                start.sweep(math.ceil(piece.count * start.itemsize / passes))
 
     def _streamed_operands(self) -> list[int]:
         return [

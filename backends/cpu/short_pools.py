@@ -44,7 +44,7 @@ def _pooled(kernel: Kernel, op: Pool, first_row: Index, rows: int) -> Value:
     width, outputs = kernel.node.sources[0].shape[0], kernel.node.shape[0]
     piece = Piece(kernel, first_row * width, rows * width)
     if kernel.streams:
-        piece.prefetch(kernel.sources[0], _AHEAD_BYTES)
+        piece.sweep(kernel.sources[0], _AHEAD_BYTES)
     loaded = (kernel.sources[0] + piece.column).load(piece.count)
     values = pooler.widen(resized(code, loaded, piece.lanes))
     # The lanes that each window takes from `values`. Padding takes the lane after them.

@@ -60,6 +60,11 @@ class Target:
         return self.cpu == "znver3"
 
     @property
+    def pages_at_once(self) -> int:
+        """How many pages to prefetch from in turn. Ice Lake reads a quarter faster from four."""
+        return 4 if self.cpu == "icelake-server" else 1
+
+    @property
     def has_quick_bf16_dots(self) -> bool:
         """Some of Intel's processors have the instruction too, but only Zen is known to gain."""
         return self.has("avx512bf16") and self.cpu.startswith("znver")

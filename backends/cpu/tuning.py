@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from ggbench.backends import system
+from ggbench.backends.cpu.target import Target
 from ggbench.ops.graph import op_of
 from ggbench.ops.tensors import Tensor
 
@@ -19,11 +20,13 @@ class Tuning:
     last_level_bytes: int  # of all the threads together
     ahead_bytes: int = 512
     reads_in_halves: bool = True
+    pages_at_once: int = 1
 
     @classmethod
     def for_host(cls, threads: int) -> Tuning:
         first = next((cache.size_bytes for cache in system.caches()), _TYPICAL_FIRST_LEVEL_BYTES)
-        return cls(threads, first, system.last_level_bytes(threads) or _TYPICAL_LAST_LEVEL_BYTES)
+        last = system.last_level_bytes(threads) or _TYPICAL_LAST_LEVEL_BYTES
+        return cls(threads, first, last, pages_at_once=Target.host().pages_at_once)
 
     def exceeds_cache(self, size_bytes: int) -> bool:
         return size_bytes > self.last_level_bytes

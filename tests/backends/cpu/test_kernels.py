@@ -4,6 +4,7 @@ import resource
 import threading
 import time
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ from llvmlite import ir
 from ggbench import compute, measure, ops
 from ggbench.backends.cpu import elements
 from ggbench.backends.cpu.backend import CpuProgram, generate
-from ggbench.backends.cpu.code import Code
+from ggbench.backends.cpu.code import I8, I64, POINTER, Code
+from ggbench.backends.cpu.kernel import Memory
 from ggbench.backends.cpu.target import Target
 from ggbench.backends.cpu.threads import pool_module
 from ggbench.backends.cpu.tuning import Tuning
@@ -356,3 +358,28 @@ def test_a_transpose_passes_2_to_the_31_bytes():
     out = ops.cont(ops.transpose(ops.tensor("f32", (32768, 16385))))
     (case,) = measure(out, "cpu", rounds=1, samples=1, warmup=1).cases
     assert (case.status, case.reason) == ("ok", None)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [ops.sqr, ops.rms_norm, ops.sum_rows, lambda x: ops.pool_2d(x, "avg", 2, 2, 2, 2)],
+)
+def test_a_sweep_across_pages_prefetches_every_line(build, monkeypatch):
+    x, group_lines = ops.tensor("f32", (1024, 128)), 4 * 4096 // 64
+    is_fetched = np.zeros(1 << 16, np.uint8)  # by the low bits of a line's number
+
+    def note(memory, ahead_bytes, level=2):
+        code, builder = memory.code, memory.code.builder
+        line = (code.index(builder.ptrtoint(memory.pointer, I64)) + ahead_bytes) // 64
+        place = line % len(is_fetched) + is_fetched.ctypes.data
+        builder.store(I8(1), builder.inttoptr(place.value, POINTER))
+
+    monkeypatch.setattr(Memory, "prefetch", note)
+    tuning = replace(TINY_CACHES, pages_at_once=4)
+    with closing(CpuProgram(plan_memory(Graph.of(build(x))), HOST, tuning)) as program:
+        program.allocate()
+        program.run()
+        lines = program.memory(x).ctypes.data // 64 + np.arange(x.size_bytes // 64)
+    fetched = is_fetched[lines % len(is_fetched)]
+    assert not fetched[:64].any()
+    assert fetched[3 * group_lines :].all()
