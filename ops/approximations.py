@@ -4,15 +4,17 @@ Each reduces its argument to a small range, where a short series is exact enough
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 from ggbench.ops.formula import Term, call, constant, evaluate, operand, operands_of, rebuilt, terms
 
+Functions: TypeAlias = Mapping[str, Callable[[Term], Term]]  # by the primitive that each replaces
 # Adding this rounds to a whole number, and leaves that number in the sum's lowest bits.
-_ROUNDER = 1.5 * 2**23
-_BIASED_ROUNDER = _ROUNDER + 127  # leaves the exponent field of 2 to that number
-_LN2_HIGH = 355 / 512  # so few bits that its product with any exponent is exact
-_LN2_LOW = math.log(2) - _LN2_HIGH
+ROUNDER = 1.5 * 2**23
+_BIASED_ROUNDER = ROUNDER + 127  # leaves the exponent field of 2 to that number
+LN2_HIGH = 355 / 512  # so few bits that its product with any exponent is exact
+LN2_LOW = math.log(2) - LN2_HIGH
 _PI_HIGH = 3294199 / 2**20
 _SIGN_BIT = 0x8000_0000
 # Fitted for the least largest relative error within ln 2 / 2. It is 3.1e-9, 9.4e-8 and 2.6e-6.
@@ -30,13 +32,14 @@ def cost(formula: Term) -> int:
     return sum(bool(term.arguments) for term in terms(lowered))
 
 
-def lower(formulas: Sequence[Term], operands: int) -> list[Term]:
-    """The same formulas in primitives that a processor has."""
+def lower(formulas: Sequence[Term], operands: int, own: Functions | None = None) -> list[Term]:
+    """The same formulas in primitives that a processor has. It may have its `own` functions."""
+    functions = {**_FUNCTIONS, **(own or {})}
 
     def expand(term: Term, arguments: list[Term]) -> Term:
-        if term.primitive == "div" and term.arguments[1].primitive == "logistic_divisor":
+        if term.primitive == "div" and term.arguments[1].primitive.endswith("logistic_divisor"):
             return call("quotient", *arguments)
-        function = _FUNCTIONS.get(term.primitive)
+        function = functions.get(term.primitive)
         return function(*arguments) if function else rebuilt(term, arguments)
 
     return evaluate(formulas, [operand(position) for position in range(operands)], expand)
@@ -51,7 +54,7 @@ def exp(x: Term) -> Term:
     return _exp_near_zero(fraction) * _two_to(first) * _two_to(second)
 
 
-def decay(x: Term, series: Sequence[float] = _DECAY_SERIES) -> Term:
+def decay(x: Term, coefficients: Sequence[float] = _DECAY_SERIES) -> Term:
     """Approximate e^x for a soft-max, whose bound allows for more error than exp's own.
 
     At -88 the power of two has an exponent field of zero, which gives 0.
@@ -59,7 +62,7 @@ def decay(x: Term, series: Sequence[float] = _DECAY_SERIES) -> Term:
     limited = call("below", x, -88, -88, x)
     rounded = call("fma", limited, 1 / math.log(2), _BIASED_ROUNDER)
     fraction = call("fma", rounded - _BIASED_ROUNDER, -math.log(2), limited)
-    return _series(fraction, series) * _two_to(rounded)
+    return series(fraction, coefficients) * _two_to(rounded)
 
 
 def rough_decay(x: Term) -> Term:
@@ -77,7 +80,7 @@ def tanh(x: Term) -> Term:
     """Approximate tanh through e^2|x| - 1, which keeps its precision near zero."""
     magnitude = call("abs", x)
     rounded, r = _split_exponential(call("below", 10, magnitude, 10, magnitude) * 2)
-    small = call("fma", r * r, _series(r, [1 / math.factorial(n) for n in range(2, 8)]), r)
+    small = call("fma", r * r, series(r, [1 / math.factorial(n) for n in range(2, 8)]), r)
     scale = _two_to(rounded)
     less_one = call("fma", small, scale, scale - 1)
     return call("bit_xor", less_one / (less_one + 2), call("bit_and", x, _bits(_SIGN_BIT)))
@@ -91,9 +94,9 @@ def log(x: Term) -> Term:
     f = call("int_sub", normal, _shift("shift_left", exponent, 23)) - 1
     k = call("int_to_float", exponent) - call("below", x, smallest_normal, 24, 0)
     s = f / (f + 2)
-    tail = _series(s * s, [2 / n for n in (3, 5, 7, 9)]) * (s * s)
+    tail = series(s * s, [2 / n for n in (3, 5, 7, 9)]) * (s * s)
     near_one = call("fma", s, tail - f, f)  # 2s is f - sf, which leaves f itself unrounded
-    finite = call("fma", k, _LN2_HIGH, call("fma", k, _LN2_LOW, near_one))
+    finite = call("fma", k, LN2_HIGH, call("fma", k, LN2_LOW, near_one))
     not_positive = call("at_most", 0, x, -math.inf, math.nan)
     return call("below", 0, x, call("below", x, math.inf, finite, x), not_positive)
 
@@ -103,14 +106,14 @@ def cosine_and_sine(x: Term) -> list[Term]:
 
     The error is absolute, and grows with |x| as x's own does.
     """
-    rounded = call("fma", x, 1 / math.pi, _ROUNDER)
-    turns = rounded - _ROUNDER
+    rounded = call("fma", x, 1 / math.pi, ROUNDER)
+    turns = rounded - ROUNDER
     reduced = call("fma", turns, _PI_HIGH - math.pi, call("fma", turns, -_PI_HIGH, x))
     r = _clamp(reduced, -1.75, 1.75)  # beyond 2^22 turns the phase is lost; stay bounded
     sign = _shift("shift_left", rounded, 31)
     square = r * r
-    cosine = _series(square, _COSINE_SERIES)
-    sine = _series(square, _SINE_SERIES) * r
+    cosine = series(square, _COSINE_SERIES)
+    sine = series(square, _SINE_SERIES) * r
     return [call("bit_xor", cosine, sign), call("bit_xor", sine, sign)]
 
 
@@ -118,11 +121,11 @@ def _split_exponential(x: Term) -> tuple[Term, Term]:
     """Split x into k ln 2 + r with |r| <= ln 2 / 2. Gives k plus `_BIASED_ROUNDER`, and r."""
     rounded = call("fma", x, 1 / math.log(2), _BIASED_ROUNDER)
     k = rounded - _BIASED_ROUNDER
-    return rounded, call("fma", k, -_LN2_LOW, call("fma", k, -_LN2_HIGH, x))
+    return rounded, call("fma", k, -LN2_LOW, call("fma", k, -LN2_HIGH, x))
 
 
 def _exp_near_zero(r: Term) -> Term:
-    return _series(r, _EXP_SERIES)
+    return series(r, _EXP_SERIES)
 
 
 def _two_to(rounded: Term) -> Term:
@@ -130,7 +133,7 @@ def _two_to(rounded: Term) -> Term:
     return _shift("shift_left", rounded, 23)
 
 
-def _series(x: Term, coefficients: Sequence[float]) -> Term:
+def series(x: Term, coefficients: Sequence[float]) -> Term:
     total = constant(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = call("fma", total, x, coefficient)
@@ -151,7 +154,7 @@ def _bits(pattern: int) -> Term:
     return Term("bits", literal=pattern)
 
 
-_FUNCTIONS: dict[str, Callable[[Term], Term]] = {
+_FUNCTIONS: Functions = {
     function.__name__: function
     for function in (exp, decay, rough_decay, log, tanh, logistic_divisor)
-}
+} | {"rough_logistic_divisor": logistic_divisor}

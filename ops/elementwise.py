@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ggbench.ops.declaration import Op
-from ggbench.ops.dtypes import Array
+from ggbench.ops.dtypes import Array, DType
 from ggbench.ops.errors import InputError
 from ggbench.ops.formula import Term
 from ggbench.ops.tensors import Tensor, computed, format_shape
@@ -22,6 +22,10 @@ class Elementwise(Op):
 
     formula: Term
     tolerance: Tolerance | None = None  # None: exact
+
+    def formula_for(self, dtype: DType) -> Term:
+        """Give the formula, or a cheaper one that keeps the bound once it is rounded to `dtype`."""
+        return self.formula
 
     def reference(self, node: Tensor, indexes: Array, reference: Reference) -> Expected:
         from ggbench.ops.bounds import expect_formula

@@ -132,7 +132,7 @@ def _fused(members: tuple[Tensor, ...], operands: Sequence[Tensor]) -> Fused:
             (term,) = evaluate([rows.after], [*arguments, operand(len(operands))], rebuilt)
         else:
             assert isinstance(member.op, Elementwise)
-            (term,) = evaluate([member.op.formula], arguments, rebuilt)
+            (term,) = evaluate([member.op.formula_for(member.dtype)], arguments, rebuilt)
         stored_anyway = member.dtype is DType.F32 or member is members[-1]
         terms[member] = term if stored_anyway else call(f"round_{member.dtype}", term)
     return FusedRows(members, replace(rows, after=term)) if rows else FusedElements(members, term)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
+from ggbench.backends.cpu import avx512_approximations as avx512
 from ggbench.backends.cpu.code import I16, I32, Code, Value, shuffle
 from ggbench.backends.cpu.target import Target
 from ggbench.ops.approximations import lower
@@ -39,7 +40,8 @@ class Arithmetic:
         self._shorts, self._halves = ir.VectorType(I16, lanes), ir.VectorType(F16, lanes)
 
     def evaluate(self, formulas: Sequence[Term], operands: Sequence[Value]) -> list[Value]:
-        return evaluate(lower(formulas, len(operands)), operands, self._apply)
+        own = avx512.FUNCTIONS if self._target.has("avx512dq") else None
+        return evaluate(lower(formulas, len(operands), own), operands, self._apply)
 
     def widen(self, stored: Value, dtype: DType) -> Value:
         builder = self._builder
@@ -98,6 +100,8 @@ class Arithmetic:
         if name in _INTEGER_INSTRUCTIONS:
             words = [*map(self._as_words, arguments), self._word(int(term.literal))][:2]
             return self._as_floats(getattr(builder, _INTEGER_INSTRUCTIONS[name])(*words))
+        if name in avx512.PRIMITIVES:
+            return avx512.apply(self._code, name, arguments)
         match name:
             case "constant":
                 return self.constant(term.literal)

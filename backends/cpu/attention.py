@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from ggbench.backends.blocks import GROUP, RUN
-from ggbench.backends.cpu.code import I32, Cell, Index, Value, shuffle
-from ggbench.backends.cpu.kernel import Kernel, Memory, Units, fold_each, resized, spread
+from ggbench.backends.cpu.code import I32, Cell, Index, Value, resized, shuffle
+from ggbench.backends.cpu.kernel import Kernel, Memory, Units, fold_each, spread
 from ggbench.backends.cpu.pieces import Piece, pieces
 from ggbench.backends.cpu.quantising import run_of_weights
 from ggbench.backends.cpu.rows import Total

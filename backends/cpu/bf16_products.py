@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from llvmlite import ir
 
-from ggbench.backends.cpu.code import I32, Cell, Value, shuffle
-from ggbench.backends.cpu.kernel import Kernel, Memory, resized
+from ggbench.backends.cpu.code import I32, Cell, Value, resized, shuffle
+from ggbench.backends.cpu.kernel import Kernel, Memory
 from ggbench.backends.cpu.pieces import Piece, pieces
 from ggbench.backends.cpu.products import CACHED_ACTIVATIONS, FloatTiles, columns_per_matrix
 from ggbench.ops.dtypes import DType

@@ -190,6 +190,22 @@ def shuffle(code: Code, first: Value, second: Value, lanes: Sequence[int]) -> Va
     return code.builder.shuffle_vector(first, second, mask)
 
 
+def joined(code: Code, vectors: Sequence[Value]) -> Value:
+    """Concatenate the vectors, whose number must be a power of two."""
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [shuffle(code, a, b, range(2 * a.type.count)) for a, b in pairs]
+    return vectors[0]
+
+
+def resized(code: Code, vector: Value, lanes: int) -> Value:
+    """Cut a vector to `lanes`, or pad it with zeros."""
+    count, zeros = vector.type.count, ir.Constant(vector.type, None)
+    if count == lanes:
+        return vector
+    return shuffle(code, vector, zeros, [min(lane, count) for lane in range(lanes)])
+
+
 def fenced(code: Code, floats: Value) -> Value:
     """Give the same vector of f32, but hide from the compiler how it was made."""
     return code.intrinsic(f"llvm.arithmetic.fence.v{floats.type.count}f32", floats.type, floats)

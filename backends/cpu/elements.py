@@ -2,8 +2,8 @@
 
 from llvmlite import ir
 
-from ggbench.backends.cpu.code import I16, I32, I64, Value
-from ggbench.backends.cpu.kernel import Kernel, padded_length, resized, splat
+from ggbench.backends.cpu.code import I16, I32, I64, Value, resized
+from ggbench.backends.cpu.kernel import Kernel, padded_length, splat
 from ggbench.ops.approximations import cost
 from ggbench.ops.definitions.unary import Abs, Neg, Relu
 from ggbench.ops.dtypes import DType
@@ -32,10 +32,11 @@ class Elements:
             sign = splat(x.type, 1 << x.type.element.width - 1)
             return builder.xor(x if isinstance(op, Neg) else builder.or_(x, sign), sign)
         padded = [resized(code, x, padded_length(lanes)) for x in operands]
+        formula = op.formula_for(self._node.dtype)
         if self._table and lanes == self._kernel.width:
-            return self._with_table(self._table, op.formula, operands)
+            return self._with_table(self._table, formula, operands)
         exact = isinstance(op, Relu)
-        return resized(code, self._rounded(op.formula, padded, self._node.dtype, exact), lanes)
+        return resized(code, self._rounded(formula, padded, self._node.dtype, exact), lanes)
 
     def _with_table(self, table: "_Table", formula: Term, operands: list[Value]) -> Value:
         if table.key.primitive == "operand":
@@ -86,11 +87,12 @@ class _Table:
         if not (isinstance(op, Elementwise) and is_large and kernel.target.lanes == 8):
             return None
         # A gate's activation is an argument. In a fused chain, a costly step ends in a rounding.
-        for term in (op.formula, *op.formula.arguments, *filter(_is_rounded, terms(op.formula))):
+        formula = op.formula_for(node.dtype)
+        for term in (formula, *formula.arguments, *filter(_is_rounded, terms(formula))):
             keys = _inputs(term)
             has_key = len(keys) == 1 and _dtype_of(keys[0], node).itemsize == 2
             if has_key and cost(_replaced(term, keys[0], 0)) >= _WORTH_A_TABLE:
-                dtype = node.dtype if term is op.formula else _dtype_of(term, node)
+                dtype = node.dtype if term is formula else _dtype_of(term, node)
                 return cls(kernel, term, keys[0], dtype)
         return None
 

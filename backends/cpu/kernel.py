@@ -17,6 +17,7 @@ from ggbench.backends.cpu.code import (
     Index,
     Value,
     fenced,
+    joined,
     shuffle,
 )
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES, Target
@@ -132,14 +133,6 @@ class Memory:
         return ir.VectorType(ir.IntType(8 * self.itemsize), count)
 
 
-def joined(code: Code, vectors: Sequence[Value]) -> Value:
-    """Concatenate the vectors, whose number must be a power of two."""
-    while len(vectors) > 1:
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [shuffle(code, a, b, range(2 * a.type.count)) for a, b in pairs]
-    return vectors[0]
-
-
 def spread(code: Code, vector: Value, lanes: int, lane: int = 0) -> Value:
     return shuffle(code, vector, vector, [lane] * lanes)
 
@@ -168,14 +161,6 @@ def fold_each(code: Code, vectors: Sequence[Value], combine: Callable[..., Value
 def padded_length(count: int) -> int:
     """Round up to a power of two. LLVM compiles other lengths slowly, and splits them badly."""
     return 1 << (count - 1).bit_length()
-
-
-def resized(code: Code, vector: Value, lanes: int) -> Value:
-    """Cut a vector to `lanes`, or pad it with zeros."""
-    count, zeros = vector.type.count, ir.Constant(vector.type, None)
-    if count == lanes:
-        return vector
-    return shuffle(code, vector, zeros, [min(lane, count) for lane in range(lanes)])
 
 
 class Kernel:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ggbench.backends.cpu.arithmetic import Arithmetic
-from ggbench.backends.cpu.code import Index, Value
-from ggbench.backends.cpu.kernel import Kernel, Memory, padded_length, resized
+from ggbench.backends.cpu.code import Index, Value, resized
+from ggbench.backends.cpu.kernel import Kernel, Memory, padded_length
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.dtypes import DType
 from ggbench.ops.tensors import Shape, Tensor

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import reduce
 
 from ggbench.backends.cpu.arithmetic import F32
-from ggbench.backends.cpu.code import I32, Code, Index, Value, shuffle
-from ggbench.backends.cpu.kernel import Kernel, Memory, Units, padded_length, resized, spread
+from ggbench.backends.cpu.code import I32, Code, Index, Value, resized, shuffle
+from ggbench.backends.cpu.kernel import Kernel, Memory, Units, padded_length, spread
 from ggbench.backends.cpu.pool_arithmetic import Pooler
 from ggbench.backends.cpu.short_pools import has_short_rows, short_pool_kernel
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES

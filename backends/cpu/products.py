@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from itertools import product
 from typing import TypeVar
 
-from ggbench.backends.cpu.code import Cell, Index, Value
-from ggbench.backends.cpu.kernel import Kernel, Memory, Units, fold_each, resized
+from ggbench.backends.cpu.code import Cell, Index, Value, resized
+from ggbench.backends.cpu.kernel import Kernel, Memory, Units, fold_each
 from ggbench.backends.cpu.pieces import Piece, pieces
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.backends.lowering import ProductLowering

@@ -14,13 +14,12 @@ from llvmlite import ir
 from ggbench.backends.blocks import FORMATS, GROUP, RUN, Field, WeightRun
 from ggbench.backends.cpu.bf16_products import bf16_tiles
 from ggbench.backends.cpu.byte_dots import byte_dots
-from ggbench.backends.cpu.code import I8, I16, Cell, Code, Index, Value, shuffle
+from ggbench.backends.cpu.code import I8, I16, Cell, Code, Index, Value, joined, shuffle
 from ggbench.backends.cpu.kernel import (
     Kernel,
     Memory,
     Units,
     fold_each,
-    joined,
     padded_length,
     splat,
     spread,

@@ -6,8 +6,8 @@ from functools import partial, reduce
 from llvmlite import ir
 
 from ggbench.backends.blocks import FORMATS, GROUP, RUN, BlockFormat, Field
-from ggbench.backends.cpu.code import I8, I32, Code, Index, Value, shuffle
-from ggbench.backends.cpu.kernel import Kernel, Memory, Units, fold_each, joined, splat, spread
+from ggbench.backends.cpu.code import I8, I32, Code, Index, Value, joined, shuffle
+from ggbench.backends.cpu.kernel import Kernel, Memory, Units, fold_each, splat, spread
 from ggbench.backends.cpu.pieces import Piece, row_start
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.dtypes import DType

@@ -7,8 +7,8 @@ from functools import reduce
 
 from llvmlite import ir
 
-from ggbench.backends.cpu.code import Index, Value, shuffle
-from ggbench.backends.cpu.kernel import Kernel, Units, padded_length, resized
+from ggbench.backends.cpu.code import Index, Value, resized, shuffle
+from ggbench.backends.cpu.kernel import Kernel, Units, padded_length
 from ggbench.backends.cpu.pieces import Piece
 from ggbench.backends.cpu.pool_arithmetic import Pooler
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES

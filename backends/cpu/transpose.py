@@ -7,17 +7,9 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from ggbench.backends.cpu.code import Code, Index, Value, Variable, shuffle
+from ggbench.backends.cpu.code import Code, Index, Value, Variable, joined, shuffle
 from ggbench.backends.cpu.elements import Elements
-from ggbench.backends.cpu.kernel import (
-    MIN_STREAMED_ROW_BYTES,
-    Kernel,
-    Memory,
-    Units,
-    joined,
-    splat,
-    spread,
-)
+from ggbench.backends.cpu.kernel import MIN_STREAMED_ROW_BYTES, Kernel, Memory, Units, splat, spread
 from ggbench.backends.cpu.pieces import Piece
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.definitions.copying import Cont

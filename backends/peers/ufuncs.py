@@ -77,7 +77,7 @@ def _compose(xp: ModuleType, formula: Term, *operands: Any) -> Any:
     def apply(term: Term, arguments: list[Callable[[], Any]]) -> Callable[[], Any]:
         if term.primitive == "constant":
             return lambda: term.literal
-        if term.primitive == "logistic_divisor":
+        if term.primitive.endswith("logistic_divisor"):
             return lambda: 1 + xp.exp(arguments[0]())
         if holds := {"below": operator.lt, "at_most": operator.le}.get(term.primitive):
             a, b, x, y = arguments

@@ -23,6 +23,10 @@ _GELU_SCALE = -2 * math.sqrt(2 / math.pi)
 class Unary(Elementwise):
     operands = (Operand("x"),)
     examples = "--size 100M", "--dtype f32,f16 --backend cpu,torch"
+    in_16_bits: Term | None = None  # a cheaper formula, which the tests try on every such value
+
+    def formula_for(self, dtype: DType) -> Term:
+        return self.in_16_bits if self.in_16_bits and dtype.itemsize == 2 else self.formula
 
     @classmethod
     def function(cls) -> Callable[[Tensor], Tensor]:
@@ -45,8 +49,9 @@ class Unary(Elementwise):
         yield Trial("special values", op(tensor(dtype, (65536 + odd,))), values="extreme")
 
 
-def _times_sigmoid(factor: Term, minus_argument: Term) -> Term:
-    return factor / call("logistic_divisor", minus_argument)
+def _times_sigmoid(factor: Term, minus_argument: Term, is_rough: bool = False) -> Term:
+    divisor = "rough_logistic_divisor" if is_rough else "logistic_divisor"
+    return factor / call(divisor, minus_argument)
 
 
 class Neg(Unary):
@@ -95,19 +100,23 @@ class Relu(Unary):
 class Sigmoid(Unary):
     name, summary = "sigmoid", "Logistic: 1 / (1 + e^-x)."
     formula = _times_sigmoid(constant(1), -_X)
+    in_16_bits = _times_sigmoid(constant(1), -_X, is_rough=True)
     tolerance = _LOGISTIC
 
 
 class Silu(Unary):
     name, summary = "silu", "SiLU: x * sigmoid(x)."
     formula = _times_sigmoid(_X, -_X)
+    in_16_bits = _times_sigmoid(_X, -_X, is_rough=True)
     tolerance = _LOGISTIC
 
 
 class Gelu(Unary):
     name, summary = "gelu", "GELU, in its tanh form."
     # 0.5 (1 + tanh u) is sigmoid(2u), which does not cancel for negative u.
-    formula = _times_sigmoid(_X, _X * (_X * _X * (0.044715 * _GELU_SCALE) + _GELU_SCALE))
+    formula = _times_sigmoid(
+        _X, _X * (_X * _X * (0.044715 * _GELU_SCALE) + _GELU_SCALE), is_rough=True
+    )
     tolerance = _GELU
 
 

@@ -1,0 +1,132 @@
+"""Shorter forms of the exponentials, from instructions that only AVX-512 has.
+
+They use these primitives, beside those of `ops/formula.py`. A step is 1/32.
+
+    scale (a, b)        a times 2 to the floor of b
+    fraction            x less its floor, and 0 for an infinity
+    fraction_of_step    x less the multiple of a step below it, and 0 for an infinity
+    floor_in_steps      bits whose lowest ones count the steps of that multiple
+    power_of_steps      2 to as many steps as the lowest five bits count, over `_SHRINK`
+    within_one          x limited to the range from -1 to 1, where NaN becomes one of the ends
+"""
+
+import math
+from collections.abc import Sequence
+
+from llvmlite import ir
+
+from ggbench.backends.cpu.code import I16, I32, Code, Value, joined, resized, shuffle
+from ggbench.ops.approximations import LN2_HIGH, LN2_LOW, ROUNDER, Functions, series
+from ggbench.ops.formula import Term, call, constant
+
+PRIMITIVES = (
+    "scale",
+    "fraction",
+    "fraction_of_step",
+    "floor_in_steps",
+    "power_of_steps",
+    "within_one",
+)
+_LANES, _STEP_BITS = 16, 5
+_STEPS = 1 << _STEP_BITS
+_STEP_ROUNDER = ROUNDER / _STEPS
+_LOG2_E = 1 / math.log(2)
+# Just below 1, f32 is twice as fine as just above it. The table of powers undoes this factor.
+_SHRINK = 31 / 32
+POWERS = [2 ** (step / _STEPS) / _SHRINK for step in range(_STEPS)]
+# Fitted for the least largest relative error. For e^x within ln 2 / 64 it is 5.3e-8.
+_EXP_SERIES = [_SHRINK * each for each in (1, 1.00001466, 0.49999997)]
+# For 2^x from 0 to a step it is 6.5e-8, and from 0 to 1 it is 8.2e-8 and 2.6e-6.
+_STEP_SERIES = [_SHRINK * each for each in (1, 0.693123758, 0.242652714)]
+_DECAY_SERIES = 1, 0.693151295, 0.240164444, 0.0557999164, 0.00901702698, 0.00186713168
+_ROUGH_DECAY_SERIES = 1.00000262, 0.693003833, 0.241442755, 0.0520114638, 0.0135341706
+
+_FLOATS, _WORDS = ir.VectorType(ir.FloatType(), _LANES), ir.VectorType(I32, _LANES)
+_EVERY_LANE, _USUAL_ROUNDING = I16(-1), I32(4)
+_DOWNWARDS, _SMALLER_MAGNITUDE = 9, 2  # as the instructions spell them
+
+
+def logistic_divisor(x: Term) -> Term:
+    rounded = call("fma", x, _LOG2_E, _STEP_ROUNDER)
+    exponent = rounded - _STEP_ROUNDER
+    rest = call("fma", exponent, -LN2_LOW, call("fma", exponent, -LN2_HIGH, x))
+    power = _power(rounded, exponent)
+    # For a huge x the rest is junk, but the power is tiny or infinite and decides alone.
+    return call("fma", series(call("within_one", rest), _EXP_SERIES), power, 1)
+
+
+def rough_logistic_divisor(x: Term) -> Term:
+    exponent = _times(x, _LOG2_E)
+    power = _power(call("floor_in_steps", exponent), exponent)
+    return call("fma", series(call("fraction_of_step", exponent), _STEP_SERIES), power, 1)
+
+
+def decay(x: Term, coefficients: Sequence[float] = _DECAY_SERIES) -> Term:
+    exponent = x * _LOG2_E
+    power = call("scale", series(call("fraction", exponent), coefficients), exponent)
+    return call("below", exponent, -126, 0, power)
+
+
+def rough_decay(x: Term) -> Term:
+    """Approximate about 74 e^x, which saves a multiplication."""
+    return decay(x, [each / _ROUGH_DECAY_SERIES[-1] for each in _ROUGH_DECAY_SERIES])
+
+
+FUNCTIONS: Functions = {
+    function.__name__: function
+    for function in (logistic_divisor, rough_logistic_divisor, decay, rough_decay)
+}
+
+
+def _power(steps: Term, exponent: Term) -> Term:
+    """Give a power of two that is to be added to 1. A subnormal would take twenty times as long."""
+    raised = call("below", exponent, -100, -100, exponent)
+    return call("scale", call("power_of_steps", steps), raised)
+
+
+def _times(x: Term, factor: float) -> Term:
+    """Multiply a polynomial by changing its constants, which costs no instruction."""
+    match x:
+        case Term("constant"):
+            return constant(x.literal * factor)
+        case Term("neg", (a,)):
+            return a * -factor
+        case Term("mul", (a, b)):
+            return a * _times(b, factor)
+        case Term("add", (Term("mul", (a, b)), c)):
+            return call("fma", a, _times(b, factor), _times(c, factor))
+    return x * factor
+
+
+def apply(code: Code, primitive: str, arguments: Sequence[Value]) -> Value:
+    """Apply one of the primitives to vectors of any length, a register at a time."""
+    lanes = arguments[0].type.count
+    padded = [resized(code, each, max(lanes, _LANES)) for each in arguments]
+    registers = [range(first, first + _LANES) for first in range(0, lanes, _LANES)]
+    results = [
+        _instruction(code, primitive, *(shuffle(code, each, each, own) for each in padded))
+        for own in registers
+    ]
+    return resized(code, joined(code, results), lanes)
+
+
+def _instruction(code: Code, primitive: str, x: Value, *others: Value) -> Value:
+    def plain(name: str, *arguments: Value) -> Value:
+        return code.intrinsic(f"llvm.x86.avx512.{name}.ps.512", _FLOATS, *arguments)
+
+    def masked(name: str, *arguments: Value) -> Value:
+        return plain(f"mask.{name}", *arguments, x, _EVERY_LANE, _USUAL_ROUNDING)
+
+    match primitive:
+        case "scale":
+            return masked("scalef", x, *others)
+        case "fraction":
+            return masked("reduce", x, I32(_DOWNWARDS))
+        case "fraction_of_step":
+            return masked("reduce", x, I32(_STEP_BITS << 4 | _DOWNWARDS))
+        case "floor_in_steps":
+            return plain("add", x, ir.Constant(_FLOATS, [_STEP_ROUNDER] * _LANES), I32(_DOWNWARDS))
+        case "within_one":
+            return masked("range", x, ir.Constant(_FLOATS, [1.0] * _LANES), I32(_SMALLER_MAGNITUDE))
+    low, high = ir.Constant(_FLOATS, POWERS[:_LANES]), ir.Constant(_FLOATS, POWERS[_LANES:])
+    return plain("vpermi2var", low, code.builder.bitcast(x, _WORDS), high)

@@ -1,0 +1,99 @@
+import ctypes
+import ctypes.util
+
+import numpy as np
+import pytest
+
+from ggbench import ops
+from ggbench.backends.cpu import avx512_approximations as avx512
+from ggbench.backends.cpu.target import Target
+from ggbench.backends.cpu.tuning import Tuning
+from ggbench.ops.approximations import lower
+from ggbench.ops.bounds import Expected, expect_formula
+from ggbench.ops.definitions.unary import Gelu, Sigmoid, Silu
+from ggbench.ops.dtypes import FLOATS, DType
+from ggbench.ops.formula import call, evaluate, operand
+from tests.backends.cpu.test_kernels import HOST, TARGETS, X86, assembly, run
+from tests.helpers import assert_same_bits, every_value
+
+UNDERFLOW = 0x10  # x86's flag, as fenv.h names it
+ROUNDER = 1.5 * 2**18  # beside it, f32 counts in steps of 1/32
+
+
+def steps_of(x):
+    return x.astype("f4").view("u4") % 32
+
+
+def fraction(x, parts):
+    return np.where(np.isinf(x), 0, x - np.floor(x * parts) / parts)
+
+
+# The instructions in f64, so that a processor without them tests the formulas too.
+INSTRUCTIONS = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "neg": np.negative,
+    "quotient": np.divide,
+    "fma": lambda a, b, c: a * b + c,
+    "below": lambda a, b, x, y: np.where(a < b, x, y),
+    "scale": lambda a, b: a * np.exp2(np.floor(b)),
+    "fraction": lambda x: fraction(x, 1),
+    "fraction_of_step": lambda x: fraction(x, 32),
+    "floor_in_steps": lambda x: np.floor(x * 32) / 32 + ROUNDER,
+    "power_of_steps": lambda x: np.array(avx512.POWERS)[steps_of(x)],
+    "within_one": lambda x: np.fmin(np.fmax(x, -1), 1),
+}
+
+
+@np.errstate(all="ignore")
+def emulated(formula, x):
+    def apply(term, arguments):
+        if term.primitive == "constant":
+            return np.float32(term.literal)
+        return INSTRUCTIONS[term.primitive](*(each.astype("f8") for each in arguments)).astype("f4")
+
+    return evaluate(lower([formula], 1, avx512.FUNCTIONS), [x.astype("f4")], apply)[0]
+
+
+@pytest.mark.parametrize("op", [Sigmoid(), Silu(), Gelu()], ids=lambda op: op.name)
+@pytest.mark.parametrize("dtype", FLOATS)
+@np.errstate(all="ignore")
+def test_activations_keep_their_bounds(op, dtype):
+    if dtype is DType.F32:
+        dense = np.random.default_rng(0).uniform(-105, 105, 200_000)
+        x = np.concatenate([dense, dense / 10, every_value("bf16").astype("f4")], dtype="f4")
+    else:
+        x = every_value(dtype)
+    found = dtype.encoded(emulated(op.formula_for(dtype), x))
+    assert expect_formula(op.formula, [Expected(x)], dtype, op.tolerance).accepts(found).all()
+    if HOST.has("avx512dq") and dtype is not DType.F32:  # where one rounding may differ
+        tensor = ops.tensor(dtype, x.shape)
+        assert_same_bits(run(op(tensor), {tensor: x}), found)
+
+
+@pytest.mark.parametrize(("name", "error"), [("decay", 3e-7), ("rough_decay", 3e-6)])
+def test_decays_are_proportional_to_the_exponential(name, error):
+    x = np.linspace(-87, 0, 100_001, dtype="f4")
+    ratios = emulated(call(name, operand(0)), x) / np.exp(x.astype("f8"))
+    assert (abs(ratios / ratios[-1] - 1) <= 2 * error + 2**-23 * abs(x)).all()
+    assert not emulated(call(name, operand(0)), np.array([-88, -1e30, -np.inf])).any()
+
+
+def test_only_avx512_gets_them():
+    target = Target(X86, "icelake-server", TARGETS["avx512"].features + ",+avx512dq")
+    x = ops.tensor("f16", (2051, 3))
+    for out in (ops.gelu(x), ops.swiglu(x, x), ops.soft_max(x)):
+        assert "vscalefps" in assembly(out, target)
+        assert "vscalefps" not in assembly(out, TARGETS["avx2"])
+
+
+@pytest.mark.skipif(not HOST.is_x86, reason="reads the flags of x86")
+@pytest.mark.parametrize("activation", [ops.silu, ops.gelu])
+def test_large_inputs_meet_no_subnormal(activation):
+    """One would make the time depend on the values."""
+    libm, x = ctypes.CDLL(ctypes.util.find_library("m")), ops.tensor("f32", [4096])
+    values = np.linspace(1, 200, 4096, dtype="f4")
+    libm.feclearexcept(UNDERFLOW)
+    run(activation(x), {x: values}, tuning=Tuning.for_host(1))
+    assert not libm.fetestexcept(UNDERFLOW)
