@@ -1,4 +1,4 @@
-"""Shorter forms of the exponentials, from instructions that only AVX-512 has.
+"""Shorter forms of the exponentials and the logarithm, from instructions that only AVX-512 has.
 
 They use these primitives, beside those of `ops/formula.py`. A step is 1/32.
 
@@ -8,6 +8,8 @@ They use these primitives, beside those of `ops/formula.py`. A step is 1/32.
     floor_in_steps      bits whose lowest ones count the steps of that multiple
     power_of_steps      2 to as many steps as the lowest five bits count, over `_SHRINK`
     within_one          x limited to the range from -1 to 1, where NaN becomes one of the ends
+    exponent            the floor of log2 |x|
+    mantissa            x over a power of two, from 0.75 to 1.5; 1 for 0 or infinity, NaN below 0
 """
 
 import math
@@ -26,6 +28,8 @@ PRIMITIVES = (
     "floor_in_steps",
     "power_of_steps",
     "within_one",
+    "exponent",
+    "mantissa",
 )
 _LANES, _STEP_BITS = 16, 5
 _STEPS = 1 << _STEP_BITS
@@ -40,19 +44,32 @@ _EXP_SERIES = [_SHRINK * each for each in (1, 1.00001466, 0.49999997)]
 _STEP_SERIES = [_SHRINK * each for each in (1, 0.693123758, 0.242652714)]
 _DECAY_SERIES = 1, 0.693151295, 0.240164444, 0.0557999164, 0.00901702698, 0.00186713168
 _ROUGH_DECAY_SERIES = 1.00000262, 0.693003833, 0.241442755, 0.0520114638, 0.0135341706
+# For log(1 + f) from f = -0.25 to 0.5 it is 2.8e-8. These are the terms from the square on.
+_LOG_SERIES = (
+    *(-0.500000596, 0.333335489, -0.24993442, 0.199770764),
+    *(-0.16822812, 0.149839222, -0.120673791, 0.0541325435),
+)
 
 _FLOATS, _WORDS = ir.VectorType(ir.FloatType(), _LANES), ir.VectorType(I32, _LANES)
 _EVERY_LANE, _USUAL_ROUNDING = I16(-1), I32(4)
-_DOWNWARDS, _SMALLER_MAGNITUDE = 9, 2  # as the instructions spell them
+_DOWNWARDS, _SMALLER_MAGNITUDE, _POSITIVE_AROUND_ONE = 9, 2, 15  # as the instructions spell them
+
+
+def exp(x: Term) -> Term:
+    steps, exponent, of_rest = _split_exponential(x)
+    return call("scale", of_rest * call("power_of_steps", steps), exponent)
+
+
+def log(x: Term) -> Term:
+    """Compute k ln 2 + log(1 + f), where x is 2^k (1 + f)."""
+    around_one = call("mantissa", x)
+    k, f = call("exponent", x) - call("exponent", around_one), around_one - 1
+    return call("fma", k, math.log(2), call("fma", f * f, series(f, _LOG_SERIES), f))
 
 
 def logistic_divisor(x: Term) -> Term:
-    rounded = call("fma", x, _LOG2_E, _STEP_ROUNDER)
-    exponent = rounded - _STEP_ROUNDER
-    rest = call("fma", exponent, -LN2_LOW, call("fma", exponent, -LN2_HIGH, x))
-    power = _power(rounded, exponent)
-    # For a huge x the rest is junk, but the power is tiny or infinite and decides alone.
-    return call("fma", series(call("within_one", rest), _EXP_SERIES), power, 1)
+    steps, exponent, of_rest = _split_exponential(x)
+    return call("fma", of_rest, _power(steps, exponent), 1)
 
 
 def rough_logistic_divisor(x: Term) -> Term:
@@ -74,8 +91,17 @@ def rough_decay(x: Term) -> Term:
 
 FUNCTIONS: Functions = {
     function.__name__: function
-    for function in (logistic_divisor, rough_logistic_divisor, decay, rough_decay)
+    for function in (exp, log, logistic_divisor, rough_logistic_divisor, decay, rough_decay)
 }
+
+
+def _split_exponential(x: Term) -> tuple[Term, Term, Term]:
+    """Split x into k ln 2 + r, where k is whole steps. Gives those steps as bits, k and e^r."""
+    steps = call("fma", x, _LOG2_E, _STEP_ROUNDER)
+    k = steps - _STEP_ROUNDER
+    r = call("fma", k, -LN2_LOW, call("fma", k, -LN2_HIGH, x))
+    # For a huge x, r is junk. It need only be finite, since 2^k then decides alone.
+    return steps, k, series(call("within_one", r), _EXP_SERIES)
 
 
 def _power(steps: Term, exponent: Term) -> Term:
@@ -126,6 +152,10 @@ def _instruction(code: Code, primitive: str, x: Value, *others: Value) -> Value:
             return masked("reduce", x, I32(_STEP_BITS << 4 | _DOWNWARDS))
         case "floor_in_steps":
             return plain("add", x, ir.Constant(_FLOATS, [_STEP_ROUNDER] * _LANES), I32(_DOWNWARDS))
+        case "exponent":
+            return masked("getexp", x)
+        case "mantissa":
+            return masked("getmant", x, I32(_POSITIVE_AROUND_ONE))
         case "within_one":
             return masked("range", x, ir.Constant(_FLOATS, [1.0] * _LANES), I32(_SMALLER_MAGNITUDE))
     low, high = ir.Constant(_FLOATS, POWERS[:_LANES]), ir.Constant(_FLOATS, POWERS[_LANES:])

@@ -17,6 +17,7 @@ from ggbench.ops.tensors import Tensor, tensor, transpose
 
 _LINE = CACHE_LINE_BYTES // 4  # results
 _BATCH = 256  # results; longer bursts of writing would stall the reading
+_LONG_ROW = 256  # results; in a shorter row, a wide last block would repeat too much
 _PREFETCH_BYTES = 8192
 _MAX_BAND_BYTES = 128 << 10  # what can wait in a second-level cache
 _MAX_PREFETCHED_BYTES = 4096  # per block
@@ -80,6 +81,8 @@ class _WindowWalker:
         most = 1 if wide else 4 if self.shuffles and stride > 4 else _LINE
         if self.shuffles and stride <= 2:  # the span's odd end then wastes less of a vector
             most = 2 * _LINE if stride == 1 else max(most, 2 * kernel.target.lanes)
+        if self.shuffles and stride == 1 and len(self.inner) >= _LONG_ROW:
+            most = max(most, kernel.width)
         self.lanes = min(most, 1 << max(1, len(self.inner)).bit_length() - 1)
         self.prefetches = self.step == 1 and kernel.tuning.exceeds_cache(self.source.size_bytes)
 
@@ -87,7 +90,11 @@ class _WindowWalker:
         node, rows, strides = self.kernel.node, self.op.rows, self.source.strides
         width, height, depth, _ = node.shape
         with (
-            self.kernel.staged(1, _BATCH, margin=2 * _LINE) as (result, begin, end),
+            self.kernel.staged(1, _BATCH, margin=max(2 * _LINE, self.lanes)) as (
+                result,
+                begin,
+                end,
+            ),
             self.code.count(begin // width, (end - 1) // width + 1) as row,
         ):
             top, plane = row % height * rows.stride - rows.padding, row // height

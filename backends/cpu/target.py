@@ -65,6 +65,11 @@ class Target:
         return 4 if self.cpu == "icelake-server" else 1
 
     @property
+    def prefers_small_tiles(self) -> bool:
+        """Ice Lake transposes aligned rows up to a tenth faster in tiles a quarter of the size."""
+        return self.cpu == "icelake-server"
+
+    @property
     def has_quick_bf16_dots(self) -> bool:
         """Some of Intel's processors have the instruction too, but only Zen is known to gain."""
         return self.has("avx512bf16") and self.cpu.startswith("znver")

@@ -105,14 +105,17 @@ class _TileWalker:
         self.is_large = kernel.tuning.streams(kernel.node)
         # Long runs suit memory. Other tiles gain more from leaving room in the second-level cache.
         run_bytes = _READ_RUN_BYTES if self.streams and aligned else _READ_RUN_BYTES // 2
+        self.tile_columns = _TILE_COLUMNS
+        if self.streams and aligned and kernel.target.prefers_small_tiles:
+            run_bytes, self.tile_columns = run_bytes // 2, _TILE_COLUMNS // 2
         if not self.is_large:  # then an operand's two buffers fit in the first-level cache
             run_bytes = CACHE_LINE_BYTES
         runs = math.ceil(self.rows * sum(itemsizes.values()) / run_bytes)
         self.tile_rows = min(self.rows, math.ceil(self.rows / runs / self.line) * self.line)
         self.row_tiles = math.ceil(self.rows / self.tile_rows)
         self.block_rows = min(self.line, 1 << self.tile_rows.bit_length() - 1)
-        self.width = _TILE_COLUMNS + self.skew  # the columns that a tile reads
-        self.column_tiles = math.ceil(self.columns / _TILE_COLUMNS)
+        self.width = self.tile_columns + self.skew  # the columns that a tile reads
+        self.column_tiles = math.ceil(self.columns / self.tile_columns)
         # An odd number of lines spreads the strips over all the sets of a cache.
         self.strip_pitch = (math.ceil(self.tile_rows * self.side / self.line) | 1) * self.line
         # The last piece of a shifted row looks into one strip more.
@@ -152,7 +155,7 @@ class _TileWalker:
             down, across = number // self.column_tiles, number
         own_row = down % self.row_tiles * self.tile_rows
         row = own_row.at_most(self.rows - self.tile_rows)
-        column = across % self.column_tiles * _TILE_COLUMNS
+        column = across % self.column_tiles * self.tile_columns
         rest = number // (self.row_tiles * self.column_tiles)
         sources = _moved(self.kernel.sources, self.turn.read, row)
         target = row * self.turn.read.result_stride
@@ -222,7 +225,7 @@ class _TileWalker:
         start = tile.target + number * self.turn.read.result_stride
         row, sources = self.kernel.result + start, _moved(tile.sources, self.turn.read, number)
         shift = start.rounded_up(line) - start if self.skew else code.index(0)
-        stop = (first_column + shift + _TILE_COLUMNS).at_most(self.columns)
+        stop = (first_column + shift + self.tile_columns).at_most(self.columns)
         cursor = code.variable(first_column + shift)
 
         def computed(column: Index, offset: int, within: Index, count: int) -> Value:
@@ -255,7 +258,7 @@ class _TileWalker:
                 cursor.set(0)
                 write_rest(shift)
         if isinstance(self.kernel.node.op, Cont):  # an unrolled formula would compile slowly
-            write_lines(_TILE_COLUMNS)
+            write_lines(self.tile_columns)
         with code.when(cursor.get() < stop):
             write_lines(line)
             if self.columns % line:

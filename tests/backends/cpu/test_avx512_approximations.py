@@ -10,7 +10,7 @@ from ggbench.backends.cpu.target import Target
 from ggbench.backends.cpu.tuning import Tuning
 from ggbench.ops.approximations import lower
 from ggbench.ops.bounds import Expected, expect_formula
-from ggbench.ops.definitions.unary import Gelu, Sigmoid, Silu
+from ggbench.ops.definitions.unary import Exp, Gelu, Log, Sigmoid, Silu
 from ggbench.ops.dtypes import FLOATS, DType
 from ggbench.ops.formula import call, evaluate, operand
 from tests.backends.cpu.test_kernels import HOST, TARGETS, X86, assembly, run
@@ -28,6 +28,11 @@ def fraction(x, parts):
     return np.where(np.isinf(x), 0, x - np.floor(x * parts) / parts)
 
 
+def mantissa(x):
+    half = np.frexp(x)[0]
+    return np.select([x < 0, (x == 0) | np.isinf(x), half < 0.75], [np.nan, 1, 2 * half], half)
+
+
 # The instructions in f64, so that a processor without them tests the formulas too.
 INSTRUCTIONS = {
     "add": np.add,
@@ -43,6 +48,8 @@ INSTRUCTIONS = {
     "floor_in_steps": lambda x: np.floor(x * 32) / 32 + ROUNDER,
     "power_of_steps": lambda x: np.array(avx512.POWERS)[steps_of(x)],
     "within_one": lambda x: np.fmin(np.fmax(x, -1), 1),
+    "exponent": lambda x: np.floor(np.log2(abs(x))),
+    "mantissa": mantissa,
 }
 
 
@@ -56,10 +63,10 @@ def emulated(formula, x):
     return evaluate(lower([formula], 1, avx512.FUNCTIONS), [x.astype("f4")], apply)[0]
 
 
-@pytest.mark.parametrize("op", [Sigmoid(), Silu(), Gelu()], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [Exp(), Log(), Sigmoid(), Silu(), Gelu()], ids=lambda op: op.name)
 @pytest.mark.parametrize("dtype", FLOATS)
 @np.errstate(all="ignore")
-def test_activations_keep_their_bounds(op, dtype):
+def test_ops_keep_their_bounds(op, dtype):
     if dtype is DType.F32:
         dense = np.random.default_rng(0).uniform(-105, 105, 200_000)
         x = np.concatenate([dense, dense / 10, every_value("bf16").astype("f4")], dtype="f4")
