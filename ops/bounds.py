@@ -138,6 +138,6 @@ _PRIMITIVES: dict[str, Callable[..., Array]] = {
     "log": np.log,
     "tanh": np.tanh,
     "logistic_divisor": lambda x: 1 + np.exp(x),
-    "rough_logistic_divisor": lambda x: 1 + np.exp(x),
+    "loose_logistic_divisor": lambda x: 1 + np.exp(x),
     "at_most": lambda a, b, x, y: np.select([a <= b], [x], y),
 }

@@ -3,6 +3,7 @@
 They use these primitives, beside those of `ops/formula.py`. A step is 1/32.
 
     scale (a, b)        a times 2 to the floor of b
+    normal_scale        the same, but 0 where that power is subnormal, which would be slow
     fraction            x less its floor, and 0 for an infinity
     fraction_of_step    x less the multiple of a step below it, and 0 for an infinity
     floor_in_steps      bits whose lowest ones count the steps of that multiple
@@ -23,6 +24,7 @@ from ggbench.ops.formula import Term, call, constant
 
 PRIMITIVES = (
     "scale",
+    "normal_scale",
     "fraction",
     "fraction_of_step",
     "floor_in_steps",
@@ -35,13 +37,14 @@ _LANES, _STEP_BITS = 16, 5
 _STEPS = 1 << _STEP_BITS
 _STEP_ROUNDER = ROUNDER / _STEPS
 _LOG2_E = 1 / math.log(2)
-# Just below 1, f32 is twice as fine as just above it. The table of powers undoes this factor.
+# This keeps a series just below 1, where f32 rounds twice as finely. The table of powers undoes it.
 _SHRINK = 31 / 32
 POWERS = [2 ** (step / _STEPS) / _SHRINK for step in range(_STEPS)]
 # Fitted for the least largest relative error. For e^x within ln 2 / 64 it is 5.3e-8.
 _EXP_SERIES = [_SHRINK * each for each in (1, 1.00001466, 0.49999997)]
-# For 2^x from 0 to a step it is 6.5e-8, and from 0 to 1 it is 8.2e-8 and 2.6e-6.
+# For 2^x from 0 to a step it is 6.5e-8.
 _STEP_SERIES = [_SHRINK * each for each in (1, 0.693123758, 0.242652714)]
+# For 2^x from 0 to 1 it is 8.2e-8, and 2.6e-6 with a term less.
 _DECAY_SERIES = 1, 0.693151295, 0.240164444, 0.0557999164, 0.00901702698, 0.00186713168
 _ROUGH_DECAY_SERIES = 1.00000262, 0.693003833, 0.241442755, 0.0520114638, 0.0135341706
 # For log(1 + f) from f = -0.25 to 0.5 it is 2.8e-8. These are the terms from the square on.
@@ -72,7 +75,7 @@ def logistic_divisor(x: Term) -> Term:
     return call("fma", of_rest, _power(steps, exponent), 1)
 
 
-def rough_logistic_divisor(x: Term) -> Term:
+def loose_logistic_divisor(x: Term) -> Term:
     exponent = _times(x, _LOG2_E)
     power = _power(call("floor_in_steps", exponent), exponent)
     return call("fma", series(call("fraction_of_step", exponent), _STEP_SERIES), power, 1)
@@ -80,8 +83,7 @@ def rough_logistic_divisor(x: Term) -> Term:
 
 def decay(x: Term, coefficients: Sequence[float] = _DECAY_SERIES) -> Term:
     exponent = x * _LOG2_E
-    power = call("scale", series(call("fraction", exponent), coefficients), exponent)
-    return call("below", exponent, -126, 0, power)
+    return call("normal_scale", series(call("fraction", exponent), coefficients), exponent)
 
 
 def rough_decay(x: Term) -> Term:
@@ -91,7 +93,7 @@ def rough_decay(x: Term) -> Term:
 
 FUNCTIONS: Functions = {
     function.__name__: function
-    for function in (exp, log, logistic_divisor, rough_logistic_divisor, decay, rough_decay)
+    for function in (exp, log, logistic_divisor, loose_logistic_divisor, decay, rough_decay)
 }
 
 
@@ -125,7 +127,7 @@ def _times(x: Term, factor: float) -> Term:
 
 
 def apply(code: Code, primitive: str, arguments: Sequence[Value]) -> Value:
-    """Apply one of the primitives to vectors of any length, a register at a time."""
+    """Apply one of the primitives a register at a time. The lanes must be a power of two."""
     lanes = arguments[0].type.count
     padded = [resized(code, each, max(lanes, _LANES)) for each in arguments]
     registers = [range(first, first + _LANES) for first in range(0, lanes, _LANES)]
@@ -146,17 +148,26 @@ def _instruction(code: Code, primitive: str, x: Value, *others: Value) -> Value:
     match primitive:
         case "scale":
             return masked("scalef", x, *others)
+        case "normal_scale":
+            is_normal = code.builder.fcmp_unordered(">=", *others, _in_each_lane(-126))
+            lanes = code.builder.bitcast(is_normal, I16)
+            return plain("mask.scalef", x, *others, _in_each_lane(0), lanes, _USUAL_ROUNDING)
         case "fraction":
             return masked("reduce", x, I32(_DOWNWARDS))
         case "fraction_of_step":
             return masked("reduce", x, I32(_STEP_BITS << 4 | _DOWNWARDS))
         case "floor_in_steps":
-            return plain("add", x, ir.Constant(_FLOATS, [_STEP_ROUNDER] * _LANES), I32(_DOWNWARDS))
+            return plain("add", x, _in_each_lane(_STEP_ROUNDER), I32(_DOWNWARDS))
         case "exponent":
             return masked("getexp", x)
         case "mantissa":
             return masked("getmant", x, I32(_POSITIVE_AROUND_ONE))
         case "within_one":
-            return masked("range", x, ir.Constant(_FLOATS, [1.0] * _LANES), I32(_SMALLER_MAGNITUDE))
+            return masked("range", x, _in_each_lane(1), I32(_SMALLER_MAGNITUDE))
+    assert primitive == "power_of_steps"
     low, high = ir.Constant(_FLOATS, POWERS[:_LANES]), ir.Constant(_FLOATS, POWERS[_LANES:])
     return plain("vpermi2var", low, code.builder.bitcast(x, _WORDS), high)
+
+
+def _in_each_lane(value: float) -> Value:
+    return ir.Constant(_FLOATS, [float(value)] * _LANES)

@@ -58,7 +58,7 @@ class _CpuCopyProgram(CpuProgram, FastestForm):
                 }
         elif plan.overwrites(node, node.sources[0]):
             name = f"{op_of(node).name} in place"
-            tunings = {f"prefetched {name}": far, name: near, f"{name}, in four pages": four_pages}
+            tunings = {f"prefetched {name}": far, name: near, f"four-page {name}": four_pages}
         else:
             in_order = replace(far, reads_in_halves=False)
             tunings = {

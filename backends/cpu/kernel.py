@@ -102,7 +102,10 @@ class Memory:
         self.code.intrinsic("llvm.prefetch.p0", VOID, address, for_reading, locality, as_data)
 
     def sweep(self, size_bytes: int, ahead_bytes: int = 0, level: int = 2) -> None:
-        """Prefetch a coming stretch of a tensor that is read in order."""
+        """Prefetch a coming stretch of a tensor that is read in order.
+
+        Across several pages, as many bytes are fetched from further on, at a level of their own.
+        """
         for offset in range(0, size_bytes, self.pages_at_once * CACHE_LINE_BYTES):
             if self.pages_at_once == 1:
                 self.prefetch(ahead_bytes + offset, level)

@@ -89,8 +89,9 @@ class _WindowWalker:
     def generate(self) -> Units:
         node, rows, strides = self.kernel.node, self.op.rows, self.source.strides
         width, height, depth, _ = node.shape
+        margin = max(2 * _LINE, self.lanes)
         with (
-            self.kernel.staged(1, _BATCH, margin=max(2 * _LINE, self.lanes)) as (
+            self.kernel.staged(1, _BATCH, margin) as (
                 result,
                 begin,
                 end,

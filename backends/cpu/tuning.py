@@ -20,7 +20,7 @@ class Tuning:
     last_level_bytes: int  # of all the threads together
     ahead_bytes: int = 512
     reads_in_halves: bool = True
-    pages_at_once: int = 1
+    pages_at_once: int = 1  # the processor's own number, unless the ceiling is trying others
 
     @classmethod
     def for_host(cls, threads: int) -> Tuning:

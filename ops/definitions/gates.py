@@ -63,6 +63,8 @@ class Gated(Elementwise):
 
 
 class Swiglu(Gated):
+    """The activation is not rounded before the product, so it needs silu's formula for f32."""
+
     name, summary = "swiglu", "Gated SiLU: silu(a) * b."
     activation, formula, tolerance = Silu, Silu.formula * operand(1), Silu.tolerance
 

@@ -49,8 +49,8 @@ class Unary(Elementwise):
         yield Trial("special values", op(tensor(dtype, (65536 + odd,))), values="extreme")
 
 
-def _times_sigmoid(factor: Term, minus_argument: Term, is_rough: bool = False) -> Term:
-    divisor = "rough_logistic_divisor" if is_rough else "logistic_divisor"
+def _times_sigmoid(factor: Term, minus_argument: Term, is_loose: bool = False) -> Term:
+    divisor = "loose_logistic_divisor" if is_loose else "logistic_divisor"
     return factor / call(divisor, minus_argument)
 
 
@@ -100,22 +100,23 @@ class Relu(Unary):
 class Sigmoid(Unary):
     name, summary = "sigmoid", "Logistic: 1 / (1 + e^-x)."
     formula = _times_sigmoid(constant(1), -_X)
-    in_16_bits = _times_sigmoid(constant(1), -_X, is_rough=True)
+    in_16_bits = _times_sigmoid(constant(1), -_X, is_loose=True)
     tolerance = _LOGISTIC
 
 
 class Silu(Unary):
     name, summary = "silu", "SiLU: x * sigmoid(x)."
     formula = _times_sigmoid(_X, -_X)
-    in_16_bits = _times_sigmoid(_X, -_X, is_rough=True)
+    in_16_bits = _times_sigmoid(_X, -_X, is_loose=True)
     tolerance = _LOGISTIC
 
 
 class Gelu(Unary):
     name, summary = "gelu", "GELU, in its tanh form."
     # 0.5 (1 + tanh u) is sigmoid(2u), which does not cancel for negative u.
+    # The bound already allows for the rounding of u, so every dtype may have the loose divisor.
     formula = _times_sigmoid(
-        _X, _X * (_X * _X * (0.044715 * _GELU_SCALE) + _GELU_SCALE), is_rough=True
+        _X, _X * (_X * _X * (0.044715 * _GELU_SCALE) + _GELU_SCALE), is_loose=True
     )
     tolerance = _GELU
 

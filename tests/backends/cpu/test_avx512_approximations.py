@@ -43,6 +43,7 @@ INSTRUCTIONS = {
     "fma": lambda a, b, c: a * b + c,
     "below": lambda a, b, x, y: np.where(a < b, x, y),
     "scale": lambda a, b: a * np.exp2(np.floor(b)),
+    "normal_scale": lambda a, b: np.where(b < -126, 0, a * np.exp2(np.floor(b))),
     "fraction": lambda x: fraction(x, 1),
     "fraction_of_step": lambda x: fraction(x, 32),
     "floor_in_steps": lambda x: np.floor(x * 32) / 32 + ROUNDER,
@@ -96,11 +97,11 @@ def test_only_avx512_gets_them():
 
 
 @pytest.mark.skipif(not HOST.is_x86, reason="reads the flags of x86")
-@pytest.mark.parametrize("activation", [ops.silu, ops.gelu])
-def test_large_inputs_meet_no_subnormal(activation):
+@pytest.mark.parametrize("op", [ops.silu, ops.gelu, ops.soft_max])
+def test_large_inputs_meet_no_subnormal(op):
     """One would make the time depend on the values."""
-    libm, x = ctypes.CDLL(ctypes.util.find_library("m")), ops.tensor("f32", [4096])
-    values = np.linspace(1, 200, 4096, dtype="f4")
+    libm, x = ctypes.CDLL(ctypes.util.find_library("m")), ops.tensor("f32", (2, 2048))
+    values = np.stack([np.linspace(1, 110, 2048), np.full(2048, 200)], axis=1, dtype="f4")
     libm.feclearexcept(UNDERFLOW)
-    run(activation(x), {x: values}, tuning=Tuning.for_host(1))
+    run(op(x), {x: values}, tuning=Tuning.for_host(1))
     assert not libm.fetestexcept(UNDERFLOW)
