@@ -31,6 +31,7 @@ _MAX_SHUFFLED_SPREAD = 4
 _INTERLEAVED_REGISTERS = 4  # independent vectors per step, to hide latency
 _PAGE_BYTES = 4096  # a processor's own prefetching stops at this boundary, even in a huge page
 _MAX_PAGES_IN_FIRST_LEVEL = 4  # the cache must hold the group in use and the next one
+_MIN_BYTES_ACROSS_PAGES = 32  # a shorter stretch would not repay working out the addresses
 MIN_STREAMED_ROW_BYTES = 16 * CACHE_LINE_BYTES  # shorter rows, unless aligned, are mostly edges
 
 
@@ -107,7 +108,7 @@ class Memory:
         Across several pages, as many bytes are fetched from further on, at a level of their own.
         """
         for offset in range(0, size_bytes, self.pages_at_once * CACHE_LINE_BYTES):
-            if self.pages_at_once == 1:
+            if self.pages_at_once == 1 or size_bytes < _MIN_BYTES_ACROSS_PAGES:
                 self.prefetch(ahead_bytes + offset, level)
             else:
                 self._prefetch_across_pages(ahead_bytes + offset)
@@ -183,7 +184,7 @@ class Kernel:
         def memory(tensor: Tensor) -> Memory:
             pointer = code.offset(buffer, plan.offset(tensor))
             is_constant = not plan.overwrites(node, tensor)
-            pages = tuning.pages_at_once if tensor.is_contiguous else 1
+            pages = tuning.pages_for(tensor)
             return Memory(code, pointer, tensor.dtype.itemsize, is_constant, pages_at_once=pages)
 
         self.result = replace(memory(node), hides_halves=target.has("avx512fp16"))

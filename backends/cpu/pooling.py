@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from ggbench.backends.cpu.arithmetic import F32
@@ -158,6 +158,8 @@ class _WindowWalker:
         # Rows that lie together are fetched as one, since memory is quickest in its own order.
         together = new_rows if self.source.is_contiguous and next_band <= _MAX_BAND_BYTES else 1
         start = band.first + column * (self.window.stride * together)
+        if together < new_rows:  # the rows are several pages already
+            start = replace(start, pages_at_once=1)
         for row in range(rows.kernel - new_rows, rows.kernel, together):
             start.sweep(run * together, row * pitch + ahead)
 

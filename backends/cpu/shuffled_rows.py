@@ -13,7 +13,7 @@ from ggbench.backends.cpu.pieces import fills_lines, pieces
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.loops import copied_axes
 
-_RUN_BYTES, _AHEAD_BYTES = 1024, 256
+_AHEAD_BYTES = 256
 _ROW_BYTES = range(32, 4096)  # shorter rows share vectors, and longer ones are no longer scattered
 
 
@@ -27,7 +27,7 @@ def shuffled_rows_kernel(kernel: Kernel) -> Units:
     code, dtype, (row, written, *rest) = kernel.code, kernel.node.dtype, copied_axes(kernel.node)
     read, *others = sorted(rest, key=lambda axis: axis.source_stride)
     row_bytes, is_aligned = dtype.size_bytes(row.length), fills_lines(dtype, row.length)
-    together = min(written.length, math.ceil(_RUN_BYTES / row_bytes))
+    together = min(written.length, math.ceil(kernel.target.written_run_bytes / row_bytes))
     runs = math.ceil(written.length / together)
     buffer = kernel.scratch(together * row.length, dtype.itemsize)
     compute = Elements(kernel)

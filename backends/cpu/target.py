@@ -70,6 +70,11 @@ class Target:
         return self.cpu == "icelake-server"
 
     @property
+    def written_run_bytes(self) -> int:
+        """How much to write in one place when rows are shuffled. Ice Lake gains a tenth by more."""
+        return 4096 if self.cpu == "icelake-server" else 1024
+
+    @property
     def has_quick_bf16_dots(self) -> bool:
         """Some of Intel's processors have the instruction too, but only Zen is known to gain."""
         return self.has("avx512bf16") and self.cpu.startswith("znver")

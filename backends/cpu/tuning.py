@@ -11,6 +11,7 @@ from ggbench.ops.graph import op_of
 from ggbench.ops.tensors import Tensor
 
 _TYPICAL_FIRST_LEVEL_BYTES, _TYPICAL_LAST_LEVEL_BYTES = 32 << 10, 32 << 20
+_FIRST_LEVELS_IN_THE_SECOND = 24  # roughly, by size
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ class Tuning:
         """
         is_evicted_view = self.streams(node) and not source.is_contiguous
         return self.ahead_bytes if is_evicted_view or self.exceeds_cache(source.size_bytes) else 0
+
+    def pages_for(self, source: Tensor) -> int:
+        """From how many pages at once to prefetch a source. A small one is likely to be near."""
+        is_large = source.size_bytes >= _FIRST_LEVELS_IN_THE_SECOND * self.first_level_bytes
+        return self.pages_at_once if is_large and source.is_contiguous else 1
 
     def threads_for(self, size_bytes: int) -> int:
         """Choose how many threads should move that many bytes.
