@@ -39,36 +39,46 @@ def _overlapped(leader: RowPasses) -> Units:
     """Run all passes in one loop, each a row behind the one before, so that memory never rests."""
     kernel, code, reductions = leader.kernel, leader.code, leader.formula.reductions
     *reducers, writer = all_passes = [leader, *(RowPasses(kernel) for _ in reductions)]
-    pitch = leader.length + leader.width
-    buffers = kernel.scratch(len(all_passes) * pitch, 4)
     all_totals = kernel.scratch(len(all_passes) * len(reductions), 4)
+    # If the writer goes first, a new row can take the place that it has just read. Those stores
+    # hit the first-level cache, so they do not hold up the streamed ones. Only f32 gains by that.
+    writer_goes_first = kernel.node.dtype is DType.F32
 
-    def slot(passes: RowPasses) -> Index:
+    def slot(passes: RowPasses, slots: int) -> Index:
         """A row keeps its buffer and its totals from its first pass to its last."""
-        return (passes.row + len(all_passes)) % len(all_passes)
+        return (passes.row + slots * len(reductions)) % slots
 
     def stored_total(passes: RowPasses, number: int) -> Memory:
-        return all_totals + (slot(passes) * len(reductions) + number)
+        return all_totals + (slot(passes, len(all_passes)) * len(reductions) + number)
 
     def has_a_row(passes: RowPasses) -> Value:
         return code.builder.and_(kernel.begin <= passes.row, passes.row < kernel.end)
+
+    def share_buffers() -> None:
+        readers = sum(passes.buffered is not None for passes in all_passes)
+        slots = max(1, readers) if writer_goes_first else readers + 1
+        pitch = leader.length + leader.width
+        buffers = kernel.scratch(slots * pitch, 4)
+        for passes in all_passes:
+            passes.buffer = buffers + slot(passes, slots) * pitch
 
     # At both ends of the range some passes have no row. Their totals are junk that nothing uses.
     with code.count(kernel.begin, kernel.end + len(reductions)) as row:
         for lag, passes in enumerate(all_passes):
             passes.begin_row(row - lag, passes.sources_of((row - lag).at_least(0)))
-            passes.buffer = buffers + slot(passes) * pitch
             for number, reduction in enumerate(reductions[:lag]):
                 stored = stored_total(passes, number).load(1)
                 passes.finish(reduction, kernel.arithmetic(1).widen(stored, DType.F32))
+        share_buffers()
         totals = [Total(kernel, each.kind, leader.width, leader.length) for each in reductions]
         for piece in pieces(kernel, leader.length, leader.width):
             leader.fetch_ahead(piece)
-            for passes, reduction, total in zip(reducers, reductions, totals, strict=True):
+            for lag, passes in sorted(enumerate(all_passes), reverse=writer_goes_first):
                 with code.when(has_a_row(passes)):
-                    total.add(piece, passes.terms(reduction, piece))
-            with code.when(has_a_row(writer)):
-                writer.write_piece(piece)
+                    if passes is writer:
+                        passes.write_piece(piece)
+                    else:
+                        totals[lag].add(piece, passes.terms(reductions[lag], piece))
         for number, (passes, total) in enumerate(zip(reducers, totals, strict=True)):
             stored_total(passes, number).store(total.get())
     return Units(leader.rows)
