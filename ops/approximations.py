@@ -157,4 +157,4 @@ def _bits(pattern: int) -> Term:
 _FUNCTIONS: Functions = {
     function.__name__: function
     for function in (exp, decay, rough_decay, log, tanh, logistic_divisor)
-} | {"loose_logistic_divisor": logistic_divisor}
+} | {"loose_logistic_divisor": logistic_divisor, "nearest_bf16": lambda x: x}

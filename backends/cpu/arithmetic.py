@@ -5,6 +5,7 @@ independent work.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 from llvmlite import ir
 
@@ -13,7 +14,7 @@ from ggbench.backends.cpu.code import I16, I32, Code, Value, shuffle
 from ggbench.backends.cpu.target import Target
 from ggbench.ops.approximations import lower
 from ggbench.ops.dtypes import DType
-from ggbench.ops.formula import Term, evaluate
+from ggbench.ops.formula import Term, call, evaluate
 
 F16, F32 = ir.HalfType(), ir.FloatType()
 _FLOAT_INSTRUCTIONS = {name: f"f{name}" for name in ("add", "sub", "mul", "div", "neg")}
@@ -40,7 +41,8 @@ class Arithmetic:
         self._shorts, self._halves = ir.VectorType(I16, lanes), ir.VectorType(F16, lanes)
 
     def evaluate(self, formulas: Sequence[Term], operands: Sequence[Value]) -> list[Value]:
-        own = avx512.FUNCTIONS if self._target.has("avx512dq") else None
+        shorter = avx512.FUNCTIONS if self._target.has("avx512dq") else {}
+        own = {**shorter, "nearest_bf16": partial(call, "nearest_bf16")}
         return evaluate(lower(formulas, len(operands), own), operands, self._apply)
 
     def widen(self, stored: Value, dtype: DType) -> Value:
@@ -110,6 +112,15 @@ class Arithmetic:
             case "below" | "at_most":
                 holds = builder.fcmp_ordered("<" if name == "below" else "<=", *arguments[:2])
                 return builder.select(holds, *arguments[2:])
+            case "normal_exponent" if self._target.prefers.has_quick_subnormals:
+                return arguments[0]
+            case "normal_exponent":
+                lowest = self.constant(-100)
+                is_lower = builder.fcmp_ordered("<", arguments[0], lowest)
+                return builder.select(is_lower, lowest, arguments[0])
+            case "nearest_bf16":  # the compiler then drops the exact rounding that follows
+                rounded = self._round_to_bf16(arguments[0], ties_to_even=False)
+                return self._as_floats(builder.shl(rounded, self._word(16)))
             case "int_to_float":
                 return builder.sitofp(self._as_words(arguments[0]), self._floats)
         return self._round(arguments[0], DType(name.removeprefix("round_")))
@@ -119,8 +130,8 @@ class Arithmetic:
             return self._as_floats(self._builder.shl(self._round_to_bf16(value), self._word(16)))
         return self.widen(self.narrow(value, dtype), dtype)
 
-    def _round_to_bf16(self, value: Value) -> Value:
-        rounded = self._shift_rounding(self._as_words(value), 16)
+    def _round_to_bf16(self, value: Value, ties_to_even: bool = True) -> Value:
+        rounded = self._shift_rounding(self._as_words(value), 16, ties_to_even)
         if self._is_from_bf16:
             return rounded
         is_nan = self._builder.fcmp_unordered("uno", value, value)
@@ -152,10 +163,10 @@ class Arithmetic:
         unsigned = builder.select(self._below(magnitude, (127 + 16) << 23), finite, special)
         return builder.or_(unsigned, builder.and_(builder.lshr(single, word(16)), word(0x8000)))
 
-    def _shift_rounding(self, words: Value, places: int) -> Value:
+    def _shift_rounding(self, words: Value, places: int, ties_to_even: bool = True) -> Value:
         builder, word = self._builder, self._word
-        odd = builder.and_(builder.lshr(words, word(places)), word(1))
-        bias = builder.add(odd, word((1 << (places - 1)) - 1))
+        is_odd = builder.and_(builder.lshr(words, word(places)), word(1))
+        bias = builder.add(is_odd if ties_to_even else word(1), word((1 << (places - 1)) - 1))
         return builder.lshr(builder.add(words, bias), word(places))
 
     def _below(self, words: Value, limit: int) -> Value:

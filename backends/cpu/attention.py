@@ -92,7 +92,7 @@ class _Block:
         for number in range(math.ceil(_BLOCK / steps)):
             token = self.first + step * _BLOCK // steps + number
             row = self.head + token * self.tensor.steps[1]
-            row.sweep(row_bytes, level=self.kernel.target.stream_level)
+            row.sweep(row_bytes, level=self.kernel.target.prefers.stream_level)
 
 
 def _in_registers(piece: Piece, row: Memory, tensor: Tensor) -> list[Value]:

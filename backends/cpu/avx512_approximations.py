@@ -9,6 +9,7 @@ They use these primitives, beside those of `ops/formula.py`. A step is 1/32.
     floor_in_steps      bits whose lowest ones count the steps of that multiple
     power_of_steps      2 to as many steps as the lowest five bits count, over `_SHRINK`
     within_one          x limited to the range from -1 to 1, where NaN becomes one of the ends
+    normal_exponent     x, but at least -100 on a processor where subnormals are slow
     exponent            the floor of log2 |x|
     mantissa            x over a power of two, from 0.75 to 1.5; 1 for 0 or infinity, NaN below 0
 """
@@ -107,9 +108,8 @@ def _split_exponential(x: Term) -> tuple[Term, Term, Term]:
 
 
 def _power(steps: Term, exponent: Term) -> Term:
-    """Give a power of two that is to be added to 1. A subnormal would take twenty times as long."""
-    raised = call("below", exponent, -100, -100, exponent)
-    return call("scale", call("power_of_steps", steps), raised)
+    """Give a power of two that is to be added to 1, so a tiny one need not be exact."""
+    return call("scale", call("power_of_steps", steps), call("normal_exponent", exponent))
 
 
 def _times(x: Term, factor: float) -> Term:

@@ -65,7 +65,7 @@ class _CpuCopyProgram(CpuProgram, FastestForm):
                 "two halves at once": far,
                 "four pages at once": four_pages,
                 "streamed stores": in_order,
-                "early prefetch": replace(in_order, ahead_bytes=rows.AHEAD_BYTES),
+                "early prefetch": replace(in_order, ahead_bytes=target.prefers.row_ahead_bytes),
                 "plain stores": near,
             }
             if isinstance(node.op, Cont):

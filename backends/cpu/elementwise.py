@@ -7,8 +7,11 @@ from ggbench.backends.cpu.elements import Elements
 from ggbench.backends.cpu.kernel import Kernel, Memory, Units
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.approximations import cost
+from ggbench.ops.dtypes import DType
 from ggbench.ops.elementwise import Elementwise
+from ggbench.ops.formula import terms
 from ggbench.ops.loops import loop_nest
+from ggbench.ops.tensors import Tensor
 
 _MAX_CELL_ELEMENTS = 31
 _MAX_UNROLLED_COST = 400  # of all the copies of a formula in one step; more would compile slowly
@@ -20,6 +23,11 @@ _STAGGER = 768  # elements, which keep the halves from lying a power of two apar
 
 def elementwise_kernel(kernel: Kernel) -> Units:
     return _RowWalker(kernel).generate()
+
+
+def _is_f16_activation(node: Tensor) -> bool:
+    steps = terms(node.op.formula) if isinstance(node.op, Elementwise) else []
+    return node.dtype is DType.F16 and any("logistic" in step.primitive for step in steps)
 
 
 class _RowWalker:
@@ -43,6 +51,8 @@ class _RowWalker:
             ]
         self.row, *self.outer = loops
         op, itemsize, self.width = self.node.op, self.node.dtype.itemsize, kernel.width
+        if not self.outer and self.cell == 1 and _is_f16_activation(self.node):
+            self.width *= kernel.target.prefers.f16_activation_unrolling
         self.step = self.width // math.gcd(self.width, self.cell)  # cells that fill whole vectors
         work = cost(op.formula) if isinstance(op, Elementwise) else 0
         for stride, offsets in zip(self.row.strides, self.cell_offsets, strict=True):

@@ -13,6 +13,7 @@ from ggbench.backends.cpu.pool_arithmetic import Pooler
 from ggbench.backends.cpu.short_pools import has_short_rows, short_pool_kernel
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.definitions.pooling import Pool, Window
+from ggbench.ops.dtypes import DType
 from ggbench.ops.tensors import Tensor, tensor, transpose
 
 _LINE = CACHE_LINE_BYTES // 4  # results
@@ -89,13 +90,11 @@ class _WindowWalker:
     def generate(self) -> Units:
         node, rows, strides = self.kernel.node, self.op.rows, self.source.strides
         width, height, depth, _ = node.shape
-        margin = max(2 * _LINE, self.lanes)
+        batch, margin = _BATCH, max(2 * _LINE, self.lanes)
+        if self.prefetches and self.source.dtype is DType.F32 and self.window.stride > 1:
+            batch = self.kernel.target.prefers.f32_pool_batch
         with (
-            self.kernel.staged(1, _BATCH, margin) as (
-                result,
-                begin,
-                end,
-            ),
+            self.kernel.staged(1, batch, margin) as (result, begin, end),
             self.code.count(begin // width, (end - 1) // width + 1) as row,
         ):
             top, plane = row % height * rows.stride - rows.padding, row // height

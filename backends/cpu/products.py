@@ -84,7 +84,7 @@ class TileWalker(ABC):
         burst_bytes = rows[0].pages_at_once * CACHE_LINE_BYTES
         bursts = [*product(range(0, count * itemsize, burst_bytes), starts)]
         for offset, memory in _share(bursts, part, parts):
-            (memory + tile).sweep(burst_bytes, offset, self.kernel.target.stream_level)
+            (memory + tile).sweep(burst_bytes, offset, self.kernel.target.prefers.stream_level)
 
     def _operands(self, *batch: Index) -> tuple[Memory, Memory]:
         matrix, x = self.kernel.sources
@@ -101,7 +101,7 @@ class FloatTiles(TileWalker):
         length, columns = kernel.node.sources[1].shape[0], columns_per_matrix(kernel.node)
         is_plain_read = columns <= 2 and length >= _LONG_ROW
         row_bytes = kernel.node.sources[0].dtype.size_bytes(length)
-        is_foreseen = kernel.target.reads_best_unaided and row_bytes >= _FORESEEN_ROW_BYTES
+        is_foreseen = kernel.target.prefers.reads_unaided and row_bytes >= _FORESEEN_ROW_BYTES
         self.prefetches = not (is_plain_read and is_foreseen)
         # With prefetches, fewer rows at once read faster. Short ones share the folding of sums.
         super().__init__(kernel, height=2 if is_plain_read and self.prefetches else 4)

@@ -84,7 +84,7 @@ def quantise_kernel(kernel: Kernel) -> Units:
             with code.advance(cursor, stop, count) as block:
                 sources = [_source(kernel, block + n, GROUP) for n in range(count)]
                 for source in sources if x.strides[0] == 1 else ():
-                    whole.sweep(source, _AHEAD_BYTES, kernel.target.stream_level)
+                    whole.sweep(source, _AHEAD_BYTES, kernel.target.prefers.stream_level)
                 groups = [whole.load(source, x.dtype, x.strides[0]) for source in sources]
                 _encode(kernel, layout, groups, staging + block * size)
     return Units(node.blocks, _BATCH)

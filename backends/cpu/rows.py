@@ -13,7 +13,6 @@ from ggbench.ops.rowwise import Reduction, RowOp
 MAX_BUFFERED = 1 << 17  # elements, on a thread's stack
 _WORTH_BUFFERING = 3  # instructions for each vector
 _MAX_CACHED_ROW_BYTES = 128 << 10  # two of them must fit a second-level cache
-AHEAD_BYTES = 2048
 STEPS_PER_SUBTOTAL = 64  # so that a long sum does not lose its small terms
 
 
@@ -31,6 +30,7 @@ class RowPasses:
         self.buffer = kernel.scratch(min(self.length, MAX_BUFFERED) + kernel.width, 4)
         # Any order of a row's lanes is right. Another pays only if it suits the first operand too.
         self.may_reorder = node.dtype is node.sources[0].dtype
+        self._ahead_bytes = kernel.target.prefers.row_ahead_bytes
         self.factors: list[Value] = []
         self.buffered: int | None = None  # how many updates the buffer's values have had
 
@@ -137,8 +137,8 @@ class RowPasses:
     def fetch_ahead(self, piece: Piece) -> None:
         """Prefetch as much of what comes next as the piece reads."""
         for which in self._streamed_operands():
-            if self.node.sources[which].is_contiguous or self._row_bytes(which) > AHEAD_BYTES:
-                piece.sweep(self.sources[which], AHEAD_BYTES)
+            if self.node.sources[which].is_contiguous or self._row_bytes(which) > self._ahead_bytes:
+                piece.sweep(self.sources[which], self._ahead_bytes)
             else:
                 piece.prefetch(self._coming_row(which))
 
@@ -147,10 +147,10 @@ class RowPasses:
         number, passes = len(self.factors) - 1, self.passes - 1
         for which in self._streamed_operands():
             is_plain_read = self.passes == 1 and self.node.sources[which].is_contiguous
-            if is_plain_read and self.kernel.target.reads_best_unaided:
+            if is_plain_read and self.kernel.target.prefers.reads_unaided:
                 continue
             if self.passes == 1 or self._row_bytes(which) > _MAX_CACHED_ROW_BYTES:
-                piece.sweep(self.sources[which], AHEAD_BYTES)
+                piece.sweep(self.sources[which], self._ahead_bytes)
             elif number >= 0:
                 start = self._coming_row(which) + (piece.column + number * self.length) // passes
                 start.sweep(math.ceil(piece.count * start.itemsize / passes))
@@ -166,7 +166,8 @@ class RowPasses:
         return self.node.sources[which].dtype.size_bytes(self.length)
 
     def _coming_row(self, which: int) -> Memory:
-        return self.sources_of(self.row + math.ceil(AHEAD_BYTES / self._row_bytes(which)))[which]
+        rows_ahead = math.ceil(self._ahead_bytes / self._row_bytes(which))
+        return self.sources_of(self.row + rows_ahead)[which]
 
 
 class Total:

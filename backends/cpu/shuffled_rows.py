@@ -27,7 +27,7 @@ def shuffled_rows_kernel(kernel: Kernel) -> Units:
     code, dtype, (row, written, *rest) = kernel.code, kernel.node.dtype, copied_axes(kernel.node)
     read, *others = sorted(rest, key=lambda axis: axis.source_stride)
     row_bytes, is_aligned = dtype.size_bytes(row.length), fills_lines(dtype, row.length)
-    together = min(written.length, math.ceil(kernel.target.written_run_bytes / row_bytes))
+    together = min(written.length, math.ceil(kernel.target.prefers.written_run_bytes / row_bytes))
     runs = math.ceil(written.length / together)
     buffer = kernel.scratch(together * row.length, dtype.itemsize)
     compute = Elements(kernel)

@@ -8,6 +8,7 @@ from typing import Any
 
 from llvmlite import binding, ir
 
+from ggbench.backends.cpu.preferences import BY_PROCESSOR, Preferences
 from ggbench.backends.kept import remember
 
 CACHE_LINE_BYTES = 64
@@ -47,37 +48,12 @@ class Target:
         return 32 if self.is_arm or self.has("avx512f") else 16
 
     @property
-    def stream_level(self) -> int:
-        """The cache to fetch into, just ahead of a plain read.
-
-        Zen 5 gains 5% from the first, and Zen 4 loses up to a third.
-        """
-        return 1 if self.cpu.startswith("znver") and self.cpu != "znver4" else 2
-
-    @property
-    def reads_best_unaided(self) -> bool:
-        """Whether prefetches slow a plain read down. They cost Zen 3 a tenth of its speed."""
-        return self.cpu == "znver3"
-
-    @property
-    def pages_at_once(self) -> int:
-        """How many pages to prefetch from in turn. Ice Lake reads a quarter faster from four."""
-        return 4 if self.cpu == "icelake-server" else 1
-
-    @property
-    def prefers_small_tiles(self) -> bool:
-        """Ice Lake transposes aligned rows up to a tenth faster in tiles a quarter of the size."""
-        return self.cpu == "icelake-server"
-
-    @property
-    def written_run_bytes(self) -> int:
-        """How much to write in one place when rows are shuffled. Ice Lake gains a tenth by more."""
-        return 4096 if self.cpu == "icelake-server" else 1024
+    def prefers(self) -> Preferences:
+        return BY_PROCESSOR.get(self.cpu, Preferences())
 
     @property
     def has_quick_bf16_dots(self) -> bool:
-        """Some of Intel's processors have the instruction too, but only Zen is known to gain."""
-        return self.has("avx512bf16") and self.cpu.startswith("znver")
+        return self.has("avx512bf16") and self.prefers.has_quick_bf16_dots
 
     @property
     def converts_f16(self) -> bool:

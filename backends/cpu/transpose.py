@@ -16,9 +16,8 @@ from ggbench.ops.definitions.copying import Cont
 from ggbench.ops.loops import CopiedAxis, Transposition
 
 SQUARE_BYTES = 16  # every vector unit shuffles quickly within this width
-_READ_RUN_BYTES = 1024
-_TILE_COLUMNS = 128
-_AHEAD_LINES, _AHEAD_ROWS = 40, 8
+_READ_RUN_BYTES, _TILE_COLUMNS = 512, 128
+_AHEAD_ROWS = 8
 _FEWEST_SHARED_COLUMNS = 16  # with several operands, shorter rows are quicker without tiles
 _MAX_TURNED = 4  # operands, whose buffers share the second-level cache
 
@@ -29,6 +28,10 @@ def turns_tiles(kernel: Kernel, turn: Transposition) -> bool:
         if is_small or turn.written.length < _FEWEST_SHARED_COLUMNS:
             return False
     itemsize = min(_turned_itemsizes(kernel, turn).values())
+    is_interleaved = turn.read.result_stride == turn.written.length
+    is_narrow = turn.written.length < kernel.target.prefers.fewest_tiled_f32_columns
+    if itemsize == 4 and is_interleaved and is_narrow:
+        return False
     return min(turn.written.length, turn.read.length) * itemsize >= SQUARE_BYTES
 
 
@@ -104,11 +107,13 @@ class _TileWalker:
         self.skew = self.result_line if self.streams and not aligned else 0
         self.is_large = kernel.tuning.streams(kernel.node)
         # Long runs suit memory. Other tiles gain more from leaving room in the second-level cache.
-        run_bytes = _READ_RUN_BYTES if self.streams and aligned else _READ_RUN_BYTES // 2
-        self.tile_columns = _TILE_COLUMNS
-        if self.streams and aligned and kernel.target.prefers_small_tiles:
-            run_bytes, self.tile_columns = run_bytes // 2, _TILE_COLUMNS // 2
-        if not self.is_large:  # then an operand's two buffers fit in the first-level cache
+        run_bytes, self.tile_columns = _READ_RUN_BYTES, _TILE_COLUMNS
+        prefers = kernel.target.prefers
+        if self.skew:
+            run_bytes = prefers.unaligned_run_bytes
+        elif self.streams:
+            run_bytes, self.tile_columns = prefers.aligned_run_bytes, prefers.aligned_tile_columns
+        elif not self.is_large:  # then an operand's two buffers fit in the first-level cache
             run_bytes = CACHE_LINE_BYTES
         runs = math.ceil(self.rows * sum(itemsizes.values()) / run_bytes)
         self.tile_rows = min(self.rows, math.ceil(self.rows / runs / self.line) * self.line)
@@ -179,7 +184,8 @@ class _TileWalker:
         strip = tile.sources[which] + column * stride
         next_tile = after.sources[which] + after.first_column * stride
         next_strip = either(column + self.side < stop, strip + self.side * stride, next_tile)
-        ahead = row + min(self.tile_rows, math.ceil(_AHEAD_LINES / self.side) * self.line)
+        lines = math.ceil(self.kernel.target.prefers.tile_ahead_lines / self.side)
+        ahead = row + min(self.tile_rows, lines * self.line)
         block = either(ahead < self.tile_rows, strip, next_strip + -self.tile_rows) + ahead
         for n in range(self.side):
             Piece(self.kernel, self.code.index(n * stride), self.line).prefetch(block)
@@ -249,7 +255,9 @@ class _TileWalker:
                     (destination.stream if self.streams else destination.store)(stored)
 
         def write_rest(until: Index) -> None:
-            for count in (self.side, 1):
+            # Without a skew, what is left is the whole of the last strip.
+            last = 1 if self.skew else self.columns % self.side
+            for count in filter(None, (self.side, last)):
                 with code.advance(cursor, until, count) as column:
                     (row + column).store(computed(column, 0, column % self.side, count))
 
@@ -281,8 +289,8 @@ class _TileWalker:
             starts = (first + n * self.strip_pitch for n in range(count // side))
             return joined(code, [start.load(side) for start in starts])
 
-        if count == 1:
-            return (strip + within).load(1)
+        if count < side:
+            return (strip + within).load(count)
         if not self.skew:
             return pieces(strip)
         # Each piece ends in the next strip. Both parts are loaded into their lanes, and blended.

@@ -27,7 +27,7 @@ class Tuning:
     def for_host(cls, threads: int) -> Tuning:
         first = next((cache.size_bytes for cache in system.caches()), _TYPICAL_FIRST_LEVEL_BYTES)
         last = system.last_level_bytes(threads) or _TYPICAL_LAST_LEVEL_BYTES
-        return cls(threads, first, last, pages_at_once=Target.host().pages_at_once)
+        return cls(threads, first, last, pages_at_once=Target.host().prefers.pages_at_once)
 
     def exceeds_cache(self, size_bytes: int) -> bool:
         return size_bytes > self.last_level_bytes

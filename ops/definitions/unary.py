@@ -23,10 +23,6 @@ _GELU_SCALE = -2 * math.sqrt(2 / math.pi)
 class Unary(Elementwise):
     operands = (Operand("x"),)
     examples = "--size 100M", "--dtype f32,f16 --backend cpu,torch"
-    in_16_bits: Term | None = None  # a cheaper formula, which the tests try on every such value
-
-    def formula_for(self, dtype: DType) -> Term:
-        return self.in_16_bits if self.in_16_bits and dtype.itemsize == 2 else self.formula
 
     @classmethod
     def function(cls) -> Callable[[Tensor], Tensor]:

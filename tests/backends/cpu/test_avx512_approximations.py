@@ -1,11 +1,13 @@
 import ctypes
 import ctypes.util
+from functools import partial
 
 import numpy as np
 import pytest
 
 from ggbench import ops
 from ggbench.backends.cpu import avx512_approximations as avx512
+from ggbench.backends.cpu.preferences import Preferences
 from ggbench.backends.cpu.target import Target
 from ggbench.backends.cpu.tuning import Tuning
 from ggbench.ops.approximations import lower
@@ -26,6 +28,10 @@ def steps_of(x):
 
 def fraction(x, parts):
     return np.where(np.isinf(x), 0, x - np.floor(x * parts) / parts)
+
+
+def tie_away_from_zero(x):
+    return ((x.astype("f4").view("u4") + 0x8000) & 0xFFFF0000).view("f4")
 
 
 def mantissa(x):
@@ -49,6 +55,8 @@ INSTRUCTIONS = {
     "floor_in_steps": lambda x: np.floor(x * 32) / 32 + ROUNDER,
     "power_of_steps": lambda x: np.array(avx512.POWERS)[steps_of(x)],
     "within_one": lambda x: np.fmin(np.fmax(x, -1), 1),
+    "normal_exponent": lambda x: np.where(x < -100, -100, x),
+    "nearest_bf16": lambda x: np.where(np.isnan(x), x, tie_away_from_zero(x)),
     "exponent": lambda x: np.floor(np.log2(abs(x))),
     "mantissa": mantissa,
 }
@@ -61,7 +69,8 @@ def emulated(formula, x):
             return np.float32(term.literal)
         return INSTRUCTIONS[term.primitive](*(each.astype("f8") for each in arguments)).astype("f4")
 
-    return evaluate(lower([formula], 1, avx512.FUNCTIONS), [x.astype("f4")], apply)[0]
+    own = {**avx512.FUNCTIONS, "nearest_bf16": partial(call, "nearest_bf16")}
+    return evaluate(lower([formula], 1, own), [x.astype("f4")], apply)[0]
 
 
 @pytest.mark.parametrize("op", [Exp(), Log(), Sigmoid(), Silu(), Gelu()], ids=lambda op: op.name)
@@ -98,8 +107,9 @@ def test_only_avx512_gets_them():
 
 @pytest.mark.skipif(not HOST.is_x86, reason="reads the flags of x86")
 @pytest.mark.parametrize("op", [ops.silu, ops.gelu, ops.soft_max])
-def test_large_inputs_meet_no_subnormal(op):
-    """One would make the time depend on the values."""
+def test_large_inputs_meet_no_subnormal(op, monkeypatch):
+    """On most processors, one would make the time depend on the values."""
+    monkeypatch.setattr(Target, "prefers", Preferences())
     libm, x = ctypes.CDLL(ctypes.util.find_library("m")), ops.tensor("f32", (2, 2048))
     values = np.stack([np.linspace(1, 110, 2048), np.full(2048, 200)], axis=1, dtype="f4")
     libm.feclearexcept(UNDERFLOW)

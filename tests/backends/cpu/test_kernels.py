@@ -17,6 +17,7 @@ from ggbench.backends.cpu import elements
 from ggbench.backends.cpu.backend import CpuProgram, generate
 from ggbench.backends.cpu.code import I8, I64, POINTER, Code
 from ggbench.backends.cpu.kernel import Memory
+from ggbench.backends.cpu.preferences import BY_PROCESSOR, Preferences
 from ggbench.backends.cpu.target import Target
 from ggbench.backends.cpu.threads import pool_module
 from ggbench.backends.cpu.tuning import Tuning
@@ -95,6 +96,30 @@ def test_a_table_changes_no_result(dtype, build, monkeypatch):
     assert_same_bits(with_table, run(out, inputs, TARGETS["avx2"]))
 
 
+def test_a_bf16_tie_goes_the_same_way_in_a_fused_chain():
+    """For these gates silu(a) is a itself, and every other product is a tie."""
+    a, b, one = (ops.tensor("bf16", [64]), ops.tensor("bf16", [1]), ops.tensor("f32", [1]))
+    gates = np.arange(128, 192)
+    inputs = {a: a.dtype.encoded(gates), b: b.dtype.encoded(np.array([1.5])), one: np.ones(1, "f4")}
+    out = ops.mul(ops.swiglu(a, b), one)
+    apart = run(out, inputs)
+    assert (abs(apart.astype("f8") - 1.5 * gates) <= 1).all()
+    assert_same_bits(run(*fuse(Graph.of(out)).nodes, inputs), apart)
+
+
+@pytest.mark.parametrize("processor", BY_PROCESSOR)
+def test_no_processors_preferences_change_a_result(processor, monkeypatch):
+    x, narrow, half = map(ops.tensor, ("f32", "f32", "f16"), [(1104, 301), (531, 6), (304, 1120)])
+    outs = [ops.cont(ops.transpose(each)) for each in (x, narrow, half)]
+    outs += [ops.pool_2d(x, "avg", 3, 3, 2, 2, 1, 1), ops.soft_max(x), ops.gelu(half)]
+    for out in outs:
+        inputs = {each: random_values(each) for each in Graph.of(out).inputs}
+        monkeypatch.setattr(Target, "prefers", Preferences())
+        expected = run(out, inputs)
+        monkeypatch.setattr(Target, "prefers", BY_PROCESSOR[processor])
+        assert_same_bits(run(out, inputs), expected)
+
+
 def test_threads_share_a_lone_row_and_keep_several_rows_whole():
     def units(*shape):
         graph = Graph.of(ops.soft_max(ops.tensor("f32", shape)))
@@ -117,7 +142,9 @@ def test_both_halves_of_a_long_row_meet(dtype, shape):
     assert_same_bits(run(ops.add(a, b), inputs, HOST), inputs[a] + inputs[b])
 
 
-@pytest.mark.parametrize(("dtype", "shape"), [("f32", (48, 1)), ("f16", (2080, 4, 5))])
+@pytest.mark.parametrize(
+    ("dtype", "shape"), [("f32", (48, 1)), ("f32", (208, 4, 5)), ("f16", (2080, 4, 5))]
+)
 def test_overlapped_passes_give_the_bits_of_separate_ones(dtype, shape):
     x, mask = ops.tensor(dtype, shape), ops.tensor("f16", shape[:2])
     view = ops.permute(x, (0, 2, 1, 3))
@@ -151,7 +178,7 @@ def test_a_formula_of_a_view_equals_that_of_its_copy(dtype, shape, axes):
 @pytest.mark.parametrize("tuning", [TINY_CACHES, Tuning.for_host(2)], ids=["streamed", "cached"])
 @pytest.mark.parametrize(("dtype", "to"), [*itertools.product(["f32", "f16"], repeat=2)])
 def test_transposed_rows_may_start_anywhere_in_a_line(dtype, to, tuning, target):
-    shapes = [(601, 641), (9, 513), (33, 769), (530, 672), (70, 95), (40, 528)]
+    shapes = [(601, 641), (9, 513), (33, 769), (530, 672), (70, 95), (40, 528), (99, 22)]
     for x in (ops.tensor(dtype, (*shape, 2)) for shape in shapes):
         values = random_values(x)
         out = ops.cont(ops.transpose(x)) if to == dtype else ops.cast(ops.transpose(x), to)
