@@ -12,7 +12,7 @@ from llvmlite import ir
 from ggbench.backends.cpu import avx512_approximations as avx512
 from ggbench.backends.cpu.code import I16, I32, Code, Value, shuffle
 from ggbench.backends.cpu.target import Target
-from ggbench.ops.approximations import lower
+from ggbench.ops.approximations import Functions, lower
 from ggbench.ops.dtypes import DType
 from ggbench.ops.formula import Term, call, evaluate
 
@@ -42,7 +42,7 @@ class Arithmetic:
 
     def evaluate(self, formulas: Sequence[Term], operands: Sequence[Value]) -> list[Value]:
         shorter = avx512.FUNCTIONS if self._target.has("avx512dq") else {}
-        own = {**shorter, "nearest_bf16": partial(call, "nearest_bf16")}
+        own: Functions = {**shorter, "nearest_bf16": partial(call, "nearest_bf16")}
         return evaluate(lower(formulas, len(operands), own), operands, self._apply)
 
     def widen(self, stored: Value, dtype: DType) -> Value:

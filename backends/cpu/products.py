@@ -104,7 +104,9 @@ class FloatTiles(TileWalker):
         is_foreseen = kernel.target.prefers.reads_unaided and row_bytes >= _FORESEEN_ROW_BYTES
         self.prefetches = not (is_plain_read and is_foreseen)
         # With prefetches, fewer rows at once read faster. Short ones share the folding of sums.
-        super().__init__(kernel, height=2 if is_plain_read and self.prefetches else 4)
+        # More rows also share the loads of two columns that overflow the first-level cache.
+        is_near = columns == 1 or 4 * columns * length < kernel.tuning.first_level_bytes
+        super().__init__(kernel, height=2 if is_plain_read and is_near and self.prefetches else 4)
         self.lanes, self.arithmetic = kernel.target.lanes, kernel.arithmetic(kernel.target.lanes)
 
     def multiply(self, rows: list[Memory]) -> list[Value]:

@@ -55,8 +55,10 @@ def _elementwise(function: Function, bound: Tolerance | None = None) -> Lowering
 
 
 def _soft_max(node: Any, x: torch.Tensor, *masks: torch.Tensor) -> torch.Tensor:
-    logits = x if node.op.scale == 1 else x * node.op.scale
-    return torch.softmax(logits + _tiled(node, masks[0]) if masks else logits, -1)
+    """Give the rows one axis. With more, the compiler allocates a buffer for all of them."""
+    scaled = x if node.op.scale == 1 else x * node.op.scale
+    logits = scaled + _tiled(node, masks[0]) if masks else scaled
+    return torch.softmax(logits.flatten(0, -2), -1).view(logits.shape)
 
 
 def _rope(node: Any, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
@@ -75,11 +77,15 @@ def _rope(node: Any, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
 
 
 def _embedding(node: Any, t: torch.Tensor) -> torch.Tensor:
-    angles = t.view(-1, 1) * _frequencies(node.op, t)
-    return torch.cat([angles.cos(), angles.sin(), t.new_zeros(len(angles), node.op.dim % 2)], -1)
+    """Write it as one sine, since the compiler would allocate a buffer for joined halves."""
+    frequencies, phases = (
+        torch.tensor(each.tolist(), dtype=torch.float32, device=t.device)
+        for each in node.op.as_sines()
+    )
+    return (t.view(-1, 1) * frequencies + phases).sin()
 
 
-def _frequencies(op: Rope | TimestepEmbedding, beside: torch.Tensor) -> torch.Tensor:
+def _frequencies(op: Rope, beside: torch.Tensor) -> torch.Tensor:
     return torch.tensor(op.frequencies().tolist(), dtype=torch.float32, device=beside.device)
 
 
@@ -88,25 +94,36 @@ def _pool(node: Any, x: torch.Tensor) -> torch.Tensor:
     kernel, stride, padding = (
         [getattr(op.rows, k), getattr(op.columns, k)] for k in ("kernel", "stride", "padding")
     )
-    if x.is_cpu and _is_widened_first(node):
-        x = x.as_strided(x.shape, x.stride())  # so the compiler stores the f32 values first
+    if x.shape != node.sources[0].shape[::-1]:  # its buffer holds the padding already
+        padding = [0, 0]
+    if x.is_cpu and _needs_a_buffer(node):
+        x = x.as_strided(x.shape, x.stride())  # so the compiler stores computed values first
     if op.mode == "max":
         return functional.max_pool2d(x, kernel, stride, padding)
-    return functional.avg_pool2d(x, kernel, stride, padding, False, not op.is_1d)
+    if not op.is_1d or padding[1] == op.columns.padding:
+        return functional.avg_pool2d(x, kernel, stride, padding, False, not op.is_1d)
+    first = torch.arange(node.shape[0], device=x.device) * stride[1] - op.columns.padding
+    in_bounds = (first + kernel[1]).clamp(max=node.sources[0].shape[0]) - first.clamp(min=0)
+    return functional.avg_pool2d(x, kernel, stride, divisor_override=1) / in_bounds
 
 
-def _is_widened_first(pool: Any) -> bool:
-    """On the CPU, 16-bit loads are slow if padding masks them, or if windows repeat them."""
+def _needs_a_buffer(pool: Any) -> bool:
+    """On the CPU, loads are slow if padding masks them, or if windows repeat 16-bit ones."""
     rows, columns = pool.op.rows, pool.op.columns
     is_repeated = rows.kernel * columns.kernel >= 2 * rows.stride * columns.stride
     is_padded = rows.padding or columns.padding
-    return bool((is_padded or is_repeated) and pool.sources[0].dtype.itemsize == 2)
+    return bool(is_padded or (is_repeated and pool.sources[0].dtype.itemsize == 2))
+
+
+def _padded_shape(pool: Any) -> list[int]:
+    width, height, *planes = pool.sources[0].shape
+    return [*planes[::-1], height + 2 * pool.op.rows.padding, width + 2 * pool.op.columns.padding]
 
 
 class _CompiledPool(Lowering[Function]):
     def scratch_bytes(self, node: Tensor, device: Device) -> int:
-        widens = not device.is_card and _is_widened_first(node)
-        return super().scratch_bytes(node, device) + widens * 4 * node.sources[0].elements
+        has_buffer = not device.is_card and _needs_a_buffer(node)
+        return super().scratch_bytes(node, device) + has_buffer * 4 * math.prod(_padded_shape(node))
 
     def refusal(self, node: Tensor, device: Device) -> str | None:
         return lowering_of(TorchBackend.lowerings, node).refusal(node, device)
@@ -139,7 +156,7 @@ LOWERINGS: dict[type[Op], Lowering[Function]] = {
     Rope: Lowering(_rope, scratch_per_element=8),
     GetRows: Lowering(lambda _, table, ids: functional.embedding(ids[0, 0, 0], table[0, 0])),
     Pool: _CompiledPool(_pool, Tolerance(ulps=1), scratch_per_element=12),
-    TimestepEmbedding: Lowering(_embedding, scratch_per_element=4),
+    TimestepEmbedding: Lowering(_embedding),
 }
 
 
@@ -163,10 +180,10 @@ class TorchCompileBackend(TorchBackend):
         program = super().prepare(plan, device, threads)
         torch._dynamo.reset()
         torch._inductor.config.compile_threads = 1  # else a pool of processes stays behind
-        widened = [] if device.is_card else _widened_inputs(plan.graph)
-        traced = _traced(plan.graph, device, widened)
+        buffered = [] if device.is_card else _buffered_pools(plan.graph)
+        traced = _traced(plan.graph, device, buffered)
         compiled = torch.compile(traced, fullgraph=True, dynamic=False)
-        program.custom = partial(_bind, compiled, plan, widened)
+        program.custom = partial(_bind, compiled, plan, buffered)
         # Compile now, so that the compiler's memory is not taken for the graph's.
         program.allocate()
         for ids in (t for t in plan.graph.inputs if t.dtype.kind is Kind.INTEGER):
@@ -177,37 +194,43 @@ class TorchCompileBackend(TorchBackend):
         return program
 
 
-def _widened_inputs(graph: Graph) -> list[Tensor]:
-    """These go through an f32 buffer that we keep. The compiler would allocate one in each call."""
-    pools = [node for node in graph.nodes if isinstance(node.op, Pool) and _is_widened_first(node)]
-    return [x for x in graph.inputs if any(pool.sources[0].storage is x for pool in pools)]
+def _buffered_pools(graph: Graph) -> list[Tensor]:
+    """Each reads a padded f32 copy that we keep. The compiler would allocate one in every call."""
+    pools = [node for node in graph.nodes if isinstance(node.op, Pool) and _needs_a_buffer(node)]
+    return [pool for pool in pools if pool.sources[0].storage in graph.inputs]
 
 
-def _traced(graph: Graph, device: Device, widened: list[Tensor]) -> Callable[..., None]:
+def _viewed(source: Tensor, storage: torch.Tensor) -> torch.Tensor:
+    if not source.base:
+        return storage
+    return storage.movedim((3, 2, 1, 0), tuple(3 - axis for axis in permutation(source)))
+
+
+def _traced(graph: Graph, device: Device, buffered: list[Tensor]) -> Callable[..., None]:
     """Trace a graph into plain torch calls, with none of our own code left.
 
-    The function takes the inputs and then the results.
+    The function takes the buffers of those pools, the inputs and then the results.
     """
 
     def compute(*arrays: torch.Tensor) -> None:
-        values = dict(zip(graph.inputs, arrays, strict=False))
+        buffers = dict(zip(buffered, arrays, strict=False))
+        values = dict(zip(graph.inputs, arrays[len(buffered) :], strict=False))
 
         def operand(source: Tensor) -> torch.Tensor:
-            x = values[source.storage]
-            if source.base:
-                x = x.movedim((3, 2, 1, 0), tuple(3 - axis for axis in permutation(source)))
+            x = _viewed(source, values[source.storage])
             return x.float() if x.is_floating_point() else x
 
         for node in graph.nodes:
-            value = lowering_of(LOWERINGS, node).build(node, *map(operand, node.sources))
+            operands = [buffers[node]] if node in buffers else map(operand, node.sources)
+            value = lowering_of(LOWERINGS, node).build(node, *operands)
             values[node] = value.expand(node.shape[::-1]).to(_dtype(node))
-        for result, out in zip(graph.results, arrays[len(graph.inputs) :], strict=True):
+        for result, out in zip(graph.results, arrays[-len(graph.results) :], strict=True):
             out.copy_(values[result])
 
     tensors: Sequence[Tensor] = *graph.inputs, *graph.results
     with FakeTensorMode(allow_non_fake_inputs=True):
-        fakes = [torch.empty(t.shape[::-1], dtype=_dtype(t), device=device.id) for t in tensors]
-        fakes = [x.float() if t in widened else x for t, x in zip(tensors, fakes, strict=True)]
+        fakes = [torch.empty(_padded_shape(pool)) for pool in buffered]
+        fakes += [torch.empty(t.shape[::-1], dtype=_dtype(t), device=device.id) for t in tensors]
         traced: Callable[..., None] = make_fx(compute)(*fakes)
     return traced
 
@@ -217,7 +240,7 @@ def _dtype(tensor: Tensor) -> Any:
 
 
 def _bind(
-    function: Callable[..., None], plan: Plan, widened: list[Tensor], array: Callable[[Layout], Any]
+    function: Callable[..., None], plan: Plan, buffered: list[Any], array: Callable[[Layout], Any]
 ) -> Step:
     """Bind the function to the tensors, each with a storage of its own.
 
@@ -225,9 +248,11 @@ def _bind(
     """
     tensors = *plan.graph.inputs, *plan.graph.results
     own = {(plan.offset(t), t.shape): torch.from_dlpack(array(Layout.of(t))) for t in tensors}
-    arrays, steps = [own[plan.offset(t), t.shape] for t in tensors], list[Step]()
-    for position in map(tensors.index, widened):
-        wide = torch.empty(arrays[position].shape)
-        steps.append(partial(wide.copy_, arrays[position]))
-        arrays[position] = wide
-    return in_sequence([*steps, partial(function, *arrays)])
+    arrays = {t: own[plan.offset(t), t.shape] for t in tensors}
+    buffers = [torch.full(_padded_shape(pool), pool.op.start) for pool in buffered]
+    copies: list[Step] = []
+    for pool, buffer in zip(buffered, buffers, strict=True):
+        (x,), rows, columns = pool.sources, pool.op.rows, pool.op.columns
+        inside = buffer.narrow(2, rows.padding, x.shape[1]).narrow(3, columns.padding, x.shape[0])
+        copies.append(partial(inside.copy_, _viewed(x, arrays[x.storage])))
+    return in_sequence([*copies, partial(function, *buffers, *map(arrays.get, tensors))])

@@ -172,16 +172,18 @@ def _embedding(array: Callable[[Layout], torch.Tensor], node: Tensor) -> list[St
     cosines, sines = out[:, : op.half], out[:, op.half : 2 * op.half]
     frequencies = torch.from_numpy(op.frequencies().astype("float32")).to(out.device)
     angles = torch.empty(cosines.shape, device=out.device)
-    multiply = partial(torch.mul, t.reshape(-1, 1), frequencies, out=angles)
     padding: list[Step] = [out[:, -1].zero_] if op.dim % 2 else []
     strided: list[Step] = [
-        multiply,
+        partial(torch.mul, t.reshape(-1, 1), frequencies, out=angles),
         partial(torch.cos, angles, out=cosines),
         partial(torch.sin, angles, out=sines),
     ]
-    packed: list[Step] = [multiply, angles.cos_, partial(cosines.copy_, angles)]
-    packed += [multiply, angles.sin_, partial(sines.copy_, angles)]
-    return [in_sequence(steps + padding) for steps in (strided, packed)]
+    rates, phases = (torch.from_numpy(x.astype("float32")).to(out.device) for x in op.as_sines())
+    one_sine: list[Step] = [
+        partial(torch.addcmul, phases, t.reshape(-1, 1), rates, out=out),
+        out.sin_,
+    ]
+    return [in_sequence(steps + padding) for steps in (strided, one_sine)]
 
 
 LOWERINGS: dict[type[Op], TorchLowering] = {

@@ -70,6 +70,13 @@ class TimestepEmbedding(Op):
         exponents: Array = -np.arange(self.half) / max(1, self.half)
         return float(self.max_period) ** exponents
 
+    def as_sines(self) -> tuple[Array, Array]:
+        """Give each column's frequency and phase, with which it is sin(t * frequency + phase)."""
+        import numpy as np
+
+        frequencies = np.concatenate([self.frequencies(), self.frequencies(), [0]])[: self.dim]
+        return frequencies, np.where(np.arange(self.dim) < self.half, np.pi / 2, 0)
+
     def bytes_moved(self, node: Tensor) -> int:
         return super().bytes_moved(node) if self.half else node.size_bytes
 
