@@ -33,6 +33,7 @@ class _Columns:
         if in_four_bits:
             self.rounding = np.hypot(self.rounding, _four_bit_error(values))
         self.may_be_equal = not weights.is_quantised  # by --fill, and then all round alike
+        self.may_flush = weights is DType.BF16  # its dot instruction takes subnormals as zero
 
     def times(self, rows: Array, radius: Array | None, slack: float = 0) -> tuple[Array, Array]:
         """The products with each of `rows`, a line for each column, and their bounds."""
@@ -50,7 +51,15 @@ class _Columns:
         if radius is not None:
             error += (abs(self.values) + (0 if self.radius is None else self.radius)) @ radius.T
         is_known = np.isfinite(self.rounding).all(axis=1, keepdims=True)
+        if self.may_flush and np.isinf(value).any():  # an infinity times that zero is NaN
+            is_known = is_known & ~(_is_subnormal(self.values) @ np.isinf(rows).T)
+            is_known = is_known & ~(np.isinf(self.values) @ _is_subnormal(rows).T)
         return value, np.where(is_known, np.where(np.isfinite(value), error, 0), np.inf)
+
+
+def _is_subnormal(x: Array) -> Array:
+    is_subnormal: Array = (x != 0) & (abs(x) < 2**-126)
+    return is_subnormal
 
 
 def _rounding_error(x: Array, weights: DType) -> Array:

@@ -1,4 +1,4 @@
-"""Products of bf16 weights and many columns, which are bound by arithmetic on x86.
+"""Products of bf16 weights on x86, where many columns or a cached matrix are bound by arithmetic.
 
 A 32-bit lane holds two weights. They stay in that lane, and a copy of the activations is laid out
 to suit them.
@@ -16,7 +16,7 @@ from ggbench.backends.cpu.pieces import Piece, pieces
 from ggbench.backends.cpu.products import CACHED_ACTIVATIONS, FloatTiles, columns_per_matrix
 from ggbench.ops.dtypes import DType
 
-_FEWEST_COLUMNS = 4  # fewer are bound by memory
+_FEWEST_WIDENED_COLUMNS = 4  # fewer gain nothing
 _FEWEST_ROWS = 32  # fewer would not repay copying the activations
 
 
@@ -26,9 +26,12 @@ def bf16_tiles(kernel: Kernel) -> FloatTiles | None:
     length, rows, _, _ = weights.shape
     if weights.dtype is not DType.BF16 or weights.strides[0] != 1 or not kernel.target.has("avx2"):
         return None
-    if columns < _FEWEST_COLUMNS or rows < _FEWEST_ROWS or length * columns > CACHED_ACTIVATIONS:
+    if rows < _FEWEST_ROWS or length * columns > CACHED_ACTIVATIONS:
         return None
-    return (_DottedPairs if kernel.target.has_quick_bf16_dots else _WidenedPairs)(kernel)
+    is_bound_by_memory = columns == 1 and kernel.streams  # then rounding would gain nothing
+    if kernel.target.has_quick_bf16_dots and not is_bound_by_memory:
+        return _DottedPairs(kernel)
+    return _WidenedPairs(kernel) if columns >= _FEWEST_WIDENED_COLUMNS else None
 
 
 class _Pairs(FloatTiles):

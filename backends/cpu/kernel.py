@@ -8,6 +8,7 @@ from llvmlite import ir
 
 from ggbench.backends.cpu.arithmetic import F32, Arithmetic
 from ggbench.backends.cpu.code import (
+    I1,
     I8,
     I32,
     I64,
@@ -64,6 +65,16 @@ class Memory:
         if self.constant:
             loaded.set_metadata("invariant.load", self.code.function.module.add_metadata([]))
         return loaded
+
+    def load_padded(self, count: int) -> Value:
+        """Load a vector whose other lanes are masked off. They are zero, and touch no memory."""
+        kind, mask = self._vector(padded_length(count)), _first_lanes(count)
+        name = f"llvm.masked.load.v{kind.count}{kind.element}.p0"
+        return self.code.intrinsic(name, kind, self.pointer, mask, ir.Constant(kind, None))
+
+    def store_first(self, vector: Value, count: int) -> None:
+        name = f"llvm.masked.store.v{vector.type.count}{vector.type.element}.p0"
+        self.code.intrinsic(name, VOID, vector, self.pointer, _first_lanes(count))
 
     def of(self, itemsize: int) -> "Memory":
         """The same address, as elements of another width."""
@@ -135,6 +146,11 @@ class Memory:
 
     def _vector(self, count: int) -> ir.VectorType:
         return ir.VectorType(ir.IntType(8 * self.itemsize), count)
+
+
+def _first_lanes(count: int) -> Value:
+    lanes = padded_length(count)
+    return ir.Constant(ir.VectorType(I1, lanes), [I1(lane < count) for lane in range(lanes)])
 
 
 def spread(code: Code, vector: Value, lanes: int, lane: int = 0) -> Value:

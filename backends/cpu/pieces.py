@@ -10,6 +10,8 @@ from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.ops.dtypes import DType
 from ggbench.ops.tensors import Shape, Tensor
 
+_MOST_MASKED_LANES = 32  # a longer vector would compute too many lanes for nothing
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -28,6 +30,12 @@ class Piece:
     def arithmetic(self) -> Arithmetic:
         return self.kernel.arithmetic(self.lanes)
 
+    @property
+    def _is_masked(self) -> bool:
+        """Without a mask, each set bit of the count takes its own load or store."""
+        is_odd_and_short = self.count < self.lanes <= _MOST_MASKED_LANES
+        return is_odd_and_short and self.kernel.target.has("avx512bw")
+
     def ordered_for(self, dtype: DType, stride: int) -> "Piece":
         """Give the piece the order of lanes that is quickest for a row of that kind."""
         is_plain = self.count == self.kernel.width and stride == 1
@@ -42,6 +50,8 @@ class Piece:
         start, order = row + self.column * stride, list(range(self.count))
         if self.in_pairs and dtype is DType.BF16 and stride == 1:
             return self.arithmetic.widen_pairs(start.load(self.count))
+        if self._is_masked and stride == 1:
+            return self.arithmetic.widen(start.load_padded(self.count), dtype)
         if self.in_pairs:
             order = order[::2] + order[1::2]
         stored = start.gather([n * stride for n in order])
@@ -50,6 +60,9 @@ class Piece:
     def store(
         self, row: Memory, value: Value, dtype: DType = DType.F32, stream: bool = False
     ) -> None:
+        if self._is_masked and not stream:
+            (row + self.column).store_first(self.arithmetic.narrow(value, dtype), self.count)
+            return
         if self.in_pairs:
             assert dtype is DType.BF16
             stored = self.arithmetic.narrow_pairs(value)

@@ -24,6 +24,7 @@ from ggbench.backends.cpu.tuning import Tuning
 from ggbench.ops.fusion import fuse
 from ggbench.ops.graph import Graph
 from ggbench.ops.planner import plan_memory
+from ggbench.ops.reference import Reference
 from tests.helpers import (
     BASELINE_TARGET,
     BINARY,
@@ -315,7 +316,8 @@ def bf16_dots_target(monkeypatch):
 
 @pytest.mark.skipif(not HOST.has("avx2"), reason="needs AVX2")
 @pytest.mark.parametrize(
-    ("length", "rows", "tokens", "heads"), [(256, 32, 8, 1), (301, 37, 5, 1), (7, 33, 2, 6)]
+    ("length", "rows", "tokens", "heads"),
+    [(1100, 35, 2, 1), (256, 32, 8, 1), (301, 37, 5, 1), (7, 33, 2, 6)],
 )
 @pytest.mark.parametrize("name", ["avx2", "host", "dots"])
 def test_bf16_products_in_pairs(length, rows, tokens, heads, name, monkeypatch):
@@ -332,12 +334,25 @@ def test_bf16_products_in_pairs(length, rows, tokens, heads, name, monkeypatch):
     assert_same_bits(run(out, inputs, target), expected)
 
 
-def test_zen_gets_its_dot_product_for_many_bf16_columns_only():
+def test_zen_gets_its_bf16_dot_product_unless_memory_is_the_limit():
     target = Target(X86, "znver4", TARGETS["avx512"].features + ",+avx512bf16")
     w = ops.tensor("bf16", (4096, 64))
-    one, eight = (assembly(ops.mul_mat(w, ops.tensor("f32", (4096, n))), target) for n in (1, 8))
+    outs = [ops.mul_mat(w, ops.tensor("f32", (4096, n))) for n in (1, 8)]
+    one, eight = (assembly(out, target) for out in outs)
     assert "vdpbf16ps" not in one
+    assert "vdpbf16ps" in assembly(outs[0], target, Tuning.for_host(1))
     assert (eight.count("vdpbf16ps"), eight.count("vfmadd")) == (4 * 8, 0)
+
+
+@pytest.mark.parametrize("tiny_weight", [True, False])
+def test_only_a_bf16_product_may_take_a_subnormal_as_zero(tiny_weight):
+    pair = [2.0**-130, np.inf] if tiny_weight else [np.inf, 2.0**-130]
+    for dtype in ("bf16", "f32"):
+        w, x = ops.tensor(dtype, [1]), ops.tensor("f32", [1])
+        values = {t: t.dtype.encoded(np.array([v])) for t, v in zip((w, x), pair, strict=True)}
+        expected = Reference(values).at(ops.mul_mat(w, x), np.arange(1))
+        assert expected.accepts(np.float32([np.inf])).all()
+        assert expected.accepts(np.float32([np.nan])).all() == (dtype == "bf16")
 
 
 def test_a_maximum_of_f16_stays_in_f32_until_it_is_written():

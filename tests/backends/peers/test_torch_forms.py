@@ -7,10 +7,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ggbench import ops
+from ggbench import compute, ops
 from ggbench.backends.racing import fastest
 from ggbench.backends.registry import BACKENDS
 from ggbench.ops.definitions.copying import Cont
+from ggbench.ops.definitions.embedding import TimestepEmbedding
 from ggbench.ops.graph import Graph
 from ggbench.ops.planner import plan_memory
 from tests.helpers import job_of, needs
@@ -55,12 +56,27 @@ def test_torch_runs_its_fastest_form_once_tuned(quick, monkeypatch):
 
 @needs("torch")
 @needs_compiler
-def test_a_compiled_pool_widens_its_input_anew_in_each_call():
+@pytest.mark.parametrize("mode", ["avg", "max"])
+def test_a_compiled_pool_copies_its_input_in_each_call_and_ignores_the_padding(mode):
     x = ops.tensor("f16", (8, 50))
-    out, backend = ops.pool_1d(x, "max", 3, 1), BACKENDS["torch-compile"].load()
+    out, backend = ops.pool_1d(x, mode, 3, 1, 1), BACKENDS["torch-compile"].load()
     with closing(backend.prepare(plan_memory(Graph.of(out)), backend.devices()[0], 1)) as program:
         program.allocate()
-        for value in (2, 5):
+        for value in (-2, 5):
             program.fill(x, np.float16([value]))
             program.run()
             assert (program.read(out, 0, out.elements) == value).all()
+
+
+@needs("torch")
+@pytest.mark.parametrize("form", [0, 1])
+def test_each_form_of_the_embedding_is_right(form, monkeypatch):
+    backend = BACKENDS["torch"].load()
+    stock = backend.lowerings[TimestepEmbedding]
+    only_one = replace(stock, build=lambda array, node: [stock.build(array, node)[form]])
+    monkeypatch.setitem(backend.lowerings, TimestepEmbedding, only_one)
+    t, timesteps = ops.tensor("f32", [3]), np.float32([0, 1.5, 9])
+    found = compute(ops.timestep_embedding(t, 5, 100), {t: timesteps}, "torch")
+    angles = np.outer(timesteps, [1, 0.1])
+    expected = np.hstack([np.cos(angles), np.sin(angles), np.zeros((3, 1))])
+    np.testing.assert_allclose(found.reshape(3, 5), expected, atol=2e-6)
