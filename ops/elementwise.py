@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ggbench.ops.declaration import Op
 from ggbench.ops.dtypes import Array, DType
 from ggbench.ops.errors import InputError
-from ggbench.ops.formula import Term, call
+from ggbench.ops.formula import Term
 from ggbench.ops.tensors import Tensor, computed, format_shape
 from ggbench.ops.tolerance import Tolerance
 
@@ -21,14 +21,11 @@ class Elementwise(Op):
     """An op on each element. Operands widen to f32, and the formula's value is rounded once."""
 
     formula: Term
-    in_16_bits: Term | None = None  # a cheaper formula, which the tests try on every such value
     tolerance: Tolerance | None = None  # None: exact
 
     def formula_for(self, dtype: DType) -> Term:
         """Give the formula, or a cheaper one that keeps the bound once it is rounded to `dtype`."""
-        formula = self.in_16_bits if self.in_16_bits and dtype.itemsize == 2 else self.formula
-        # Where an approximation is a tie, its bound holds both neighbours.
-        return call("nearest_bf16", formula) if self.tolerance and dtype is DType.BF16 else formula
+        return self.formula
 
     def reference(self, node: Tensor, indexes: Array, reference: Reference) -> Expected:
         from ggbench.ops.bounds import expect_formula

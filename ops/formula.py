@@ -5,7 +5,7 @@ The reference and every code generator walk the same terms, each with its own pr
     add sub mul div neg abs sqrt    as in IEEE 754
     below, at_most (a, b, x, y)     x if a < b (or a <= b), else y; y when either is NaN
     round_f16, round_bf16           to that dtype and back
-    nearest_bf16                    x, or a nearest bf16. A tie may go either way, which is cheaper
+    nearest_bf16                    x, before a rounding to bf16 that may break a tie either way
     exp log tanh logistic_divisor   the generators get these through `approximations.lower`
     loose_logistic_divisor          1 + e^x as well, where x itself may be a few roundings off
     decay                           likewise: e^x for x <= 0, and 0 where that is subnormal

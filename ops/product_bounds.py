@@ -51,15 +51,20 @@ class _Columns:
         if radius is not None:
             error += (abs(self.values) + (0 if self.radius is None else self.radius)) @ radius.T
         is_known = np.isfinite(self.rounding).all(axis=1, keepdims=True)
-        if self.may_flush and np.isinf(value).any():  # an infinity times that zero is NaN
-            is_known = is_known & ~(_is_subnormal(self.values) @ np.isinf(rows).T)
-            is_known = is_known & ~(np.isinf(self.values) @ _is_subnormal(rows).T)
+        if self.may_flush:
+            lost = _lost_by_flushing(self.values, rows) + _lost_by_flushing(rows, self.values).T
+            error, is_known = error + lost, is_known & np.isfinite(lost)
         return value, np.where(is_known, np.where(np.isfinite(value), error, 0), np.inf)
 
 
-def _is_subnormal(x: Array) -> Array:
-    is_subnormal: Array = (x != 0) & (abs(x) < 2**-126)
-    return is_subnormal
+def _lost_by_flushing(lines: Array, others: Array) -> Array:
+    """How much each product of two lines may lose, if the first one's subnormals become zero."""
+    magnitudes = abs(lines)
+    is_subnormal = (magnitudes < 2**-126) & (magnitudes > 0)
+    if not is_subnormal.any():
+        return np.zeros((len(lines), len(others)))
+    finite = np.where(is_subnormal, magnitudes, 0) @ np.nan_to_num(abs(others), posinf=0).T
+    return np.where(is_subnormal @ np.isinf(others).T, np.inf, finite)
 
 
 def _rounding_error(x: Array, weights: DType) -> Array:

@@ -28,7 +28,7 @@ def bf16_tiles(kernel: Kernel) -> FloatTiles | None:
         return None
     if rows < _FEWEST_ROWS or length * columns > CACHED_ACTIVATIONS:
         return None
-    is_bound_by_memory = columns == 1 and kernel.streams  # then rounding would gain nothing
+    is_bound_by_memory = columns == 1 and kernel.streams  # which dots would not speed up
     if kernel.target.has_quick_bf16_dots and not is_bound_by_memory:
         return _DottedPairs(kernel)
     return _WidenedPairs(kernel) if columns >= _FEWEST_WIDENED_COLUMNS else None

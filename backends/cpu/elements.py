@@ -88,8 +88,7 @@ class _Table:
             return None
         # A gate's activation is an argument. In a fused chain, a costly step ends in a rounding.
         formula = op.formula_for(node.dtype)
-        last_step = formula.arguments[0] if formula.primitive == "nearest_bf16" else formula
-        for term in (formula, *last_step.arguments, *filter(_is_rounded, terms(formula))):
+        for term in (formula, *formula.arguments, *filter(_is_rounded, terms(formula))):
             keys = _inputs(term)
             has_key = len(keys) == 1 and _dtype_of(keys[0], node).itemsize == 2
             if has_key and cost(_replaced(term, keys[0], 0)) >= _WORTH_A_TABLE:

@@ -70,11 +70,12 @@ class Memory:
         """Load a vector whose other lanes are masked off. They are zero, and touch no memory."""
         kind, mask = self._vector(padded_length(count)), _first_lanes(count)
         name = f"llvm.masked.load.v{kind.count}{kind.element}.p0"
-        return self.code.intrinsic(name, kind, self.pointer, mask, ir.Constant(kind, None))
+        zeros = ir.Constant(kind, None)
+        return self.code.intrinsic(name, kind, self.pointer, I32(self._align), mask, zeros)
 
     def store_first(self, vector: Value, count: int) -> None:
         name = f"llvm.masked.store.v{vector.type.count}{vector.type.element}.p0"
-        self.code.intrinsic(name, VOID, vector, self.pointer, _first_lanes(count))
+        self.code.intrinsic(name, VOID, vector, self.pointer, I32(self._align), _first_lanes(count))
 
     def of(self, itemsize: int) -> "Memory":
         """The same address, as elements of another width."""

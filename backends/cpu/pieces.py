@@ -32,9 +32,9 @@ class Piece:
 
     @property
     def _is_masked(self) -> bool:
-        """Without a mask, each set bit of the count takes its own load or store."""
-        is_odd_and_short = self.count < self.lanes <= _MOST_MASKED_LANES
-        return is_odd_and_short and self.kernel.target.has("avx512bw")
+        """Without a mask, 7 elements would take three loads: of 4, of 2 and of 1."""
+        is_short_and_padded = self.count < self.lanes <= _MOST_MASKED_LANES
+        return is_short_and_padded and self.kernel.target.has("avx512bw")
 
     def ordered_for(self, dtype: DType, stride: int) -> "Piece":
         """Give the piece the order of lanes that is quickest for a row of that kind."""

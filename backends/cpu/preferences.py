@@ -12,11 +12,11 @@ class Preferences:
     written_run_bytes: int = 1024  # how much to write in one place when rows are shuffled
     f32_pool_batch: int = 256  # how many results a pool with a stride writes at once
     f16_activation_unrolling: int = 1  # how many of the usual steps to take at once
-    # A large transpose reads runs of this length. Its result's rows may be aligned to lines.
-    aligned_run_bytes: int = 1024
+    # The tiles of a large transpose. It is aligned if its result's rows are whole cache lines.
+    aligned_run_bytes: int = 1024  # how much a tile reads of each source row
     unaligned_run_bytes: int = 512
     aligned_tile_columns: int = 128
-    tile_ahead_lines: int = 40
+    tile_ahead_lines: int = 40  # how far ahead a tile prefetches
     fewest_tiled_f32_columns: int = 4  # the elements of shorter rows are fetched one by one
     has_quick_bf16_dots: bool = False  # Intel's are not known to gain by the instruction
     has_quick_subnormals: bool = False

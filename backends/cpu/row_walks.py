@@ -16,7 +16,7 @@ from ggbench.ops.rowwise import Reduction, RowOp
 
 _SHORTEST_PART, _PART_MULTIPLE = 8192, 256  # elements
 _MAX_TILE_BYTES = 512 << 10  # it should stay in the second-level cache
-_MAX_OVERLAPPED_LENGTH = 16384  # likewise, with a buffer for each pass
+_MAX_OVERLAPPED_LENGTH = 16384  # likewise, with the buffers of several rows
 _PREFETCHED_COLUMNS = 16
 
 

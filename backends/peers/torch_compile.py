@@ -82,7 +82,8 @@ def _embedding(node: Any, t: torch.Tensor) -> torch.Tensor:
         torch.tensor(each.tolist(), dtype=torch.float32, device=t.device)
         for each in node.op.as_sines()
     )
-    return (t.view(-1, 1) * frequencies + phases).sin()
+    sines = (t.view(-1, 1) * frequencies + phases).sin()
+    return torch.where(frequencies > 0, sines, 0) if node.op.dim % 2 else sines
 
 
 def _frequencies(op: Rope, beside: torch.Tensor) -> torch.Tensor:
@@ -94,13 +95,14 @@ def _pool(node: Any, x: torch.Tensor) -> torch.Tensor:
     kernel, stride, padding = (
         [getattr(op.rows, k), getattr(op.columns, k)] for k in ("kernel", "stride", "padding")
     )
-    if x.shape != node.sources[0].shape[::-1]:  # its buffer holds the padding already
+    is_padded_already = x.shape != node.sources[0].shape[::-1]  # by a buffer that we keep
+    if is_padded_already:
         padding = [0, 0]
     if x.is_cpu and _needs_a_buffer(node):
         x = x.as_strided(x.shape, x.stride())  # so the compiler stores computed values first
     if op.mode == "max":
         return functional.max_pool2d(x, kernel, stride, padding)
-    if not op.is_1d or padding[1] == op.columns.padding:
+    if not op.is_1d or not is_padded_already:
         return functional.avg_pool2d(x, kernel, stride, padding, False, not op.is_1d)
     first = torch.arange(node.shape[0], device=x.device) * stride[1] - op.columns.padding
     in_bounds = (first + kernel[1]).clamp(max=node.sources[0].shape[0]) - first.clamp(min=0)

@@ -23,6 +23,12 @@ _GELU_SCALE = -2 * math.sqrt(2 / math.pi)
 class Unary(Elementwise):
     operands = (Operand("x"),)
     examples = "--size 100M", "--dtype f32,f16 --backend cpu,torch"
+    in_16_bits: Term | None = None  # a cheaper formula, which the tests try on every such value
+
+    def formula_for(self, dtype: DType) -> Term:
+        formula = self.in_16_bits if self.in_16_bits and dtype.itemsize == 2 else self.formula
+        # An approximation is a tie only by chance, so either neighbour is within its bound.
+        return call("nearest_bf16", formula) if self.tolerance and dtype is DType.BF16 else formula
 
     @classmethod
     def function(cls) -> Callable[[Tensor], Tensor]:

@@ -98,14 +98,10 @@ def test_a_table_changes_no_result(dtype, build, monkeypatch):
 
 
 def test_a_bf16_tie_goes_the_same_way_in_a_fused_chain():
-    """For these gates silu(a) is a itself, and every other product is a tie."""
-    a, b, one = (ops.tensor("bf16", [64]), ops.tensor("bf16", [1]), ops.tensor("f32", [1]))
-    gates = np.arange(128, 192)
-    inputs = {a: a.dtype.encoded(gates), b: b.dtype.encoded(np.array([1.5])), one: np.ones(1, "f4")}
-    out = ops.mul(ops.swiglu(a, b), one)
-    apart = run(out, inputs)
-    assert (abs(apart.astype("f8") - 1.5 * gates) <= 1).all()
-    assert_same_bits(run(*fuse(Graph.of(out)).nodes, inputs), apart)
+    """silu halves a subnormal, so every other one gives a tie."""
+    a, one = ops.tensor("bf16", [65536]), ops.tensor("f32", [1])
+    out, inputs = ops.mul(ops.silu(a), one), {a: every_value("bf16"), one: np.ones(1, "f4")}
+    assert_same_bits(run(*fuse(Graph.of(out)).nodes, inputs), run(out, inputs))
 
 
 @pytest.mark.parametrize("processor", BY_PROCESSOR)
@@ -345,14 +341,15 @@ def test_zen_gets_its_bf16_dot_product_unless_memory_is_the_limit():
 
 
 @pytest.mark.parametrize("tiny_weight", [True, False])
-def test_only_a_bf16_product_may_take_a_subnormal_as_zero(tiny_weight):
-    pair = [2.0**-130, np.inf] if tiny_weight else [np.inf, 2.0**-130]
+@pytest.mark.parametrize(("large", "flushed"), [(np.inf, np.nan), (2.0**100, 0)])
+def test_only_a_bf16_product_may_take_a_subnormal_as_zero(tiny_weight, large, flushed):
+    pair = [2.0**-130, large] if tiny_weight else [large, 2.0**-130]
     for dtype in ("bf16", "f32"):
         w, x = ops.tensor(dtype, [1]), ops.tensor("f32", [1])
         values = {t: t.dtype.encoded(np.array([v])) for t, v in zip((w, x), pair, strict=True)}
         expected = Reference(values).at(ops.mul_mat(w, x), np.arange(1))
-        assert expected.accepts(np.float32([np.inf])).all()
-        assert expected.accepts(np.float32([np.nan])).all() == (dtype == "bf16")
+        assert expected.accepts(np.float32([large * 2.0**-130])).all()
+        assert expected.accepts(np.float32([flushed])).all() == (dtype == "bf16")
 
 
 def test_a_maximum_of_f16_stays_in_f32_until_it_is_written():
