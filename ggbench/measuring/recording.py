@@ -215,14 +215,16 @@ def _measured(job: Job, results: Mapping[int, Result]) -> CaseRecord:
 def _with_ceiling(case: CaseRecord, copy: CaseRecord | None) -> CaseRecord:
     """Add the copy's bandwidth as the case's ceiling, from the rounds that both ran in.
 
-    The case's share of the ceiling is not capped at 1.
+    The share pairs samples as a comparison does, since the machine's speed may jump within a run.
+    It is not capped at 1.
     """
     if copy is None or not (shared := set(case.heats) & set(copy.heats)):
         return case
 
-    def bandwidth_gbs(record: CaseRecord) -> float:
-        rounds = (s for n, s in zip(record.heats, record.samples_s, strict=True) if n in shared)
-        return record.bytes_moved / statistics.median(chain(*rounds)) / 1e9
+    def rounds(record: CaseRecord) -> list[list[float]]:
+        return [s for n, s in zip(record.heats, record.samples_s, strict=True) if n in shared]
 
-    ceiling_gbs = bandwidth_gbs(copy)
-    return replace(case, ceiling_gbs=ceiling_gbs, ceiling_share=bandwidth_gbs(case) / ceiling_gbs)
+    ceiling_gbs = copy.bytes_moved / statistics.median(chain(*rounds(copy))) / 1e9
+    time_ratio = stats.paired_ratio(rounds(copy), rounds(case)).value
+    share = case.bytes_moved / copy.bytes_moved / time_ratio
+    return replace(case, ceiling_gbs=ceiling_gbs, ceiling_share=share)

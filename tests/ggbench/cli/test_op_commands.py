@@ -187,7 +187,7 @@ def test_the_ceiling_is_a_copy_of_the_same_working_set_and_threads(cli):
     for case, copy in zip(run["cases"], run["ceilings"], strict=True):
         assert (copy["planned_bytes"], copy["threads"]) == (case["planned_bytes"], 1)
         assert (copy["verified"], copy["heats"]) == ("full", case["heats"])
-        assert case["ceiling_share"] == pytest.approx(case["bandwidth_gbs"] / copy["bandwidth_gbs"])
+        assert case["ceiling_gbs"] == pytest.approx(copy["bandwidth_gbs"])
 
 
 @pytest.mark.parametrize(
