@@ -27,7 +27,7 @@ from ggbench.ops.definitions.embedding import TimestepEmbedding
 from ggbench.ops.definitions.pooling import Pool
 from ggbench.ops.definitions.rope import Rope
 from ggbench.ops.definitions.rows import GetRows
-from ggbench.ops.dtypes import Kind
+from ggbench.ops.dtypes import Array, Kind
 from ggbench.ops.fusion import fuse
 from ggbench.ops.graph import Graph
 from ggbench.ops.planner import Plan
@@ -64,7 +64,7 @@ def _soft_max(node: Any, x: torch.Tensor, *masks: torch.Tensor) -> torch.Tensor:
 def _rope(node: Any, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     """Flip each pair, since the compiler would write joined halves to a buffer and copy that."""
     op = node.op
-    angles = positions.view(-1, 1, 1) * _frequencies(op, x)
+    angles = positions.view(-1, 1, 1) * _constant(op.frequencies(), x)
     within_pair = -2 if op.mode == "neox" else -1
     cosine, sine = angles.cos(), angles.sin()
     # Stacked, as models keep them, or the compiler would compute them again for each head.
@@ -78,16 +78,13 @@ def _rope(node: Any, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
 
 def _embedding(node: Any, t: torch.Tensor) -> torch.Tensor:
     """Write it as one sine, since the compiler would allocate a buffer for joined halves."""
-    frequencies, phases = (
-        torch.tensor(each.tolist(), dtype=torch.float32, device=t.device)
-        for each in node.op.as_sines()
-    )
+    frequencies, phases = (_constant(each, t) for each in node.op.as_sines())
     sines = (t.view(-1, 1) * frequencies + phases).sin()
     return torch.where(frequencies > 0, sines, 0) if node.op.dim % 2 else sines
 
 
-def _frequencies(op: Rope, beside: torch.Tensor) -> torch.Tensor:
-    return torch.tensor(op.frequencies().tolist(), dtype=torch.float32, device=beside.device)
+def _constant(values: Array, beside: torch.Tensor) -> torch.Tensor:
+    return torch.tensor(values.tolist(), dtype=torch.float32, device=beside.device)
 
 
 def _pool(node: Any, x: torch.Tensor) -> torch.Tensor:

@@ -93,7 +93,7 @@ class TimestepEmbedding(Op):
 
         row, column = np.divmod(indexes, self.dim)
         timesteps = reference.at(node.sources[0], row)
-        frequency = np.concatenate([self.frequencies(), self.frequencies(), [0]])[column]
+        frequency = self.as_sines()[0][column]
         t, padding = wide(timesteps.value), column == 2 * self.half
         with np.errstate(invalid="ignore"):
             value = np.where(column < self.half, np.cos(t * frequency), np.sin(t * frequency))

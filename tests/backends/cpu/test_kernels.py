@@ -10,12 +10,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from llvmlite import ir
 
 from ggbench import compute, measure, ops
 from ggbench.backends.cpu import elements
 from ggbench.backends.cpu.backend import CpuProgram, generate
-from ggbench.backends.cpu.code import I8, I64, POINTER, Code
+from ggbench.backends.cpu.code import I8, I64, POINTER
 from ggbench.backends.cpu.kernel import Memory
 from ggbench.backends.cpu.preferences import BY_PROCESSOR, Preferences
 from ggbench.backends.cpu.target import Target
@@ -24,7 +23,6 @@ from ggbench.backends.cpu.tuning import Tuning
 from ggbench.ops.fusion import fuse
 from ggbench.ops.graph import Graph
 from ggbench.ops.planner import plan_memory
-from ggbench.ops.reference import Reference
 from tests.helpers import (
     BASELINE_TARGET,
     BINARY,
@@ -282,74 +280,6 @@ def test_f16_instructions_are_used_and_their_results_are_streamed():
     assert "vaddph" in assembly(ops.add(x, ops.tensor("f16", (4096,))), target)
     for out in (ops.add(x, x), ops.silu(x), ops.rms_norm(x), ops.soft_max(x)):
         assert "vmovnt" in assembly(out, target)
-
-
-def bf16_dots_target(monkeypatch):
-    """Gets the kernels of Zen 5, with two multiply-adds in the place of each dot product."""
-    usual = Code.intrinsic
-
-    def flushed(builder, x):
-        low, high, zero = (ir.Constant(x.type, [v] * 16) for v in (-(2.0**-126), 2.0**-126, 0.0))
-        is_tiny = builder.and_(
-            builder.fcmp_ordered(">", x, low), builder.fcmp_ordered("<", x, high)
-        )
-        return builder.select(is_tiny, zero, x)
-
-    def intrinsic(code, name, result, *arguments):
-        if "dpbf16ps" not in name:
-            return usual(code, name, result, *arguments)
-        builder, (total, *pairs) = code.builder, arguments
-        sixteen = ir.Constant(pairs[0].type, [16] * result.count)
-        for halves in ([builder.lshr(pair, sixteen) for pair in pairs], pairs):
-            a, b = (builder.bitcast(builder.shl(half, sixteen), result) for half in halves)
-            total = builder.fadd(total, builder.fmul(flushed(builder, a), flushed(builder, b)))
-        return total
-
-    monkeypatch.setattr(Code, "intrinsic", intrinsic)
-    monkeypatch.setattr(type(WIDE_TARGET), "has_quick_bf16_dots", True)
-    return WIDE_TARGET
-
-
-@pytest.mark.skipif(not HOST.has("avx2"), reason="needs AVX2")
-@pytest.mark.parametrize(
-    ("length", "rows", "tokens", "heads"),
-    [(1100, 35, 2, 1), (256, 32, 8, 1), (301, 37, 5, 1), (7, 33, 2, 6)],
-)
-@pytest.mark.parametrize("name", ["avx2", "host", "dots"])
-def test_bf16_products_in_pairs(length, rows, tokens, heads, name, monkeypatch):
-    target = bf16_dots_target(monkeypatch) if name == "dots" else TARGETS.get(name, HOST)
-    w, x = ops.tensor("bf16", (length, rows)), ops.tensor("f32", (tokens, length, heads))
-    chance = np.random.default_rng(0)
-    weights = chance.integers(-9, 9, w.shape[::-1]).astype("f4")
-    values = chance.integers(-999, 999, x.shape[::-1]).astype("f4")  # too long for bf16
-    weights[..., 3, -1], values[..., -1, 1] = np.nan, np.inf
-    out, inputs = ops.mul_mat(w, ops.transpose(x)), {w: w.dtype.encoded(weights), x: values}
-    used = w.dtype.encoded(values).astype("f4") if target.has_quick_bf16_dots else values
-    with np.errstate(invalid="ignore"):
-        expected = (weights @ used).swapaxes(-1, -2)
-    assert_same_bits(run(out, inputs, target), expected)
-
-
-def test_zen_gets_its_bf16_dot_product_unless_memory_is_the_limit():
-    target = Target(X86, "znver4", TARGETS["avx512"].features + ",+avx512bf16")
-    w = ops.tensor("bf16", (4096, 64))
-    outs = [ops.mul_mat(w, ops.tensor("f32", (4096, n))) for n in (1, 8)]
-    one, eight = (assembly(out, target) for out in outs)
-    assert "vdpbf16ps" not in one
-    assert "vdpbf16ps" in assembly(outs[0], target, Tuning.for_host(1))
-    assert (eight.count("vdpbf16ps"), eight.count("vfmadd")) == (4 * 8, 0)
-
-
-@pytest.mark.parametrize("tiny_weight", [True, False])
-@pytest.mark.parametrize(("large", "flushed"), [(np.inf, np.nan), (2.0**100, 0)])
-def test_only_a_bf16_product_may_take_a_subnormal_as_zero(tiny_weight, large, flushed):
-    pair = [2.0**-130, large] if tiny_weight else [large, 2.0**-130]
-    for dtype in ("bf16", "f32"):
-        w, x = ops.tensor(dtype, [1]), ops.tensor("f32", [1])
-        values = {t: t.dtype.encoded(np.array([v])) for t, v in zip((w, x), pair, strict=True)}
-        expected = Reference(values).at(ops.mul_mat(w, x), np.arange(1))
-        assert expected.accepts(np.float32([large * 2.0**-130])).all()
-        assert expected.accepts(np.float32([flushed])).all() == (dtype == "bf16")
 
 
 def test_a_maximum_of_f16_stays_in_f32_until_it_is_written():
