@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -27,11 +28,12 @@ BRIEF = "--context 64 --threads 1 --rounds 2 --samples 1"
 @pytest.fixture
 def simulated(monkeypatch):
     """Gives llama-bench a known time for a token: one for each byte, and one for the cache."""
-    files = []
+    files, position = [], threading.Lock()
 
     def bench(self, file, placement, test, depths, repetitions, turns):
-        file.file.seek(0)
-        header, _ = read_header(file.file, "it")
+        with position:  # two builds' threads share the open file
+            file.file.seek(0)
+            header, _ = read_header(file.file, "it")
         layers = {layer_of(name)[0] for name in header.tensors} - {None}
         files.append((os.fstat(file.file.fileno()).st_ino, len(layers)))
         prompt, generated, slowdown = int(test[1]), int(test[3]), 2 if self.name == "old" else 1
