@@ -1,5 +1,6 @@
 """Picks the fastest of several ways to do one thing, before anything is measured."""
 
+import statistics
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -7,25 +8,39 @@ from typing import Self
 
 from ggbench.backends.protocol import Program, Step, in_sequence
 
-_TURNS = 3
+_LAPS = 3
 _MIN_TURN_S = 0.002
+_SHORT_CALL_S = 0.02  # a longer call hardly feels what the form before it left in the cache
+_TIE = 0.02
 
 
-def fastest(forms: Sequence[Step], synchronize: Step) -> int:
-    """The index of the form with the least time in any turn."""
+def fastest(forms: Sequence[Step], synchronize: Step, tie: float = 0) -> int:
+    """Give the index of the fastest form. The first wins unless another is faster by over `tie`.
+
+    Times are compared within each lap, because a shared machine's speed may jump between laps.
+    """
     if len(forms) == 1:
         return 0
-    least = [float("inf")] * len(forms)
-    for _ in range(_TURNS):
-        for index, form in enumerate(forms):
-            turn_start = now = time.perf_counter()
-            while now - turn_start < _MIN_TURN_S:
-                start = now
-                form()
-                synchronize()
-                now = time.perf_counter()
-                least[index] = min(least[index], now - start)
-    return least.index(min(least))
+    laps = [[_least_time(form, synchronize) for form in forms] for _ in range(_LAPS)]
+    ratios = [statistics.median(lap[n] / lap[0] for lap in laps) for n in range(len(forms))]
+    return ratios.index(min(ratios)) if min(ratios) < 1 - tie else 0
+
+
+def _least_time(form: Step, synchronize: Step) -> float:
+    """Time a form's turn. Its first call pays to write back what the last form left in cache."""
+
+    def call() -> float:
+        start = time.perf_counter()
+        form()
+        synchronize()
+        return time.perf_counter() - start
+
+    turn_start = time.perf_counter()
+    if (least_s := call()) < _SHORT_CALL_S:
+        least_s = call()
+    while time.perf_counter() - turn_start < _MIN_TURN_S:
+        least_s = min(least_s, call())
+    return max(least_s, time.get_clock_info("perf_counter").resolution)
 
 
 class FastestForm(Program):
@@ -33,7 +48,11 @@ class FastestForm(Program):
 
     @abstractmethod
     def forms(self) -> dict[str, Step]:
-        """Give each way to run on this program's own memory, by its name."""
+        """Give each way to run on this program's own memory, by its name.
+
+        The way of our own large kernels comes first, and wins a tie. Forms that tie on a busy
+        host draw apart on a quiet one, where our kernels could then beat the chosen form.
+        """
 
     def tune(self) -> None:
         self._choose_among([self])
@@ -45,6 +64,6 @@ class FastestForm(Program):
         forms = [program.forms() for program in programs]
         names = list(forms[0])
         rotations = [in_sequence([own[name] for own in forms]) for name in names]
-        chosen = names[fastest(rotations, self.synchronize)]
+        chosen = names[fastest(rotations, self.synchronize, _TIE)]
         for program, own in zip(programs, forms, strict=True):
             program.form, program.run = chosen, own[chosen]

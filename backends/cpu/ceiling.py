@@ -64,14 +64,15 @@ class _CpuCopyProgram(CpuProgram, FastestForm):
             tunings = {
                 "two halves at once": far,
                 "four pages at once": four_pages,
+                "no prefetch": replace(far, ahead_bytes=0),
                 "streamed stores": in_order,
                 "early prefetch": replace(in_order, ahead_bytes=target.prefers.row_ahead_bytes),
                 "plain stores": near,
             }
             if isinstance(node.op, Cont):
                 builds = {"memcpy": _memcpy}
-        modules = {form: self._module_of(build) for form, build in builds.items()}
-        modules |= {form: generate(plan, target, own)[0] for form, own in tunings.items()}
+        modules = {form: generate(plan, target, own)[0] for form, own in tunings.items()}
+        modules |= {form: self._module_of(build) for form, build in builds.items()}
         self._libraries = {form: target.compile(module) for form, module in modules.items()}
 
     def forms(self) -> dict[str, Step]:

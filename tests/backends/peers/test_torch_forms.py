@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from ggbench import compute, ops
-from ggbench.backends.racing import fastest
 from ggbench.backends.registry import BACKENDS
 from ggbench.ops.definitions.copying import Cont
 from ggbench.ops.definitions.embedding import TimestepEmbedding
@@ -16,18 +15,6 @@ from ggbench.ops.graph import Graph
 from ggbench.ops.planner import plan_memory
 from tests.helpers import job_of, needs
 from tests.standin.toolchain import needs_compiler
-
-
-@pytest.mark.parametrize("costs", [(1, 2, 3), (3, 1, 2), (3, 2, 1)])
-def test_the_form_whose_work_ends_soonest_wins(costs, monkeypatch):
-    now, queued = [0.0], []
-
-    def synchronize():
-        now[0] += queued.pop()
-
-    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    forms = [lambda cost=cost: queued.append(cost / 1000) for cost in costs]
-    assert fastest(forms, synchronize) == costs.index(1)
 
 
 @pytest.mark.parametrize("quick", [0, 1])

@@ -87,7 +87,7 @@ def test_a_cold_ceiling_chooses_its_form_cold_and_every_copy_runs_it(monkeypatch
     def forms(program):
         return {name: partial(ran.append, (name, program)) for name in ("warm", "cold")}
 
-    def second_form_if_copies_rotate(candidates, synchronize):
+    def second_form_if_copies_rotate(candidates, synchronize, tie):
         ran.clear()
         candidates[0]()
         return int(len(ran) > 1)
