@@ -54,7 +54,13 @@ BACKENDS = {
         Entry("cpu", "ggbench.backends.cpu.backend:CpuBackend", fuses=True),
         Entry("cuda", "ggbench.backends.cuda.backend:CudaBackend", fuses=True, needs_card=True),
         Entry("numpy", "ggbench.backends.peers.numpy_peer:NumpyBackend"),
-        Entry("torch", "ggbench.backends.peers.torch_peer:TorchBackend", "torch", process_mib=350),
+        Entry(
+            "torch",
+            "ggbench.backends.peers.torch_peer:TorchBackend",
+            "torch",
+            process_mib=350,
+            environment=system.KEEP_FREED_MEMORY,
+        ),
         Entry(
             "torch-compile",
             "ggbench.backends.peers.torch_compile:TorchCompileBackend",
@@ -62,6 +68,7 @@ BACKENDS = {
             process_mib=900,
             compile_s=240,
             devices_of="torch",
+            environment=system.KEEP_FREED_MEMORY,
         ),
         Entry("cupy", "ggbench.backends.peers.cupy_peer:CupyBackend", needs_card=True),
         Entry("ggml", "ggbench.backends.ggml.backend:GgmlBackend", repacks=True),

@@ -21,6 +21,12 @@ import psutil
 
 _HUGE_PAGE_BYTES = 2 << 20
 _CPUS = Path("/sys/devices/system/cpu")
+# An environment in which glibc reuses a call's temporaries. By default it may give their pages back
+# after each call, depending on what the process did before. The user's own values win.
+KEEP_FREED_MEMORY = tuple(
+    (name, os.environ.get(name, str(mib << 20)))
+    for name, mib in (("MALLOC_MMAP_THRESHOLD_", 32), ("MALLOC_TRIM_THRESHOLD_", 128))
+)
 
 
 @dataclass(frozen=True)
@@ -150,12 +156,19 @@ def mapped_files() -> list[Path]:
     return sorted(Path(region.path) for region in psutil.Process().memory_maps())
 
 
+def give_back_freed_memory() -> None:
+    """Freed memory that glibc keeps would count in a peak, or hide what is allocated next."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 class ResidentPeak:
     """The growth of this process's resident peak from the moment of construction."""
 
     def __init__(self) -> None:
         self._process = psutil.Process()
         self._stopped = threading.Event()
+        give_back_freed_memory()
         self.source = "VmHWM" if self._reset_high_water_mark() else "sampled RSS"
         self._baseline = self._sampled_peak = self._process.memory_info().rss
         if self.source == "VmHWM":
@@ -165,6 +178,7 @@ class ResidentPeak:
 
     def forget(self) -> None:
         """Reset the peak to the baseline, to forget memory that has been given back."""
+        give_back_freed_memory()
         self._reset_high_water_mark()
         self._sampled_peak = self._baseline
 

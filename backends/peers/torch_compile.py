@@ -61,19 +61,22 @@ def _soft_max(node: Any, x: torch.Tensor, *masks: torch.Tensor) -> torch.Tensor:
     return torch.softmax(logits.flatten(0, -2), -1).view(logits.shape)
 
 
+def _stored(x: torch.Tensor) -> torch.Tensor:
+    """Make the compiler store computed values, instead of computing them at each use."""
+    return x.as_strided(x.shape, x.stride())
+
+
 def _rope(node: Any, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-    """Flip each pair, since the compiler would write joined halves to a buffer and copy that."""
-    op = node.op
-    angles = positions.view(-1, 1, 1) * _constant(op.frequencies(), x)
+    """Flip each pair, and join nothing. The compiler would write joined parts to a buffer."""
+    op, frequencies = node.op, node.op.frequencies()
     within_pair = -2 if op.mode == "neox" else -1
-    cosine, sine = angles.cos(), angles.sin()
-    # Stacked, as models keep them, or the compiler would compute them again for each head.
-    cosines = torch.stack([cosine, cosine], within_pair).flatten(-2)
-    sines = torch.stack([-sine, sine], within_pair).flatten(-2)
-    head, rest = x[..., : op.n_dims], x[..., op.n_dims :]
+    signed_frequencies = np.stack([-frequencies, frequencies], within_pair).flatten()
+    angles = positions.view(-1, 1, 1) * _constant(signed_frequencies, x)
+    head = x[..., : op.n_dims]
     paired = head.unflatten(-1, (2, -1) if op.mode == "neox" else (-1, 2))
-    turned = head * cosines + paired.flip(within_pair).flatten(-2) * sines
-    return torch.cat([turned, rest], -1) if rest.numel() else turned
+    partners = paired.flip(within_pair).flatten(-2)
+    turned = head * _stored(angles.cos()) + partners * _stored(angles.sin())
+    return x.slice_scatter(turned, -1, 0, op.n_dims)
 
 
 def _embedding(node: Any, t: torch.Tensor) -> torch.Tensor:
@@ -96,7 +99,7 @@ def _pool(node: Any, x: torch.Tensor) -> torch.Tensor:
     if is_padded_already:
         padding = [0, 0]
     if x.is_cpu and _needs_a_buffer(node):
-        x = x.as_strided(x.shape, x.stride())  # so the compiler stores computed values first
+        x = _stored(x)
     if op.mode == "max":
         return functional.max_pool2d(x, kernel, stride, padding)
     if not op.is_1d or not is_padded_already:

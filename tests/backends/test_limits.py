@@ -1,3 +1,5 @@
+import platform
+
 import pytest
 
 from ggbench.backends import limits, system
@@ -68,3 +70,12 @@ def test_the_peak_can_be_sampled_where_there_is_no_high_water_mark(monkeypatch):
     held = b"x" * (64 << 20)
     assert peak.stop() == pytest.approx(len(held), rel=0.1)
     assert peak.source == "sampled RSS"
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's heap is trimmed")
+def test_the_peak_forgets_memory_that_the_heap_has_kept():
+    peak = system.ResidentPeak()
+    pieces = [bytearray(b"x") * (32 << 10) for _ in range(1000)]
+    del pieces[:-1]  # the last one keeps the heap from shrinking
+    peak.forget()
+    assert peak.stop() < 8 << 20

@@ -1,8 +1,11 @@
 """Our published ratios are against the fastest of torch's stock forms."""
 
+import platform
+import statistics
 import time
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +16,7 @@ from ggbench.ops.definitions.copying import Cont
 from ggbench.ops.definitions.embedding import TimestepEmbedding
 from ggbench.ops.graph import Graph
 from ggbench.ops.planner import plan_memory
-from tests.helpers import job_of, needs
+from tests.helpers import QUICK, job_of, needs
 from tests.standin.toolchain import needs_compiler
 
 
@@ -67,3 +70,26 @@ def test_each_form_of_the_embedding_is_right(form, monkeypatch):
     angles = np.outer(timesteps, [1, 0.1])
     expected = np.hstack([np.cos(angles), np.sin(angles), np.zeros((3, 1))])
     np.testing.assert_allclose(found.reshape(3, 5), expected, atol=2e-6)
+
+
+_COUNTS_FRESH_PAGES = """
+import resource, torch
+
+def kernel(out, a, b):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    temporaries = [torch.ones(1 << 18) for _ in range(80)]
+    del temporaries
+    with open("pages.txt", "a") as counts:
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before, file=counts)
+    torch.add(a, b, out=out)
+"""
+
+
+@needs("torch")
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is a setting of glibc")
+def test_torchs_temporaries_need_no_fresh_pages_and_still_count_in_the_peak(cli):
+    Path("mine.py").write_text(_COUNTS_FRESH_PAGES)
+    run = cli(f"add --size 1K --backend torch --kernel-file mine=mine.py {QUICK} --json").json
+    first, *later = map(int, Path("pages.txt").read_text().split())
+    assert statistics.median(later) < first / 10
+    assert 75 << 20 < run["cases"][-1]["host_peak_bytes"] < 160 << 20
