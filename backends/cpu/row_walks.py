@@ -1,15 +1,16 @@
-"""Picks how threads walk the rows of a row op: whole, overlapped, in parts or in tiles."""
+"""Picks how threads walk the rows of a row op: alone, grouped, overlapped, in parts or in tiles."""
 
 import math
 from functools import partial
 
 from ggbench.backends.cpu.code import Index, Value
 from ggbench.backends.cpu.crosswise import crosswise_kernel, sums_crosswise
-from ggbench.backends.cpu.kernel import Kernel, Memory, Units
+from ggbench.backends.cpu.kernel import Kernel, Memory, Units, spread
 from ggbench.backends.cpu.pieces import pieces, row_start
 from ggbench.backends.cpu.rows import MAX_BUFFERED, RowPasses, Total
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.backends.cpu.transpose import SQUARE_BYTES, turned_rows
+from ggbench.ops.approximations import cost
 from ggbench.ops.dtypes import DType
 from ggbench.ops.graph import op_of
 from ggbench.ops.rowwise import Reduction, RowOp
@@ -18,6 +19,8 @@ _SHORTEST_PART, _PART_MULTIPLE = 8192, 256  # elements
 _MAX_TILE_BYTES = 512 << 10  # it should stay in the second-level cache
 _MAX_OVERLAPPED_LENGTH = 16384  # likewise, with the buffers of several rows
 _PREFETCHED_COLUMNS = 16
+_GROUP, _MAX_GROUPED_LENGTH, _MAX_GROUPED_16_BIT_LENGTH = 8, 48, 256
+_MAX_GROUPED_COST = 12  # each row of a group repeats the formula, so more would compile slowly
 
 
 def row_kernel(kernel: Kernel) -> Units:
@@ -28,11 +31,42 @@ def row_kernel(kernel: Kernel) -> Units:
         return crosswise_kernel(passes)
     if (tiles := _Tiles(passes)).turned:
         return tiles.generate()
+    if _gains_in_groups(passes):
+        return _in_groups(kernel, passes.rows)
     if passes.formula.after and passes.streams and passes.length <= _MAX_OVERLAPPED_LENGTH:
         return _overlapped(passes)
     with kernel.code.count(kernel.begin, kernel.end) as row:
         passes.compute(row, passes.sources_of(row))
     return Units(passes.rows)
+
+
+def _gains_in_groups(passes: RowPasses) -> bool:
+    """Longer rows gain only where arithmetic bounds them, which is in 16 bits and in the cache."""
+    formula, kernel = passes.formula, passes.kernel
+    is_arithmetic = formula.after and kernel.node.dtype.itemsize == 2 and not kernel.streams
+    longest = _MAX_GROUPED_16_BIT_LENGTH if is_arithmetic else _MAX_GROUPED_LENGTH
+    work = sum(cost(each) for each in (formula.before, formula.after) if each)
+    is_plain = max(passes.strides) <= 1 and work <= _MAX_GROUPED_COST
+    return is_plain and passes.length <= longest and passes.rows >= _GROUP
+
+
+def _in_groups(kernel: Kernel, rows: int) -> Units:
+    """Take several short rows at once. One alone would mostly wait for its totals and factors."""
+    code = kernel.code
+    cursor = code.variable(kernel.begin)
+    for size in (_GROUP, 1):
+        group = [RowPasses(kernel) for _ in range(size)]
+        with code.advance(cursor, kernel.end, size) as first:
+            for number, passes in enumerate(group):
+                passes.begin_row(first + number, passes.sources_of(first + number))
+            for reduction in group[0].formula.reductions:
+                totals = Total.get_each([each.total(reduction, each.length) for each in group])
+                (factors,) = kernel.arithmetic(size).evaluate([reduction.factor], [totals])
+                for number, passes in enumerate(group):
+                    passes.finish_with(spread(code, factors, 1, number))
+            for passes in group:
+                passes.write(passes.length)
+    return Units(rows, granule=_GROUP)
 
 
 def _overlapped(leader: RowPasses) -> Units:
@@ -123,7 +157,7 @@ def _in_parts(stage: int, kernel: Kernel) -> Units:
             with code.when(is_own):
                 if stage < len(reductions):
                     place = (row * len(reductions) + stage) * parts + part
-                    (totals + place).store(passes.total(reductions[stage], count))
+                    (totals + place).store(passes.total(reductions[stage], count).get())
                 else:
                     passes.write(count)
     if stage < len(reductions):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from ggbench.backends.cpu.code import Cell, Index, Value, shuffle
-from ggbench.backends.cpu.kernel import Kernel, Memory, spread
+from ggbench.backends.cpu.kernel import Kernel, Memory, fold_each, spread
 from ggbench.backends.cpu.pieces import Piece, fills_lines, pieces, row_start
 from ggbench.ops.approximations import cost
 from ggbench.ops.formula import Term, operands_of
@@ -50,7 +50,7 @@ class RowPasses:
     def compute(self, row: Index, sources: list[Memory]) -> None:
         self.begin_row(row, sources)
         for reduction in self.formula.reductions:
-            self.finish(reduction, self.total(reduction, self.length))
+            self.finish(reduction, self.total(reduction, self.length).get())
         self.write(self.length)
 
     def begin_row(self, row: Index, sources: list[Memory], start: Index | int = 0) -> None:
@@ -58,13 +58,13 @@ class RowPasses:
         self.row, self.start = row, start
         self.sources = [s + start * stride for s, stride in zip(sources, self.strides, strict=True)]
 
-    def total(self, reduction: Reduction, count: int) -> Value:
-        """Reduce that many elements, into one lane."""
+    def total(self, reduction: Reduction, count: int) -> "Total":
+        """Reduce that many elements."""
         total = Total(self.kernel, reduction.kind, self.width, count)
         for piece in pieces(self.kernel, count, self.width):
             self._fetch_own_share(piece)
             total.add(piece, self.terms(reduction, piece))
-        return total.get()
+        return total
 
     def terms(self, reduction: Reduction, piece: Piece) -> Value:
         value = self._value(piece)
@@ -74,9 +74,12 @@ class RowPasses:
 
     def finish(self, reduction: Reduction, total: Value) -> None:
         """End a pass, given the total of the whole row."""
+        self.finish_with(*self.kernel.arithmetic(1).evaluate([reduction.factor], [total]))
+
+    def finish_with(self, factor: Value) -> None:
         if self._is_worth_buffering():
             self.buffered = len(self.factors)
-        self.factors += self.kernel.arithmetic(1).evaluate([reduction.factor], [total])
+        self.factors.append(factor)
 
     def write(self, count: int) -> None:
         if self.formula.after is None:
@@ -201,11 +204,20 @@ class Total:
                 subtotal.set(self._start)
 
     def get(self) -> Value:
+        return self._folded(self._in_lanes(), 1)
+
+    @staticmethod
+    def get_each(totals: Sequence["Total"]) -> Value:
+        """Give several totals of one kind and length, each in a lane of one vector."""
+        first = totals[0]
+        return fold_each(first._kernel.code, [each._in_lanes() for each in totals], first._combine)
+
+    def _in_lanes(self) -> Value:
         total, *others = [cell.get() for cell in self._cells + self._rest]
         for other in others:
             lanes = min(total.type.count, other.type.count)
             total = self._combine(self._folded(total, lanes), self._folded(other, lanes))
-        return self._folded(total, 1)
+        return self._folded(total, self._lanes)
 
     def _folded(self, vector: Value, lanes: int) -> Value:
         while (count := vector.type.count) > lanes:
