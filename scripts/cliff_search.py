@@ -14,8 +14,9 @@ import statistics
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from ggbench import ops
 from ggbench.backends.blocks import FORMATS
@@ -41,11 +42,13 @@ from ggbench.worker.result import Result
 from ggbench.worker.session import Session
 
 RESULT = Path(__file__).parents[1] / "results/reference/studies/cliffs.json"
-CASES, SEED, PEERS = 200, 7, "torch,torch-compile,ggml"
+CASES, SEED, PEERS = 200, 8, "torch,torch-compile,ggml"
 _ROWS = 3, 8, 31, 40, 64, 80, 96, 128, 197, 256, 320, 512, 768, 1000, 1536, 4096, 4097, 11008, 32000
 _MODEL_WIDTHS = 768, 1536, 2048, 3072, 3584, 4096, 5120, 11008
 _CHAINS = "silu(a*b+c)", "gelu(a+b)*c", "rms_norm(a+b)*c", "norm(a)*b+c", "a/sum_rows(exp(a))"
 _SAMPLES, _DOUBTFUL_BELOW, _ROUNDS_IF_DOUBTFUL = 7, 1.0, 5
+LARGE_LEAD = 10
+Samples: TypeAlias = dict[str, Sequence[float]]  # of one round, by backend
 
 
 def random_shape(chance: random.Random) -> list[int]:
@@ -151,47 +154,57 @@ class Racer:
         self.versions: dict[str, str] = {}
 
     def race(self, work: Work) -> dict[str, Any]:
-        """A case that seems to lose has more rounds, so that noise alone does not list it."""
+        """A loss or a large lead gets more rounds, so that noise alone does not list it."""
         ours, *peers = place(expand([work], self._given), self._prober)
         jobs = [ours, *(peer for peer in peers if peer.refusal is None)]
         self.versions |= {name: version for job in jobs for name, version in job.versions.items()}
         start, backend = time.perf_counter(), ours.entry.load()
         backend.prepare(ours.plan, ours.on, ours.threads).close()
         found: dict[str, Any] = {"compile_s": round(time.perf_counter() - start, 2)}
-        rounds = [self._speeds(jobs)]
-        if min(rounds[0].values()) < _DOUBTFUL_BELOW:
-            jobs = [job for job in jobs if rounds[0].get(job.entry.name, 0) < 1.2]
-            rounds += [self._speeds(jobs) for _ in range(_ROUNDS_IF_DOUBTFUL - 1)]
-        speeds = {
-            name: statistics.median(r[name] for r in rounds if name in r) for name in rounds[0]
-        }
+        rounds = [self._samples(jobs)]
+        speeds = _speeds(rounds)
+        if not _DOUBTFUL_BELOW <= (speed := min(speeds.values())) <= LARGE_LEAD:
+            jobs = [job for job in jobs if speeds.get(job.entry.name, 0) < 1.2 * max(1, speed)]
+            rounds += [self._samples(jobs) for _ in range(_ROUNDS_IF_DOUBTFUL - 1)]
+            speeds = _speeds(rounds)
         peer = min(speeds, key=speeds.__getitem__)
-        return found | {"peer": peer, "speed": round(speeds[peer], 3), "rounds": len(rounds)}
+        peer_s = statistics.median(chain(*(samples.get(peer, []) for samples in rounds)))
+        found |= {"peer": peer, "peer_s": float(f"{peer_s:.3g}"), "speed": round(speeds[peer], 3)}
+        return found | {"rounds": len(rounds)}
 
     def close(self) -> None:
         self._prober.close()
         for worker in self._workers.values():
             worker.close(quietly=True)
 
-    def _speeds(self, jobs: Sequence[Job]) -> dict[str, float]:
-        """Each peer's time over ours, in one verified round."""
+    def _samples(self, jobs: Sequence[Job]) -> Samples:
+        """Measure one verified round."""
         method = Method(samples=_SAMPLES)
         seats = [LoneSeat(index, job, method, None, self._worker) for index, job in enumerate(jobs)]
         turns = Round(seats, _SAMPLES, 0)
         turns.run(lambda _: None)
-        samples = {}
+        samples: Samples = {}
         for index, result in turns.results.items():
             if not isinstance(result, Result):
                 raise SystemExit(f"{jobs[index].entry.title}: {result.status}: {result}")
             self._workers[jobs[index].entry].call(Session.clear)
             samples[jobs[index].entry.name] = result.samples_s
-        ours = samples.pop("cpu")
-        return {name: math.exp(stats.round_log_ratio(ours, s)) for name, s in samples.items()}
+        return samples
 
     def _worker(self, entry: Entry) -> Worker:
         if entry not in self._workers:
             self._workers[entry] = _LastingWorker(entry, lambda _: None)
         return self._workers[entry]
+
+
+def _speeds(rounds: Sequence[Samples]) -> dict[str, float]:
+    """Give each peer's time over ours, as the median of the rounds that it ran in."""
+
+    def speed(peer: str) -> float:
+        logs = (stats.round_log_ratio(r["cpu"], r[peer]) for r in rounds if peer in r)
+        return math.exp(statistics.median(logs))
+
+    return {name: speed(name) for name in rounds[0] if name != "cpu"}
 
 
 def main() -> None:

@@ -38,7 +38,8 @@ class CpuCopyBackend(CpuBackend):
 class _CpuCopyProgram(CpuProgram, FastestForm):
     def __init__(self, plan: Plan, target: Target, tuning: Tuning) -> None:
         super().__init__(plan, target, tuning)
-        far, near = (replace(tuning, last_level_bytes=n, pages_at_once=1) for n in (0, 2**63))
+        plain = replace(tuning, pages_at_once=1, partly_cached_bytes=range(0))
+        far, near = (replace(plain, last_level_bytes=n) for n in (0, 2**63))
         four_pages = replace(far, pages_at_once=4)
         ((node, (_, *later_stages)),) = self.kernels.items()
         builds: dict[str, Callable[[Kernel], None]] = {}
@@ -68,6 +69,7 @@ class _CpuCopyProgram(CpuProgram, FastestForm):
                 "streamed stores": in_order,
                 "early prefetch": replace(in_order, ahead_bytes=target.prefers.row_ahead_bytes),
                 "plain stores": near,
+                "prefetch and plain stores": replace(near, partly_cached_bytes=range(2**63)),
             }
             if isinstance(node.op, Cont):
                 builds = {"memcpy": _memcpy}

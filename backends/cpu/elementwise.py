@@ -16,7 +16,7 @@ from ggbench.ops.tensors import Tensor
 _MAX_CELL_ELEMENTS = 31
 _MAX_UNROLLED_COST = 400  # of all the copies of a formula in one step; more would compile slowly
 _STAGED_BYTES = _MAX_PREFETCHED_ROW_BYTES = 4096
-_MIN_UNSTAGED_ROW_BYTES = 2048  # shorter rows, unless aligned, are mostly edges
+_MIN_UNSTAGED_ROW_BYTES = 1536  # shorter rows, unless aligned, are mostly edges
 _MIN_HALVED_ROW, _MAX_HALVED_COST = 1 << 17, 4  # more arithmetic is slower in two places at once
 _STAGGER = 768  # elements, which keep the halves from lying a power of two apart
 

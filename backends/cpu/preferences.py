@@ -18,6 +18,8 @@ class Preferences:
     aligned_tile_columns: int = 128
     tile_ahead_lines: int = 40  # how far ahead a tile prefetches
     fewest_tiled_f32_columns: int = 4  # the elements of shorter rows are fetched one by one
+    # The traffic, in last-level caches, of which the cache keeps only a part from call to call.
+    partly_cached: tuple[float, float] = (0, 0)
     has_quick_bf16_dots: bool = False  # Intel's are not known to gain by the instruction
     has_quick_subnormals: bool = False
 
@@ -34,6 +36,7 @@ BY_PROCESSOR = {  # as LLVM names them
         unaligned_run_bytes=2048,
         tile_ahead_lines=160,
         fewest_tiled_f32_columns=18,
+        partly_cached=(0.6, 1.4),
         has_quick_bf16_dots=True,
         has_quick_subnormals=True,
     ),

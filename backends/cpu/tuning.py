@@ -7,11 +7,14 @@ from dataclasses import dataclass
 
 from ggbench.backends import system
 from ggbench.backends.cpu.target import Target
+from ggbench.ops.definitions.copying import Cont
+from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.graph import op_of
 from ggbench.ops.tensors import Tensor
 
 _TYPICAL_FIRST_LEVEL_BYTES, _TYPICAL_LAST_LEVEL_BYTES = 32 << 10, 32 << 20
 _FIRST_LEVELS_IN_THE_SECOND = 24  # roughly, by size
+_LARGE_WRITTEN_SHARE = 0.4
 
 
 @dataclass(frozen=True)
@@ -22,18 +25,26 @@ class Tuning:
     ahead_bytes: int = 512
     reads_in_halves: bool = True
     pages_at_once: int = 1  # the processor's own number, unless the ceiling is trying others
+    partly_cached_bytes: range = range(0)
 
     @classmethod
     def for_host(cls, threads: int) -> Tuning:
         first = next((cache.size_bytes for cache in system.caches()), _TYPICAL_FIRST_LEVEL_BYTES)
         last = system.last_level_bytes(threads) or _TYPICAL_LAST_LEVEL_BYTES
-        return cls(threads, first, last, pages_at_once=Target.host().prefers.pages_at_once)
+        prefers = Target.host().prefers
+        partly = range(*(int(share * last) for share in prefers.partly_cached))
+        return cls(
+            threads, first, last, pages_at_once=prefers.pages_at_once, partly_cached_bytes=partly
+        )
 
     def exceeds_cache(self, size_bytes: int) -> bool:
         return size_bytes > self.last_level_bytes
 
     def streams(self, node: Tensor) -> bool:
-        return self.exceeds_cache(op_of(node).bytes_moved(node))
+        """Whether to write past the cache. That always pays if the sources then stay in it."""
+        moved = op_of(node).bytes_moved(node)
+        writes_much = node.size_bytes >= _LARGE_WRITTEN_SHARE * moved
+        return self.exceeds_cache(moved) and not (writes_much and self._is_partly_cached(node))
 
     def prefetch_bytes(self, node: Tensor, source: Tensor) -> int:
         """How far ahead to prefetch a source, or 0 for not at all.
@@ -41,7 +52,14 @@ class Tuning:
         A view's scattered rows need it at a smaller size, since the processor cannot foresee them.
         """
         is_evicted_view = self.streams(node) and not source.is_contiguous
-        return self.ahead_bytes if is_evicted_view or self.exceeds_cache(source.size_bytes) else 0
+        is_crowded_out = self._is_partly_cached(node) and source.elements == node.elements
+        is_far = is_evicted_view or is_crowded_out or self.exceeds_cache(source.size_bytes)
+        return self.ahead_bytes if is_far else 0
+
+    def _is_partly_cached(self, node: Tensor) -> bool:
+        is_plain = isinstance(node.op, Elementwise | Cont)
+        is_in_order = is_plain and all(source.is_contiguous for source in node.sources)
+        return is_in_order and op_of(node).bytes_moved(node) in self.partly_cached_bytes
 
     def pages_for(self, source: Tensor) -> int:
         """From how many pages at once to prefetch a source. A small one is likely to be near."""

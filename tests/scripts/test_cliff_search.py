@@ -18,4 +18,6 @@ def test_workers_race_case_after_case():
     with closing(Racer({"backend": "cpu,numpy"})) as racer:
         results = [racer.race(work) for work in small[:2]]
     assert [result["peer"] for result in results] == ["numpy", "numpy"]
-    assert all(result["speed"] > 0 and result["compile_s"] > 0 for result in results)
+    assert all(
+        min(result["speed"], result["compile_s"], result["peer_s"]) > 0 for result in results
+    )

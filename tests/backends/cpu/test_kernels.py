@@ -292,6 +292,17 @@ def test_data_that_fits_in_cache_is_not_streamed():
     assert "movnt" not in assembly(out, TARGETS["avx2"], Tuning.for_host(1))
 
 
+@pytest.mark.parametrize(
+    ("operands", "kib", "prefetches", "streams"),
+    [(1, 48, False, False), (1, 96, True, False), (1, 120, True, False), (2, 120, True, True)],
+)
+def test_data_that_the_cache_partly_keeps_is_prefetched(operands, kib, prefetches, streams):
+    tuning = Tuning(1, 1, 100 << 10, partly_cached_bytes=range(60 << 10, 140 << 10))
+    inputs = [ops.tensor("f32", [kib * 256 // (operands + 1)]) for _ in range(operands)]
+    code = assembly((ops.neg, ops.add)[operands - 1](*inputs), TARGETS["avx2"], tuning)
+    assert ("prefetch" in code, "movnt" in code) == (prefetches, streams)
+
+
 def test_a_run_takes_almost_no_page_faults():
     out = ops.add(ops.tensor("f32", (16 << 20,)), ops.tensor("f32", (16 << 20,)))
     with closing(CpuProgram(plan_memory(Graph.of(out)), HOST, Tuning.for_host(2))) as program:
