@@ -53,8 +53,11 @@ class _RowWalker:
         op, itemsize, self.width = self.node.op, self.node.dtype.itemsize, kernel.width
         if not self.outer and self.cell == 1 and _is_f16_activation(self.node):
             self.width *= kernel.target.prefers.f16_activation_unrolling
-        self.step = self.width // math.gcd(self.width, self.cell)  # cells that fill whole vectors
         work = cost(op.formula) if isinstance(op, Elementwise) else 0
+        self.fetches_result = kernel.tuning.is_partly_cached(self.node) and not kernel.streams
+        if self.fetches_result and work <= _MAX_HALVED_COST:  # then shorter steps are quicker
+            self.width = max(kernel.width // 2, CACHE_LINE_BYTES // itemsize)
+        self.step = self.width // math.gcd(self.width, self.cell)  # cells that fill whole vectors
         for stride, offsets in zip(self.row.strides, self.cell_offsets, strict=True):
             work += self.width * (stride > self.cell or max(offsets) > self.width)  # a gather
         if work * self.step * self.cell > _MAX_UNROLLED_COST * self.width:
@@ -151,13 +154,18 @@ class _RowWalker:
             (destination.stream if stream else destination.store)(self.compute(operands))
 
     def _prefetch(self, origins: list[Memory], position: Index, cells: int) -> None:
+        tuning = self.kernel.tuning
+        if self.fetches_result:
+            written_bytes = cells * self.cell * self.result.itemsize
+            (self.result + position * self.cell).sweep(written_bytes, tuning.ahead_bytes)
         for which, (source, origin) in enumerate(zip(self.node.sources, origins, strict=True)):
             stride = self.row.strides[which]
-            ahead = self.kernel.tuning.prefetch_bytes(self.node, source)
+            ahead = tuning.prefetch_bytes(self.node, source)
             if not ahead or stride != self.cell:
                 continue
             row_bytes = self.row.length * stride * origin.itemsize
-            if self.outer and row_bytes <= _MAX_PREFETCHED_ROW_BYTES:  # the next may lie far away
+            has_scattered_rows = self.outer and not source.is_contiguous
+            if has_scattered_rows and row_bytes <= _MAX_PREFETCHED_ROW_BYTES:
                 ahead = self._distance(which, math.ceil(4 * ahead / row_bytes)) * origin.itemsize
             (origin + position * stride).sweep(cells * stride * origin.itemsize, ahead)
 

@@ -44,7 +44,7 @@ class Tuning:
         """Whether to write past the cache. That always pays if the sources then stay in it."""
         moved = op_of(node).bytes_moved(node)
         writes_much = node.size_bytes >= _LARGE_WRITTEN_SHARE * moved
-        return self.exceeds_cache(moved) and not (writes_much and self._is_partly_cached(node))
+        return self.exceeds_cache(moved) and not (writes_much and self.is_partly_cached(node))
 
     def prefetch_bytes(self, node: Tensor, source: Tensor) -> int:
         """How far ahead to prefetch a source, or 0 for not at all.
@@ -52,11 +52,11 @@ class Tuning:
         A view's scattered rows need it at a smaller size, since the processor cannot foresee them.
         """
         is_evicted_view = self.streams(node) and not source.is_contiguous
-        is_crowded_out = self._is_partly_cached(node) and source.elements == node.elements
+        is_crowded_out = self.is_partly_cached(node) and source.elements == node.elements
         is_far = is_evicted_view or is_crowded_out or self.exceeds_cache(source.size_bytes)
         return self.ahead_bytes if is_far else 0
 
-    def _is_partly_cached(self, node: Tensor) -> bool:
+    def is_partly_cached(self, node: Tensor) -> bool:
         is_plain = isinstance(node.op, Elementwise | Cont)
         is_in_order = is_plain and all(source.is_contiguous for source in node.sources)
         return is_in_order and op_of(node).bytes_moved(node) in self.partly_cached_bytes
