@@ -27,7 +27,10 @@ def fastest(forms: Sequence[Step], synchronize: Step, tie: float = 0) -> int:
 
 
 def _least_time(form: Step, synchronize: Step) -> float:
-    """Time a form's turn. Its first call pays to write back what the last form left in cache."""
+    """Give the time of the best call in a form's turn.
+
+    A short first call is left out, because it writes back what the form before left in the cache.
+    """
 
     def call() -> float:
         start = time.perf_counter()
@@ -50,8 +53,8 @@ class FastestForm(Program):
     def forms(self) -> dict[str, Step]:
         """Give each way to run on this program's own memory, by its name.
 
-        The way of our own large kernels comes first, and wins a tie. Forms that tie on a busy
-        host draw apart on a quiet one, where our kernels could then beat the chosen form.
+        The first wins a tie, so it should be the way of our own large kernels. Forms that tie on a
+        busy host draw apart on a quiet one, where our kernels could then beat the chosen form.
         """
 
     def tune(self) -> None:

@@ -48,6 +48,7 @@ _MODEL_WIDTHS = 768, 1536, 2048, 3072, 3584, 4096, 5120, 11008
 _CHAINS = "silu(a*b+c)", "gelu(a+b)*c", "rms_norm(a+b)*c", "norm(a)*b+c", "a/sum_rows(exp(a))"
 _SAMPLES, _DOUBTFUL_BELOW, _ROUNDS_IF_DOUBTFUL = 7, 1.0, 5
 LARGE_LEAD = 10
+_CLOSE_PEER = 1.2  # a slower one will not turn out to be the fastest
 Samples: TypeAlias = dict[str, Sequence[float]]  # of one round, by backend
 
 
@@ -157,6 +158,8 @@ class Racer:
         """A loss or a large lead gets more rounds, so that noise alone does not list it."""
         ours, *peers = place(expand([work], self._given), self._prober)
         jobs = [ours, *(peer for peer in peers if peer.refusal is None)]
+        if jobs == [ours]:
+            return {"peer": "no peer runs it"}
         self.versions |= {name: version for job in jobs for name, version in job.versions.items()}
         start, backend = time.perf_counter(), ours.entry.load()
         backend.prepare(ours.plan, ours.on, ours.threads).close()
@@ -164,7 +167,8 @@ class Racer:
         rounds = [self._samples(jobs)]
         speeds = _speeds(rounds)
         if not _DOUBTFUL_BELOW <= (speed := min(speeds.values())) <= LARGE_LEAD:
-            jobs = [job for job in jobs if speeds.get(job.entry.name, 0) < 1.2 * max(1, speed)]
+            close = [name for name in speeds if speeds[name] < _CLOSE_PEER * max(1, speed)]
+            jobs = [job for job in jobs if job is ours or job.entry.name in close]
             rounds += [self._samples(jobs) for _ in range(_ROUNDS_IF_DOUBTFUL - 1)]
             speeds = _speeds(rounds)
         peer = min(speeds, key=speeds.__getitem__)

@@ -73,7 +73,9 @@ class _CpuCopyProgram(CpuProgram, FastestForm):
             }
             if isinstance(node.op, Cont):
                 builds = {"memcpy": _memcpy}
-        modules = {form: generate(plan, target, own)[0] for form, own in tunings.items()}
+        # Our kernels' own way goes first, where it wins a tie.
+        ordered = sorted(tunings.items(), key=lambda t: t[1].pages_at_once != tuning.pages_at_once)
+        modules = {form: generate(plan, target, own)[0] for form, own in ordered}
         modules |= {form: self._module_of(build) for form, build in builds.items()}
         self._libraries = {form: target.compile(module) for form, module in modules.items()}
 

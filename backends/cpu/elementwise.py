@@ -17,7 +17,8 @@ _MAX_CELL_ELEMENTS = 31
 _MAX_UNROLLED_COST = 400  # of all the copies of a formula in one step; more would compile slowly
 _STAGED_BYTES = _MAX_PREFETCHED_ROW_BYTES = 4096
 _MIN_UNSTAGED_ROW_BYTES = 1536  # shorter rows, unless aligned, are mostly edges
-_MIN_HALVED_ROW, _MAX_HALVED_COST = 1 << 17, 4  # more arithmetic is slower in two places at once
+_MAX_CHEAP_COST = 4  # more arithmetic is slower in short steps, or in two places at once
+_MIN_HALVED_ROW = 1 << 17
 _STAGGER = 768  # elements, which keep the halves from lying a power of two apart
 
 
@@ -54,8 +55,9 @@ class _RowWalker:
         if not self.outer and self.cell == 1 and _is_f16_activation(self.node):
             self.width *= kernel.target.prefers.f16_activation_unrolling
         work = cost(op.formula) if isinstance(op, Elementwise) else 0
+        # A plain store must read its line first, which the cache may have lost.
         self.fetches_result = kernel.tuning.is_partly_cached(self.node) and not kernel.streams
-        if self.fetches_result and work <= _MAX_HALVED_COST:  # then shorter steps are quicker
+        if self.fetches_result and work <= _MAX_CHEAP_COST:  # then shorter steps are quicker
             self.width = max(kernel.width // 2, CACHE_LINE_BYTES // itemsize)
         self.step = self.width // math.gcd(self.width, self.cell)  # cells that fill whole vectors
         for stride, offsets in zip(self.row.strides, self.cell_offsets, strict=True):
@@ -68,7 +70,7 @@ class _RowWalker:
         long_rows = self.row.length * self.cell * itemsize >= _MIN_UNSTAGED_ROW_BYTES
         steps_aligned = self.step % self.granule == 0
         self.streams = kernel.streams and steps_aligned and (self.rows_aligned or long_rows)
-        is_plain = self.cell == 1 and work <= _MAX_HALVED_COST and len(kernel.sources) <= 2
+        is_plain = self.cell == 1 and work <= _MAX_CHEAP_COST and len(kernel.sources) <= 2
         self.can_halve = self.streams and is_plain and self.row.length >= _MIN_HALVED_ROW
 
     def generate(self) -> Units:
@@ -165,7 +167,7 @@ class _RowWalker:
                 continue
             row_bytes = self.row.length * stride * origin.itemsize
             has_scattered_rows = self.outer and not source.is_contiguous
-            if has_scattered_rows and row_bytes <= _MAX_PREFETCHED_ROW_BYTES:
+            if has_scattered_rows and row_bytes <= _MAX_PREFETCHED_ROW_BYTES:  # the next is far
                 ahead = self._distance(which, math.ceil(4 * ahead / row_bytes)) * origin.itemsize
             (origin + position * stride).sweep(cells * stride * origin.itemsize, ahead)
 

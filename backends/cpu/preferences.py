@@ -18,7 +18,7 @@ class Preferences:
     aligned_tile_columns: int = 128
     tile_ahead_lines: int = 40  # how far ahead a tile prefetches
     fewest_tiled_f32_columns: int = 4  # the elements of shorter rows are fetched one by one
-    # The traffic, in last-level caches, of which the cache keeps only a part from call to call.
+    # Between these multiples of its size, the last-level cache keeps a part of an op's tensors.
     partly_cached: tuple[float, float] = (0, 0)
     has_quick_bf16_dots: bool = False  # Intel's are not known to gain by the instruction
     has_quick_subnormals: bool = False

@@ -19,7 +19,7 @@ _SHORTEST_PART, _PART_MULTIPLE = 8192, 256  # elements
 _MAX_TILE_BYTES = 512 << 10  # it should stay in the second-level cache
 _MAX_OVERLAPPED_LENGTH = 16384  # likewise, with the buffers of several rows
 _PREFETCHED_COLUMNS = 16
-_GROUP, _MAX_GROUPED_LENGTH, _MAX_GROUPED_16_BIT_LENGTH = 8, 48, 256
+_GROUP = 8  # rows
 _MAX_GROUPED_COST = 12  # each row of a group repeats the formula, so more would compile slowly
 
 
@@ -41,10 +41,13 @@ def row_kernel(kernel: Kernel) -> Units:
 
 
 def _gains_in_groups(passes: RowPasses) -> bool:
-    """Longer rows gain only where arithmetic bounds them, which is in 16 bits and in the cache."""
+    """Groups help until memory bounds the op. That takes longer rows in 16 bits, and in cache."""
     formula, kernel = passes.formula, passes.kernel
-    is_arithmetic = formula.after and kernel.node.dtype.itemsize == 2 and not kernel.streams
-    longest = _MAX_GROUPED_16_BIT_LENGTH if is_arithmetic else _MAX_GROUPED_LENGTH
+    is_narrow = kernel.node.dtype.itemsize == 2
+    if kernel.streams:
+        longest = 48 if is_narrow else 32
+    else:
+        longest = 256 if is_narrow and formula.after else 48
     work = sum(cost(each) for each in (formula.before, formula.after) if each)
     is_plain = max(passes.strides) <= 1 and work <= _MAX_GROUPED_COST
     return is_plain and passes.length <= longest and passes.rows >= _GROUP

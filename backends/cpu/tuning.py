@@ -41,7 +41,11 @@ class Tuning:
         return size_bytes > self.last_level_bytes
 
     def streams(self, node: Tensor) -> bool:
-        """Whether to write past the cache. That always pays if the sources then stay in it."""
+        """Whether to write past the cache.
+
+        Just above the cache's size, that pays only for an op that mostly reads. Its sources then
+        stay in the cache.
+        """
         moved = op_of(node).bytes_moved(node)
         writes_much = node.size_bytes >= _LARGE_WRITTEN_SHARE * moved
         return self.exceeds_cache(moved) and not (writes_much and self.is_partly_cached(node))

@@ -78,6 +78,10 @@ class _TorchGate(TorchLowering):
 
 
 class _TorchSoftMax(TorchLowering):
+    def scratch_bytes(self, node: Tensor, device: Device) -> int:
+        adding_the_mask = LOWERINGS[binary.Add].scratch_bytes(node, device)
+        return max(super().scratch_bytes(node, device), adding_the_mask)
+
     def tolerance(self, node: Tensor, device: Device) -> Tolerance:
         assert isinstance(node.op, SoftMax)
         rounds_logits = node.op.scale != 1 or len(node.sources) > 1

@@ -93,3 +93,10 @@ def test_torchs_temporaries_need_no_fresh_pages_and_still_count_in_the_peak(cli)
     first, *later = map(int, Path("pages.txt").read_text().split())
     assert statistics.median(later) < first / 10
     assert 75 << 20 < run["cases"][-1]["host_peak_bytes"] < 160 << 20
+
+
+@needs("torch")
+def test_torchs_heap_does_not_grow_from_call_to_call(cli):
+    line = "add --dtype f16:f32 --size 2M --backend torch --rounds 1 --samples 15 --json"
+    (case,) = cli(line).json["cases"]
+    assert case["host_peak_bytes"] < 4 * case["planned_bytes"]
