@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import shares_picture
+from cliff_search import LARGE_LEAD
 from gpu_check import card_names, card_runs, targets, title
 from msgspec.structs import replace
 
@@ -31,6 +32,7 @@ _ABOUT_CARDS = """## On a card
 
 `make gpu-check` measured these. A peer's column is its time over ours.
 `(?)` marks an inconclusive ratio."""
+_BRIEF_US = 100  # a call whose fixed cost may be much of its time
 _VERDICT_MARKS = {"same": " (same)", "inconclusive": " (?)"}
 _RACES = {  # the prefixes of their runs
     "attention of one query": "attention",
@@ -182,6 +184,23 @@ def losses() -> str:
         return "No case lost, there or in the runs above."
     lead = "These cases lost, there or in the runs above. `(?)` marks an inconclusive ratio."
     return f"{lead}\n\n{table(['case', 'peer', 'our speed'], rows, 2)}"
+
+
+def large_leads() -> dict[str, object]:
+    drawn = study("cliffs")["cases"]
+    long = [case for case in drawn if case["peer_s"] * 1e6 >= _BRIEF_US]
+    leading = [case for case in long if case["speed"] > LARGE_LEAD]
+    rows = [
+        [f"{c['case']}, {c['dtype']}", c["peer"], f"{significant(c['speed'])}x"] for c in leading
+    ]
+    listed = f"These longer cases remain:\n\n{table(['case', 'peer', 'our speed'], rows, 2)}"
+    return {
+        "large_lead": LARGE_LEAD,
+        "brief_us": _BRIEF_US,
+        "brief_leads": sum(case["speed"] > LARGE_LEAD for case in drawn) - len(leading),
+        "long_median": significant(statistics.median(case["speed"] for case in long)),
+        "leads": listed if rows else "No longer case leads by so much.",
+    }
 
 
 def study(name: str) -> Any:
@@ -353,6 +372,7 @@ def page(card_folders: Path = CARDS) -> str:
             ),
             whole_s=significant(study("whole-command")["seconds"]),
             losses=losses(),
+            **large_leads(),
             studies=study_table(),
             study_machines=" and ".join(map(briefly, study("verdicts")["machines"])),
             review_machine=briefly(study("reviews")["machine"]),
