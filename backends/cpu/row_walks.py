@@ -41,16 +41,17 @@ def row_kernel(kernel: Kernel) -> Units:
 
 
 def _gains_in_groups(passes: RowPasses) -> bool:
-    """Groups help until memory bounds the op. That takes longer rows in 16 bits, and in cache."""
-    formula, kernel = passes.formula, passes.kernel
-    is_narrow = kernel.node.dtype.itemsize == 2
-    if kernel.streams:
-        longest = 48 if is_narrow else 32
-    else:
-        longest = 256 if is_narrow and formula.after else 48
-    work = sum(cost(each) for each in (formula.before, formula.after) if each)
+    work = sum(cost(each) for each in (passes.formula.before, passes.formula.after) if each)
     is_plain = max(passes.strides) <= 1 and work <= _MAX_GROUPED_COST
-    return is_plain and passes.length <= longest and passes.rows >= _GROUP
+    return is_plain and passes.length <= _longest_grouped_row(passes) and passes.rows >= _GROUP
+
+
+def _longest_grouped_row(passes: RowPasses) -> int:
+    """Groups help until memory bounds the op. That takes longer rows in 16 bits, and in cache."""
+    kernel, node = passes.kernel, passes.node
+    if node.dtype.itemsize == 2:
+        return 256 if passes.formula.after and not kernel.streams else 48
+    return 24 if kernel.tuning.exceeds_cache(2 * op_of(node).bytes_moved(node)) else 32
 
 
 def _in_groups(kernel: Kernel, rows: int) -> Units:

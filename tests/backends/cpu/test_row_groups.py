@@ -31,8 +31,8 @@ PLAIN = {
     ("dtype", "length", "tuning", "target", "inplace"),
     [
         ("f32", 3, TINY_CACHES, "host", False),
-        ("f32", 32, TINY_CACHES, "host", False),
-        ("f32", 40, LARGE_CACHE, "baseline", True),
+        ("f32", 16, TINY_CACHES, "host", False),
+        ("f32", 31, LARGE_CACHE, "baseline", True),
         ("f16", 31, TINY_CACHES, "host", True),
         ("f16", 197, LARGE_CACHE, "host", False),
         ("bf16", 128, LARGE_CACHE, "host", True),
@@ -53,7 +53,7 @@ def test_each_row_gets_its_own_totals(op, dtype, length, tuning, target, inplace
 
 
 @pytest.mark.parametrize("op", PLAIN)
-@pytest.mark.parametrize("length", [3, 7, 32, 45])
+@pytest.mark.parametrize("length", [3, 7, 16, 21])
 def test_a_left_over_row_has_the_bits_of_a_grouped_one(op, length):
     x = ops.tensor("f32", (length, 9))
     for row in np.random.default_rng(0).normal(size=(3, length)).astype(np.float32):
