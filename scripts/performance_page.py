@@ -199,7 +199,7 @@ def large_leads() -> dict[str, object]:
         "brief_us": _BRIEF_US,
         "brief_leads": sum(case["speed"] > LARGE_LEAD for case in drawn) - len(leading),
         "long_median": significant(statistics.median(case["speed"] for case in long)),
-        "leads": listed if rows else "No longer case leads by so much.",
+        "leads": listed if rows else "None of the others has such a lead.",
     }
 
 
