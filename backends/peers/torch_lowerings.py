@@ -28,6 +28,7 @@ from ggbench.ops.dtypes import DType
 from ggbench.ops.tensors import Tensor
 from ggbench.ops.tolerance import EITHER_ZERO, ROUNDING, Tolerance
 
+_MAX_REPEATED_ROW, _MAX_REPEATS = 63, 512
 _aten = torch.ops.aten
 _gelu = partial(torch.nn.functional.gelu, approximate="tanh")
 # Gives the stock ways to compute a node. The fastest of them is kept.
@@ -124,9 +125,28 @@ class _TorchAttention(TorchLowering):
 def _operator(function: Callable[..., object], bound: Tolerance | None = None) -> TorchLowering:
     def forms(array: Callable[[Layout], torch.Tensor], node: Tensor) -> list[Step]:
         result, operands = broadcast_layouts(node)
-        return [partial(function, *map(array, operands), out=array(result))]
+        stock = partial(function, *map(array, operands), out=array(result))
+        return [stock, *_with_a_repeated_row(function, array, node)]
 
     return _TorchElementwise(forms, bound)
+
+
+def _with_a_repeated_row(
+    function: Callable[..., object], array: Callable[[Layout], torch.Tensor], node: Tensor
+) -> list[Step]:
+    """Join short rows, and repeat the row that is broadcast. torch vectorises within a row."""
+    x, row, length = node.sources[0], node.sources[-1], node.shape[0]
+    is_short_row = 1 < length <= _MAX_REPEATED_ROW and row.shape == (length, 1, 1, 1)
+    if not (is_short_row and x.shape == node.shape and x.is_contiguous):
+        return []
+    repeats = max(n for n in range(1, _MAX_REPEATS + 1) if node.elements // length % n == 0)
+    out, a = (array(Layout.of(each)).view(-1, repeats * length) for each in (node, x))
+    b = array(Layout.of(row))[0, 0]
+    if repeats == 1 or b.is_cuda:
+        return []
+    repeated = b.new_empty(repeats, length)
+    steps = partial(repeated.copy_, b), partial(function, a, repeated.view(-1), out=out)
+    return [in_sequence(steps)]
 
 
 def _copy(array: Callable[[Layout], torch.Tensor], node: Tensor) -> list[Step]:

@@ -72,6 +72,29 @@ def test_each_form_of_the_embedding_is_right(form, monkeypatch):
     np.testing.assert_allclose(found.reshape(3, 5), expected, atol=2e-6)
 
 
+@needs("torch")
+@pytest.mark.parametrize("inplace", ["", "--inplace"])
+def test_torch_may_repeat_a_short_row_that_is_broadcast(inplace, cli):
+    run = cli(f"sub,div --shape 3x32x21 --b-shape 3 --backend torch {inplace} {QUICK} --json").json
+    assert [case["status"] for case in run["cases"]] == ["ok", "ok"]
+
+
+@needs("torch")
+def test_the_repeated_row_follows_its_operand(monkeypatch):
+    monkeypatch.setattr("ggbench.backends.peers.torch_peer.fastest", lambda *_: 1)
+    x, row = ops.tensor("f32", (3, 10, 7)), ops.tensor("f16", [3])
+    out, backend = ops.sub(x, row), BACKENDS["torch"].load()
+    values = np.arange(x.elements, dtype=np.float32)
+    with closing(backend.prepare(plan_memory(Graph.of(out)), backend.devices()[0], 1)) as program:
+        program.allocate()
+        program.tune()
+        program.write(x, 0, values)
+        for own in np.float16([[1, 2, 4], [-3, 0, 9]]):
+            program.write(row, 0, own)
+            program.run()
+            assert (program.read(out, 0, out.elements) == values - np.tile(own, 70)).all()
+
+
 _COUNTS_FRESH_PAGES = """
 import resource, torch
 
