@@ -21,13 +21,14 @@ import psutil
 
 _HUGE_PAGE_BYTES = 2 << 20
 _CPUS = Path("/sys/devices/system/cpu")
+_USERS_TUNABLES = os.environ.get("GLIBC_TUNABLES", "")
 # An environment in which glibc reuses a call's temporaries. By default it may give their pages back
 # after each call, depending on what the process did before. The user's own values win.
 KEEP_FREED_MEMORY = (
     ("MALLOC_MMAP_THRESHOLD_", os.environ.get("MALLOC_MMAP_THRESHOLD_", str(32 << 20))),
     ("MALLOC_TRIM_THRESHOLD_", os.environ.get("MALLOC_TRIM_THRESHOLD_", str(128 << 20))),
     # Its cache of small scraps would keep freed blocks from merging, so the heap would only grow.
-    ("GLIBC_TUNABLES", f"glibc.malloc.tcache_count=0:{os.environ.get('GLIBC_TUNABLES', '')}"),
+    ("GLIBC_TUNABLES", f"glibc.malloc.tcache_count=0:{_USERS_TUNABLES}".rstrip(":")),
 )
 
 
