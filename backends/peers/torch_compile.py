@@ -16,8 +16,8 @@ from torch.nn import functional
 
 from ggbench.backends.devices import Device
 from ggbench.backends.lowering import Lowering, lowering_of
-from ggbench.backends.peers.layout import ArrayProgram, Layout
-from ggbench.backends.peers.torch_peer import TorchBackend
+from ggbench.backends.peers.layout import Layout
+from ggbench.backends.peers.torch_peer import TorchBackend, TorchSteps
 from ggbench.backends.protocol import Step, in_sequence
 from ggbench.ops.declaration import Op
 from ggbench.ops.definitions import binary, gates, reductions, unary
@@ -28,14 +28,17 @@ from ggbench.ops.definitions.pooling import Pool
 from ggbench.ops.definitions.rope import Rope
 from ggbench.ops.definitions.rows import GetRows
 from ggbench.ops.dtypes import Array, Kind
+from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.fusion import fuse
 from ggbench.ops.graph import Graph
+from ggbench.ops.loops import loop_nest
 from ggbench.ops.planner import Plan
 from ggbench.ops.tensors import Tensor, permutation
 from ggbench.ops.tolerance import EITHER_ZERO, Tolerance
 
 # From the node and its operands in f32, with four axes each.
 Function: TypeAlias = Callable[..., torch.Tensor]
+_SHORTEST_PLAIN_ROW, _LONGEST_JOINED_ROW = 64, 4096
 _GELU = Tolerance(ulps=8, absolute=1e-36, per_input=2**-22)
 
 
@@ -51,7 +54,7 @@ def _tiled(node: Tensor, x: torch.Tensor) -> torch.Tensor:
 
 
 def _elementwise(function: Function, bound: Tolerance | None = None) -> Lowering[Function]:
-    return Lowering(lambda node, *operands: function(*(_tiled(node, x) for x in operands)), bound)
+    return Lowering(lambda node, *operands: function(*operands), bound)
 
 
 def _soft_max(node: Any, x: torch.Tensor, *masks: torch.Tensor) -> torch.Tensor:
@@ -178,20 +181,25 @@ class TorchCompileBackend(TorchBackend):
         """Count the bytes as if the compiler fuses everything, which it tries to do."""
         return fuse(graph).bytes_moved
 
-    def prepare(self, plan: Plan, device: Device, threads: int) -> ArrayProgram:
+    def prepare(self, plan: Plan, device: Device, threads: int) -> TorchSteps:
         program = super().prepare(plan, device, threads)
         torch._dynamo.reset()
         torch._inductor.config.compile_threads = 1  # else a pool of processes stays behind
         buffered = [] if device.is_card else _buffered_pools(plan.graph)
-        traced = _traced(plan.graph, device, buffered)
-        compiled = torch.compile(traced, fullgraph=True, dynamic=False)
-        program.custom = partial(_bind, compiled, plan, buffered)
+
+        def form(width: int | None) -> Callable[[Callable[[Layout], Any]], Step]:
+            traced = _traced(plan.graph, device, buffered, width)
+            compiled = torch.compile(traced, fullgraph=True, dynamic=False)
+            return partial(_bind, compiled, plan, buffered, width)
+
+        program.custom = form(None)
+        if not device.is_card and (width := _joined_width(plan.graph)):
+            program.rivals = [form(width)]
         # Compile now, so that the compiler's memory is not taken for the graph's.
         program.allocate()
         for ids in (t for t in plan.graph.inputs if t.dtype.kind is Kind.INTEGER):
             program.fill(ids, np.zeros(1, ids.dtype.numpy))
-        program.run()
-        program.synchronize()
+        program.run_every_form()
         program.release()
         return program
 
@@ -202,30 +210,73 @@ def _buffered_pools(graph: Graph) -> list[Tensor]:
     return [pool for pool in pools if pool.sources[0].storage in graph.inputs]
 
 
+def _joined_width(graph: Graph) -> int | None:
+    """Choose a length for the result's rows, if a broadcast keeps its own rows short.
+
+    The compiler vectorises within a row. Each joined row holds whole periods of the small inputs.
+    """
+    result = graph.nodes[-1]
+    is_elementwise = all(isinstance(node.op, Elementwise) for node in graph.nodes)
+    has_views = any(source.base for node in graph.nodes for source in node.sources)
+    if has_views or not is_elementwise or [*graph.results] != [result]:
+        return None
+    if all(t.shape == result.shape or t.elements == 1 for t in graph.inputs):
+        return None
+    if min(loop_nest(node)[0].length for node in graph.nodes) >= _SHORTEST_PLAIN_ROW:
+        return None
+    periods = (_period(each, result) for each in graph.inputs)
+    period = max((n for n in periods if n <= _LONGEST_JOINED_ROW), default=1)
+    widths = range(period, _LONGEST_JOINED_ROW + 1, period)
+    return max(width for width in widths if result.elements % width == 0)
+
+
+def _period(operand: Tensor, result: Tensor) -> int:
+    """Count the result's elements after which a broadcast operand starts again."""
+    axes = max((axis + 1 for axis in range(4) if operand.shape[axis] > 1), default=0)
+    return math.prod(result.shape[:axes])
+
+
+def _in_joined_rows(node: Tensor, source: Tensor, x: torch.Tensor, width: int) -> torch.Tensor:
+    """Give an operand rows of `width`. If they are all alike, one is stored and broadcast."""
+    if x.dim() == 2:
+        return x
+    rows = _tiled(node, x).expand(node.shape[::-1]).reshape(-1, width)
+    period = _period(source, node)
+    return _stored(rows[:1].clone()) if period > 1 and width % period == 0 else rows
+
+
 def _viewed(source: Tensor, storage: torch.Tensor) -> torch.Tensor:
     if not source.base:
         return storage
     return storage.movedim((3, 2, 1, 0), tuple(3 - axis for axis in permutation(source)))
 
 
-def _traced(graph: Graph, device: Device, buffered: list[Tensor]) -> Callable[..., None]:
+def _traced(
+    graph: Graph, device: Device, buffered: list[Tensor], width: int | None
+) -> Callable[..., None]:
     """Trace a graph into plain torch calls, with none of our own code left.
 
-    The function takes the buffers of those pools, the inputs and then the results.
+    The function takes the buffers of those pools, the inputs and then the results. With a `width`,
+    the result has rows of that length.
     """
 
     def compute(*arrays: torch.Tensor) -> None:
         buffers = dict(zip(buffered, arrays, strict=False))
         values = dict(zip(graph.inputs, arrays[len(buffered) :], strict=False))
 
-        def operand(source: Tensor) -> torch.Tensor:
+        def operand(node: Tensor, source: Tensor) -> torch.Tensor:
             x = _viewed(source, values[source.storage])
-            return x.float() if x.is_floating_point() else x
+            x = x.float() if x.is_floating_point() else x
+            if width and node.shape == graph.nodes[-1].shape:
+                return _in_joined_rows(node, source, x, width)
+            return _tiled(node, x) if isinstance(node.op, Elementwise) else x
 
         for node in graph.nodes:
-            operands = [buffers[node]] if node in buffers else map(operand, node.sources)
+            sources = (operand(node, source) for source in node.sources)
+            operands = [buffers[node]] if node in buffers else sources
             value = lowering_of(LOWERINGS, node).build(node, *operands)
-            values[node] = value.expand(node.shape[::-1]).to(_dtype(node))
+            is_joined = width and node.shape == graph.nodes[-1].shape
+            values[node] = (value if is_joined else value.expand(node.shape[::-1])).to(_dtype(node))
         for result, out in zip(graph.results, arrays[-len(graph.results) :], strict=True):
             out.copy_(values[result])
 
@@ -233,6 +284,7 @@ def _traced(graph: Graph, device: Device, buffered: list[Tensor]) -> Callable[..
     with FakeTensorMode(allow_non_fake_inputs=True):
         fakes = [torch.empty(_padded_shape(pool)) for pool in buffered]
         fakes += [torch.empty(t.shape[::-1], dtype=_dtype(t), device=device.id) for t in tensors]
+        fakes[-1] = fakes[-1].view(-1, width) if width else fakes[-1]
         traced: Callable[..., None] = make_fx(compute)(*fakes)
     return traced
 
@@ -242,7 +294,11 @@ def _dtype(tensor: Tensor) -> Any:
 
 
 def _bind(
-    function: Callable[..., None], plan: Plan, buffered: list[Any], array: Callable[[Layout], Any]
+    function: Callable[..., None],
+    plan: Plan,
+    buffered: list[Any],
+    width: int | None,
+    array: Callable[[Layout], Any],
 ) -> Step:
     """Bind the function to the tensors, each with a storage of its own.
 
@@ -257,4 +313,6 @@ def _bind(
         (x,), rows, columns = pool.sources, pool.op.rows, pool.op.columns
         inside = buffer.narrow(2, rows.padding, x.shape[1]).narrow(3, columns.padding, x.shape[0])
         copies.append(partial(inside.copy_, _viewed(x, arrays[x.storage])))
-    return in_sequence([*copies, partial(function, *buffers, *map(arrays.get, tensors))])
+    *others, last = (arrays[t] for t in tensors)
+    last = last.view(-1, width) if width else last
+    return in_sequence([*copies, partial(function, *buffers, *others, last)])

@@ -1,6 +1,7 @@
 """PyTorch as a peer, on the CPU and on cards."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from ggbench.backends.protocol import (
     Card,
     Program,
     Step,
+    in_sequence,
     time_between_events,
 )
 from ggbench.backends.racing import fastest
@@ -39,7 +41,7 @@ class TorchBackend(Backend):
     def bytes_moved(self, graph: Graph) -> int:
         return graph.bytes_moved - sum(node.size_bytes // 2 for node in _narrow_results(graph))
 
-    def prepare(self, plan: Plan, device: Device, threads: int) -> ArrayProgram:
+    def prepare(self, plan: Plan, device: Device, threads: int) -> "TorchSteps":
         return TorchCardProgram(plan, device) if device.is_card else TorchProgram(plan, threads)
 
 
@@ -62,9 +64,10 @@ def _card_device(number: int) -> Device:
     )
 
 
-class _TorchSteps(ArrayProgram):
+class TorchSteps(ArrayProgram):
     """What the programs for the CPU and for a card share."""
 
+    rivals: Sequence[Callable[[Callable[[Layout], Any]], Step]] = ()  # more forms of `custom`
     _chosen: Sequence[int] = ()  # each node's fastest form
 
     def bind(self, buffer: torch.Tensor) -> None:
@@ -78,10 +81,15 @@ class _TorchSteps(ArrayProgram):
         graph, self._buffer = self.plan.graph, buffer
         self._narrow = {} if self.custom else _narrow_results(graph)
         if self.custom:
-            self._forms = [[self.custom(array)]]
+            self._forms = [[form(array) for form in (self.custom, *self.rivals)]]
         else:
             self._forms = [lowering_of(LOWERINGS, node).build(array, node) for node in graph.nodes]
         self._keep_chosen()
+
+    def run_every_form(self) -> None:
+        for forms in self._forms:
+            in_sequence(forms)()
+        self.synchronize()
 
     def tune(self) -> None:
         self._chosen = [fastest(forms, self.synchronize) for forms in self._forms]
@@ -117,7 +125,7 @@ class _TorchSteps(ArrayProgram):
         return self._buffer[first : first + size]
 
 
-class TorchProgram(_TorchSteps, HostProgram):
+class TorchProgram(TorchSteps, HostProgram):
     def __init__(self, plan: Plan, threads: int) -> None:
         super().__init__(plan, threads)
         self._callers_threads = torch.get_num_threads()
@@ -135,7 +143,7 @@ class TorchProgram(_TorchSteps, HostProgram):
         torch.from_numpy(memory).fill_(1)
 
     def release(self) -> None:
-        _TorchSteps.release(self)
+        TorchSteps.release(self)
         HostProgram.release(self)
 
 
@@ -164,7 +172,7 @@ class TorchCard(Card):
         return time_between_events(run, self._events, lambda start, stop: start.elapsed_time(stop))
 
 
-class TorchCardProgram(_TorchSteps):
+class TorchCardProgram(TorchSteps):
     card: TorchCard
 
     def __init__(self, plan: Plan, device: Device) -> None:

@@ -95,6 +95,23 @@ def test_the_repeated_row_follows_its_operand(monkeypatch):
             assert (program.read(out, 0, out.elements) == values - np.tile(own, 70)).all()
 
 
+@needs("torch")
+@needs_compiler
+def test_compiled_short_rows_are_right_when_they_are_joined(monkeypatch):
+    monkeypatch.setattr("ggbench.backends.peers.torch_peer.fastest", lambda forms, _: 1)
+    a, row, column = (ops.tensor("f32", shape) for shape in ((3, 10, 700), (3, 2), (1, 10, 700)))
+    out, backend = (a - ops.neg(row)) * column, BACKENDS["torch-compile"].load()
+    values = {each: np.arange(each.elements, dtype=np.float32) % 97 for each in (a, row, column)}
+    with closing(backend.prepare(plan_memory(Graph.of(out)), backend.devices()[0], 1)) as program:
+        program.allocate()
+        program.tune()
+        for tensor, flat in values.items():
+            program.write(tensor, 0, flat)
+        program.run()
+        expected = (values[a] + np.tile(values[row], 3500)) * np.repeat(values[column], 3)
+        assert (program.read(out, 0, out.elements) == expected).all()
+
+
 _COUNTS_FRESH_PAGES = """
 import resource, torch
 
