@@ -27,7 +27,8 @@ docs: $(VENV)/installed
 
 # A Python that already has the dependencies is used as it is, with no install and no network.
 gpu-check: python-version
-	@$(PYTHON) scripts/gpu_check.py $(if $(filter yes,$(INSTALL)),--install) $(PART)
+	@$(PYTHON) scripts/gpu_check.py $(if $(filter yes,$(INSTALL)),--install) \
+		$(if $(GGML),--ggml-lib "$(GGML)") $(PART)
 
 gpu-import: $(VENV)/installed
 	$(if $(ARCHIVE),,$(error Name the archive of gpu-check: make gpu-import ARCHIVE=FILE))

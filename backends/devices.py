@@ -15,6 +15,7 @@ class Device:
     free_bytes: int | None = None
     cache_bytes: int | None = None  # a card's L2
     multiprocessors: int | None = None
+    capability: int | None = None  # of a CUDA card's compiler target, such as 86
     pci_bus_id: str | None = None
     busy: bool = False  # whether another process is computing on it
     nominal_bandwidth_gbs: float | None = None

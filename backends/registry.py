@@ -36,6 +36,10 @@ class Entry:
     def is_ours(self) -> bool:
         return self.fuses and not self.build
 
+    @property
+    def is_users_kernel(self) -> bool:
+        return self.fuses and bool(self.build)
+
     def load(self) -> Backend:
         try:
             backend: Backend = pkgutil.resolve_name(self.factory)(*self.arguments)

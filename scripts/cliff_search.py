@@ -39,7 +39,6 @@ from ggbench.process import Worker
 from ggbench.records import stats
 from ggbench.records.run import Method
 from ggbench.worker.result import Result
-from ggbench.worker.session import Session
 
 RESULT = Path(__file__).parents[1] / "results/reference/studies/cliffs.json"
 CASES, SEED, PEERS = 200, 9, "torch,torch-compile,ggml"
@@ -140,18 +139,11 @@ def random_cases(seed: int, count: int) -> Iterator[tuple[str, Work]]:
             yield ", ".join([kind, *shapes]), Work.of(Graph.of(expression.build(inputs)))
 
 
-class _LastingWorker(Worker):
-    """Serves case after case, since torch's compiler takes long to start."""
-
-    def close(self, quietly: bool = False) -> None:
-        if quietly:
-            super().close()
-
-
 class Racer:
     def __init__(self, given: dict[str, object]) -> None:
         self._given, self._prober = given, Prober(Listener())
-        self._workers: dict[Entry, _LastingWorker] = {}
+        # Each serves case after case, since torch's compiler takes long to start.
+        self._workers: dict[Entry, Worker] = {}
         self.versions: dict[str, str] = {}
 
     def race(self, work: Work) -> dict[str, Any]:
@@ -183,22 +175,23 @@ class Racer:
 
     def _samples(self, jobs: Sequence[Job]) -> Samples:
         """Measure one verified round."""
-        method = Method(samples=_SAMPLES)
-        seats = [LoneSeat(index, job, method, None, self._worker) for index, job in enumerate(jobs)]
-        turns = Round(seats, _SAMPLES, 0)
+        turns = Round([self._seat(index, job) for index, job in enumerate(jobs)], _SAMPLES, 0)
         turns.run(lambda _: None)
         samples: Samples = {}
         for index, result in turns.results.items():
             if not isinstance(result, Result):
                 raise SystemExit(f"{jobs[index].entry.title}: {result.status}: {result}")
-            self._workers[jobs[index].entry].call(Session.clear)
             samples[jobs[index].entry.name] = result.samples_s
         return samples
 
-    def _worker(self, entry: Entry) -> Worker:
-        if entry not in self._workers:
-            self._workers[entry] = _LastingWorker(entry, lambda _: None)
-        return self._workers[entry]
+    def _seat(self, index: int, job: Job) -> LoneSeat:
+        def take() -> Worker:
+            return self._workers.pop(job.entry, None) or Worker(job.entry, lambda _: None)
+
+        def keep(worker: Worker) -> None:
+            self._workers[job.entry] = worker
+
+        return LoneSeat(index, job, Method(samples=_SAMPLES), None, take, keep)
 
 
 def _speeds(rounds: Sequence[Samples]) -> dict[str, float]:

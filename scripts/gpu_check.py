@@ -1,6 +1,6 @@
 """Tests and measures on a real card, and packs what it found into an archive.
 
-    python scripts/gpu_check.py [--install] [PART ...]
+    python scripts/gpu_check.py [--install] [--ggml-lib DIR] [PART ...]
 
 It exits 1 if a step failed, a target was missed or nothing passed, and 2 if it could not start.
 It may run before anything is installed, so only the standard library is imported at the top.
@@ -44,24 +44,26 @@ SETS = {
 _SANITIZER = "compute-sanitizer --target-processes all --report-api-errors no"
 _MEMCHECK = f"{_SANITIZER} --tool memcheck --padding 4096"  # else allocations may touch
 _OWN_ALLOCATIONS = "tests/backends/cuda/test_own_allocations.py::test_on_a_card"
-_WITH_SHARED_MEMORY = " ".join(f"{_OWN_ALLOCATIONS}[{op}]" for op in ("cont", "mul-mat", "norm"))
+_WITH_SHARED_MEMORY = " ".join(
+    f"{_OWN_ALLOCATIONS}[{op}]" for op in ("cast", "cont", "flash-attn", "mul-mat", "norm")
+)
+_PYTEST = "pytest --numprocesses auto --maxprocesses 16 --dist worksteal"
 # Without a card every test would skip, and that must not pass for success.
 FIRST_STEP = "ggbench add --backend cuda --size 1K --rounds 1 --samples 1"
 PARTS = {
     "tests": [
-        "pytest -m gpu",
+        f"{_PYTEST} -m gpu",
         "ggbench add --dtype f16 --size 2100M --inplace --verify full --backend cuda --rounds 1",
     ],
-    "memcheck": [
-        f"{_MEMCHECK} ggbench check --backend cuda --dtype f32,f16,q8_0,q4_0,q4_K,q6_K",
-        f"{_MEMCHECK} pytest {_OWN_ALLOCATIONS}",
-    ],
-    "racecheck": [f"{_SANITIZER} --tool racecheck pytest {_WITH_SHARED_MEMORY}"],
+    "memcheck": [f"{_MEMCHECK} {_PYTEST} {_OWN_ALLOCATIONS}"],
+    "racecheck": [f"{_SANITIZER} --tool racecheck {_PYTEST} {_WITH_SHARED_MEMORY}"],
     **{
         part: [f"ggbench suite scripts/gpu_suites/{part}.toml"]
-        for part in ("binary", "ops", "transformer", "quants", "fusion")
+        for part in ("binary", "ops", "transformer", "quants", "attention", "fusion")
     },
 }
+_AT_THE_LIMIT = "add", "rms-norm", "norm", "soft-max", "sum-rows", "cont", "mul-mat", "flash-attn"
+_SMALLEST_METERED_BYTES = 200 << 20  # the driver's rounding to 2 MiB is 1% of this
 # compute-sanitizer's own words for a card, a driver or a process that it cannot watch.
 _REFUSAL = re.compile(
     r"^=+ (?:Error: )?(.*(?:Device not supported|not supported on this device"
@@ -89,9 +91,10 @@ def missing_packages() -> list[str]:
 
     def is_missing(requirement: str) -> bool:
         name = requirement.partition(">=")[0].replace("nvidia-ml-py", "pynvml")
+        name = name.removeprefix("pytest-")
         return find_spec(name.replace("-", "_")) is None
 
-    return [*filter(is_missing, [*project["dependencies"], "hypothesis", "pytest"])]
+    return [*filter(is_missing, [*project["dependencies"], "hypothesis", "pytest-xdist"])]
 
 
 def describe_driver() -> tuple[int, tuple[int, ...]]:
@@ -149,7 +152,7 @@ def choose_python(always_install: bool) -> str:
 # Running the steps. An exit code alone never makes a pass.
 
 
-def check_card(parts: Sequence[str]) -> int:
+def check_card(parts: Sequence[str], ggml: Path | None = None) -> int:
     folder = Path("results", f"gpu-check-{datetime.now(UTC):%Y%m%d-%H%M%S}").absolute()
     folder.mkdir(parents=True)
     steps: list[Finding] = []
@@ -160,6 +163,8 @@ def check_card(parts: Sequence[str]) -> int:
             steps, parts = [first._replace(status="FAILED")], []
         for part in parts:
             for command in PARTS[part]:
+                if ggml and command.startswith("ggbench suite"):
+                    command += f" --ggml-lib {shlex.quote(f'peer={ggml}')}"
                 steps.append(step := run_step(command, folder / part))
                 with (folder / f"{part}.txt").open("a", encoding="utf-8") as file:
                     print(f"{step.status}: {step.text}", file=file)
@@ -228,10 +233,17 @@ def troubles_of_cases(report: Path) -> Iterator[Finding]:
     """From the JSON of a run, or of `ggbench check`."""
     document = json.loads(report.read_bytes())
     for case in document["cases"] + document.get("ceilings", []):
-        if case["status"] not in ("ok", "passed"):
+        if case["status"] not in ("ok", "passed") and not ggml_lacks(
+            case["backend"], case["status"]
+        ):
             what = f"{case['op']} {case['dtype']} on {case['backend']}"
             status = "skipped" if case["status"] == "too_large" else "FAILED"
             yield Finding(status, f"{what} is {case['status']}: {case['reason']}")
+
+
+def ggml_lacks(backend: str, status: str) -> bool:
+    """ggml is given every case, and lacks some. The suites name other peers only where they run."""
+    return (backend, status) == ("ggml", "unsupported")
 
 
 def troubles_of_tests(report: Path) -> Iterator[Finding]:
@@ -287,7 +299,7 @@ def title(case: CaseRecord) -> str:
 def targets(runs: Sequence[Run]) -> list[Finding]:
     """Each one with its worst figure. It is unknown if no case missed it, but one has no figure."""
     # Each reading has how far it lies on the good side of its target, or None, and its words.
-    shares, races, sizes = readings = [], [], []
+    adds, shares, races, sizes = readings = [], [], [], []
     for run in runs:
         for index, case in ((n, c) for n, c in enumerate(run.cases) if c.backend == "cuda"):
             what, share, vram = (
@@ -295,12 +307,22 @@ def targets(runs: Sequence[Run]) -> list[Finding]:
                 case.ceiling_share,
                 case.vram_peak_bytes,
             )
-            if case.op == "add" and run.settings.ceiling and not case.inplace:
-                shares.append((share - 0.97, f"{what}: {share:.2%}") if share else None)
-            excess = (vram or 0) / case.planned_bytes - 1
-            sizes.append((round(0.01 - abs(excess), 9), f"{what}: {excess:+.2%}") if vram else None)
+            has_share = run.settings.ceiling and not case.inplace
+            if has_share and case.op == "add":
+                adds.append((share - 0.97, f"{what}: {share:.2%}") if share else None)
+            if has_share and case.op in _AT_THE_LIMIT and case.params.get("batch", 1) == 1:
+                shares.append((share - 0.9, f"{what}: {share:.2%}") if share else None)
+            if case.planned_bytes >= _SMALLEST_METERED_BYTES:
+                excess = (vram or 0) / case.planned_bytes - 1
+                margin = round(0.01 - abs(excess), 9)
+                sizes.append((margin, f"{what}: {excess:+.2%}") if vram else None)
             races += [found and (found[0], f"{what}: {found[1]}") for found in races_of(index, run)]
-    names = "add at 97% of a device copy", "behind no peer", "VRAM within 1% of the plan"
+    names = (
+        "add at 97% of a device copy",
+        "row ops, transposes and one token's products and attention at 90% of the ceiling",
+        "behind no peer",
+        "VRAM within 1% of the plan",
+    )
     findings = []
     for name, each in zip(names, readings, strict=True):
         known = sorted(filter(None, each))
@@ -316,7 +338,7 @@ def races_of(index: int, run: Run) -> Iterator[tuple[float, str] | None]:
     ours = run.cases[index]
     for number, peer in enumerate(run.cases if ours.fusion is not False else ()):
         alike = (peer.work, peer.dtype, peer.inplace) == (ours.work, ours.dtype, ours.inplace)
-        if alike and peer.backend != ours.backend:
+        if alike and peer.backend != ours.backend and not ggml_lacks(peer.backend, peer.status):
             found = next(
                 (c for c in run.comparisons if (c.baseline, c.case) == (index, number)), None
             )
@@ -347,13 +369,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--install", action="store_true")
+    parser.add_argument("--ggml-lib", type=Path, metavar="DIR", help="a CUDA build to race too")
     given = parser.parse_args()
+    ggml = given.ggml_lib and given.ggml_lib.absolute()
     for part in set(given.parts) - PARTS.keys():
         stop(f"there is no part {part!r}. Choose from: {', '.join(PARTS)}.")
     if (python := choose_python(given.install)) != sys.executable:
-        os.execv(python, [python, __file__, *given.parts])
+        os.execv(
+            python, [python, __file__, *(word for word in sys.argv[1:] if word != "--install")]
+        )
     sys.path.insert(0, str(ROOT))  # a prepared Python need not have ggbench installed
-    sys.exit(check_card(given.parts or [*PARTS]))
+    sys.exit(check_card(given.parts or [*PARTS], ggml))
 
 
 if __name__ == "__main__":

@@ -53,10 +53,13 @@ class CudaProgram(CupyBasedProgram):
         launches = ([self._launch(node, k) for k in own] for node, own in self._kernels.items())
         self.run_in_steps([*map(in_sequence, launches)])
 
+    def scratch_address(self) -> int:
+        return int(self.memory.ptr) + -(-self.plan.size_bytes // ALIGNMENT) * ALIGNMENT
+
     def _launch(self, node: Tensor, kernel: source.KernelSource) -> Step:
         addresses = [self.address(tensor) for tensor in (node, *node.sources)]
         if kernel.scratch_bytes:
-            addresses.append(self.memory.ptr + -(-self.plan.size_bytes // ALIGNMENT) * ALIGNMENT)
+            addresses.append(self.scratch_address())
         function, arguments = self._functions[kernel.name], tuple(map(np.uint64, addresses))
         return partial(function, kernel.grid, (kernel.threads,), arguments, kernel.shared_bytes)
 

@@ -19,7 +19,7 @@ def get_rows_kernel(name: str, node: Tensor) -> KernelSource:
         f"in0 += (index)(in1[row] < {last}u ? in1[row] : {last}u) * {table.steps[1]};",
     ]
     if table.dtype.is_quantised:
-        return decoding_kernel(name, node, table.dtype, to_row)
+        return decoding_kernel(name, node, to_row)
     lanes = pack_lanes([table], length)
     body = [
         f"const index first = thread * {lanes}, row = first / {length}, column = first % {length};",

@@ -4,16 +4,16 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from ggbench.backends.cuda.attention import attention_kernels
-from ggbench.backends.cuda.elementwise import elementwise_kernel
+from ggbench.backends.cuda.elementwise import elementwise_kernels
 from ggbench.backends.cuda.embedding import embedding_kernel
 from ggbench.backends.cuda.gather import get_rows_kernel
 from ggbench.backends.cuda.pooling import pool_kernel
 from ggbench.backends.cuda.quantised_products import product_kernels
 from ggbench.backends.cuda.quantising import dequantise_kernel, quantise_kernel
 from ggbench.backends.cuda.rope import rope_kernel
-from ggbench.backends.cuda.rows import row_kernel
+from ggbench.backends.cuda.rows import row_kernels
 from ggbench.backends.cuda.source import KernelSource
-from ggbench.backends.cuda.transpose import cont_kernel
+from ggbench.backends.cuda.transpose import cont_kernels
 from ggbench.backends.devices import Device
 from ggbench.backends.lowering import AttentionLowering, Lowering, ProductLowering, lowering_of
 from ggbench.backends.protocol import kernel_name
@@ -40,15 +40,15 @@ def _one_kernel(build: Callable[[str, Tensor], KernelSource]) -> Lowering[Kernel
 
 
 LOWERINGS: dict[type[Op], Lowering[KernelBuilder]] = {
-    Elementwise: _one_kernel(elementwise_kernel),
-    RowOp: _one_kernel(row_kernel),
+    Elementwise: Lowering(elementwise_kernels),
+    RowOp: Lowering(row_kernels),
     MulMat: ProductLowering(product_kernels),
     FlashAttn: AttentionLowering(attention_kernels),
     Quantise: _one_kernel(quantise_kernel),
     Dequantise: _one_kernel(dequantise_kernel),
     Rope: _one_kernel(rope_kernel),
     GetRows: _one_kernel(get_rows_kernel),
-    Cont: _one_kernel(cont_kernel),
+    Cont: Lowering(cont_kernels),
     Pool: _one_kernel(pool_kernel),
     TimestepEmbedding: _one_kernel(embedding_kernel),
 }

@@ -1,16 +1,18 @@
 """The kernel for pools, with the window's size as constants.
 
 Small windows over aligned rows are done several to a thread, from 16-byte loads. A wide window is
-shared by a warp, so that its reads are coalesced. Any other has one thread.
+shared by a warp, so that its reads are coalesced. Any other is done by one thread.
 """
 
 import math
 
 from ggbench.backends.cuda.source import (
+    BLOCK_THREADS,
     WARP_THREADS,
     KernelSource,
     float_literal,
     indented,
+    kernel,
     load_pack,
     pack_lanes,
     store_pack,
@@ -21,6 +23,7 @@ from ggbench.backends.cuda.source import (
 from ggbench.ops.definitions.pooling import Pool, Window
 from ggbench.ops.tensors import Tensor
 
+_TAPS_PER_THREAD = 12
 _MAX_UNROLLED_TAPS = 8  # along one axis
 
 
@@ -29,7 +32,11 @@ def pool_kernel(name: str, node: Tensor) -> KernelSource:
     assert isinstance(op, Pool)
     window, lanes = op.columns, pack_lanes([source], source.shape[0])
     is_small = max(window.kernel, window.stride, window.padding) <= _MAX_UNROLLED_TAPS
-    if source.strides[0] == 1 and lanes > 1 and is_small:
+    if lanes > 1 and window.stride % 2:
+        lanes = 4  # so that a thread's results are 16 bytes
+    # Packs of results that are not aligned are slow to write, but overlapping windows gain more.
+    gains = node.shape[0] % 4 == 0 or window.kernel > window.stride
+    if source.strides[0] == 1 and lanes > 1 and is_small and gains:
         return _packed(name, node, op, lanes)
     is_wide = source.strides[0] == 1 and min(window.kernel, source.shape[0]) >= WARP_THREADS
     return _each_alone(name, node, op, WARP_THREADS if is_wide else 1)
@@ -39,19 +46,32 @@ def _each_alone(name: str, node: Tensor, op: Pool, team: int) -> KernelSource:
     (source,) = node.sources
     tap = [
         f"const index at = (index)r * {source.strides[1]} + (index)c * {source.strides[0]};",
-        f"const float other = widen_{source.dtype}(in0[at]);",
+        f"const float other = widen_{source.dtype}(plane[at]);",
         f"total = {_combined(op, 'total')};",
     ]
     across = _taps("c", "column", op.columns, source.shape[0], tap, team)
-    body = [
-        *_place(node, f"thread / {team}", node.shape[0]),
+    result = [
+        *_place(node, "number", node.shape[0]),
         f"float total = {float_literal(op.start)};",
         *_taps("r", "row", op.rows, source.shape[1], across),
         *(within_warp("total", _combined(op, "total"), team) if team > 1 else []),
-        f"if (thread % {team}) return;",
-        f"out[column] = narrow_f32({_result(node, op, 'total', 'column')});",
+        f"results[turn] = {_result(node, op, 'total', 'column')};",
     ]
-    return thread_kernel(name, node, node.elements * team, body)
+    # Small windows go several to a thread, so that enough of their loads are under way at once.
+    turns = max(1, _TAPS_PER_THREAD // (op.columns.kernel * op.rows.kernel))
+    teams, last = BLOCK_THREADS // team, node.elements - 1
+    wanted = f"const index wanted = first + turn * {teams};"
+    store = f"if (wanted <= {last}) out[wanted] = narrow_f32(results[turn]);"
+    body = [
+        f"const index first = (index)blockIdx.x * {teams * turns} + threadIdx.x / {team};",
+        f"float results[{turns}];",
+        *unrolled(
+            "turn", turns, [wanted, f"const index number = wanted < {last} ? wanted : {last};", *result]
+        ),
+        f"if (threadIdx.x % {team}) return;",
+        *unrolled("turn", turns, [wanted, store]),
+    ]
+    return kernel(name, node, (math.ceil(node.elements / (teams * turns)),), body)
 
 
 def _packed(name: str, node: Tensor, op: Pool, lanes: int) -> KernelSource:
@@ -66,7 +86,7 @@ def _packed(name: str, node: Tensor, op: Pool, lanes: int) -> KernelSource:
     load = [
         f"const index c = column * {results * window.stride} - {before} + pack * {lanes};",
         f"if (c < 0 || c >= {source.shape[0]}) continue;",
-        *load_pack("x", source, f"in0 + (index)r * {source.strides[1]}", "c", lanes),
+        *load_pack("x", source, f"plane + (index)r * {source.strides[1]}", "c", lanes),
         *unrolled("lane", lanes, [*fold, f"{down} = {_combined(op, down)};"]),
     ]
     start = f"{skipped} + lane * {window.stride}"
@@ -87,6 +107,7 @@ def _packed(name: str, node: Tensor, op: Pool, lanes: int) -> KernelSource:
             [f"totals[lane] = columns[{start}];", *unrolled("tap", window.kernel - 1, tap)],
         ),
         f"const index first = column * {results};",
+        f"out += line * {width};",
         *(
             unrolled("lane", results, [scalar_store])
             if width % results
@@ -97,13 +118,12 @@ def _packed(name: str, node: Tensor, op: Pool, lanes: int) -> KernelSource:
 
 
 def _place(node: Tensor, number: str, per_row: int) -> list[str]:
-    """Finds `column` and `row`, and moves `in0` to their plane and `out` to their row."""
-    (width, height, depth, _), strides = node.shape, node.sources[0].strides
+    """Find a result's `column` and `row`, and point to the `plane` that it pools."""
+    (_, height, depth, _), strides = node.shape, node.sources[0].strides
     return [
         f"const index column = {number} % {per_row}, line = {number} / {per_row};",
-        f"const index row = line % {height}, plane = line / {height};",
-        f"in0 += plane % {depth} * {strides[2]} + plane / {depth} * {strides[3]};",
-        f"out += line * {width};",
+        f"const index row = line % {height}, z = line / {height};",
+        f"const auto plane = in0 + z % {depth} * {strides[2]} + z / {depth} * {strides[3]};",
     ]
 
 
@@ -148,7 +168,7 @@ def _taps(
             lines.append(f"    if ({position} < 0 || {position} >= {length}) continue;")
     else:
         lines.append(
-            f"for ({kind} {position} = ({start} < 0 ? 0 : {start}) + thread % {team}; "
+            f"for ({kind} {position} = ({start} < 0 ? 0 : {start}) + threadIdx.x % {team}; "
             f"{position} < {start} + {window.kernel} && {position} < {length}; "
             f"{position} += {team}) {{"
         )

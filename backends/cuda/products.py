@@ -1,6 +1,8 @@
-"""The kernel for a matrix of floats times a few columns. A team of a warp's threads shares rows."""
+"""The kernel for a matrix times a few columns. A team of threads shares some rows."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from ggbench.backends.cuda.source import (
     BLOCK_THREADS,
@@ -10,66 +12,143 @@ from ggbench.backends.cuda.source import (
     kernel,
     load_pack,
     pack_lanes,
+    power_of_two_from,
     unrolled,
-    within_warp,
+    wanted_threads,
 )
+from ggbench.backends.devices import Device
 from ggbench.ops.tensors import Tensor
 
 
-def to_batch(node: Tensor) -> list[str]:
-    """Moves the three pointers to the product that the variable `batch` names."""
-    (weights, x), (rows, columns, across, _) = node.sources, node.shape
-    lines = [f"out += batch * {rows * columns};"]
-    for axis, number in ((2, f"batch % {across}"), (3, f"batch / {across}")):
-        if x.shape[axis] > 1:
-            group = x.shape[axis] // weights.shape[axis]
-            lines.append(f"in0 += {number} / {group} * {weights.steps[axis]};")
-            lines.append(f"in1 += {number} * {x.strides[axis]};")
-    return lines
+class Tuning(NamedTuple):
+    """How a product fills a card. The values were chosen on an H100."""
+
+    threads: int  # of a block
+    resident: int  # blocks on a multiprocessor
+    height: int  # a team's rows, which share the loads of the activations
+    unrolled_steps: int
+    blocks_stay: bool = False  # for more rows, because starting a block is costly
 
 
-def float_product_kernel(name: str, node: Tensor) -> KernelSource:
-    """Generate a product of a float matrix and activations.
+_ONE_COLUMN = Tuning(BLOCK_THREADS, resident=4, height=1, unrolled_steps=8)
+_MORE_COLUMNS = Tuning(BLOCK_THREADS, resident=2, height=4, unrolled_steps=1)
+_FILL = 1
 
-    With several columns a team takes four rows, which share the loads of the activations.
-    """
-    (weights, x), (rows, columns, *_) = node.sources, node.shape
-    length, height = weights.shape[0], 1 if columns == 1 else 4
-    lanes = pack_lanes([weights], length)
-    team = min(WARP_THREADS, 1 << (length // lanes - 1).bit_length())
-    tiles, teams = math.ceil(rows / height), BLOCK_THREADS // team
-    places = tiles * math.prod(node.shape[2:])
-    product = (
-        f"fmaf(widen_{weights.dtype}(w.lanes[lane]), widen_f32(x[c].lanes[lane]), total[r][c])"
-    )
-    each_row = [
-        f"const index row = first + r < {rows} ? first + r : {rows - 1};",
-        *load_pack("w", weights, f"(in0 + row * {weights.strides[1]})", "column", lanes),
-        *unrolled("c", columns, unrolled("lane", lanes, [f"total[r][c] = {product};"])),
-    ]
+
+def float_product_kernel(name: str, node: Tensor, card: Device) -> KernelSource:
+    (weights, x), columns = node.sources, node.shape[1]
+    lanes = pack_lanes([weights], weights.shape[0])
+    tuning = _ONE_COLUMN if columns == 1 else _MORE_COLUMNS
+    teams = RowTeams(node, card, lanes, tuning)
     one_column = load_pack("own", x, f"(in1 + (index)c * {x.strides[1]})", "column", lanes)
-    turn = [
+    weight, activation = f"widen_{weights.dtype}(w.lanes[lane])", "widen_f32(x[c].lanes[lane])"
+    add = f"total[r][c] = fmaf({weight}, {activation}, total[r][c]);"
+    each_row = [
+        *load_pack("w", weights, "rows[r]", "column", lanes),
+        *unrolled("c", columns, unrolled("lane", lanes, [add])),
+    ]
+    step = [
+        f"const i64 column = turn * {teams.members * lanes} + member * {lanes};",
         f"Pack<u32, {lanes}> x[{columns}];",
         *unrolled("c", columns, [*one_column, "x[c] = own;"]),
-        *unrolled("r", height, each_row),
+        *unrolled("r", tuning.height, each_row),
     ]
-    finish = [
-        *(within_warp("total[r][c]", "total[r][c] + other", team) if team > 1 else []),
-        f"if (!member && place < {places} && first + r < {rows})",
-        f"    out[(index)c * {rows} + first + r] = narrow_f32(total[r][c]);",
-    ]
-    body = [
-        f"const index place = (index)blockIdx.x * {teams} + threadIdx.x / {team};",
-        "// A team without rows repeats the last, since shuffles need everyone.",
-        f"const index tile = place < {places} ? place : {places - 1};",
-        f"const index batch = tile / {tiles}, first = tile % {tiles} * {height};",
-        f"const int member = threadIdx.x % {team};",
-        *to_batch(node),
-        f"float total[{height}][{columns}] = {{}};",
-        f"#pragma unroll {4 // height}",
-        f"for (index column = member * {lanes}; column < {length}; column += {team * lanes}) {{",
-        *indented(turn),
-        "}",
-        *unrolled("r", height, unrolled("c", columns, finish)),
-    ]
-    return kernel(name, node, (math.ceil(places / teams),), body)
+    return teams.kernel(name, [], step)
+
+
+class RowTeams:
+    """Shares out the rows of a product. In each step, a thread takes `lanes` weights of a row.
+
+    A team is a warp. It is smaller for short rows, and larger if the rows are too few for the card.
+    """
+
+    def __init__(self, node: Tensor, card: Device, lanes: int, tuning: Tuning) -> None:
+        self.node, self.tuning = node, tuning
+        self.rows, self.columns, *_ = node.shape
+        self.steps, self.batches = node.sources[0].shape[0] // lanes, math.prod(node.shape[2:])
+        resident_threads = wanted_threads(card, tuning.threads * tuning.resident)
+        teams = math.ceil(self.rows / tuning.height) * self.batches
+        wanted = power_of_two_from(max(WARP_THREADS, int(_FILL * resident_threads) // teams))
+        self.members = min(tuning.threads, wanted, power_of_two_from(self.steps))
+        self.block_rows = tuning.threads // self.members * tuning.height
+        tiles = math.ceil(self.rows / self.block_rows)
+        waves = math.ceil(tiles * self.batches * tuning.threads / resident_threads)
+        self.laps = min(tiles, waves) if tuning.blocks_stay and self.members <= WARP_THREADS else 1
+        self.blocks = math.ceil(tiles / self.laps)  # of one batch
+
+    def kernel(
+        self, name: str, prepare: Sequence[str], step: Sequence[str], scratch_bytes: int = 0
+    ) -> KernelSource:
+        """`step` adds a `member`'s products in one `turn` to `total[r][c]`, from `rows[r]`."""
+        tuning, (turns, rest) = self.tuning, divmod(self.steps, self.members)
+        to_row = [
+            "// The last row stands in for those past the end.",
+            f"const index row = first + r < {self.rows} ? first + r : {self.rows - 1};",
+            f"rows[r] = in0 + row * {self.node.sources[0].steps[1]};",
+        ]
+        lap = [
+            f"const index tile = lap * {self.blocks} + blockIdx.x % {self.blocks};",
+            f"const index first = tile * {self.block_rows} + team * {tuning.height};",
+            f"decltype(in0) rows[{tuning.height}];",
+            *unrolled("r", tuning.height, to_row),
+            f"float total[{tuning.height}][{self.columns}] = {{}};",
+            "const auto step = [&](const i64 turn) {",
+            *indented(step),
+            "};",
+            f"#pragma unroll {tuning.unrolled_steps}",
+            f"for (index turn = 0; turn < {turns}; ++turn) step(turn);",
+            *([f"if (member < {rest}) step({turns});"] if rest else []),
+            *self._add_and_store(),
+        ]
+        body = [
+            f"const u32 team = threadIdx.x / {self.members};",
+            f"const u32 member = threadIdx.x % {self.members};",
+            f"const index batch = blockIdx.x / {self.blocks};",
+            *self._to_batch(),
+            *prepare,
+            "#pragma unroll 1",
+            f"for (index lap = 0; lap < {self.laps}; ++lap) {{",
+            *indented(lap),
+            "}",
+        ]
+        grid = (self.blocks * self.batches,)
+        return kernel(
+            name, self.node, grid, body, "", tuning.threads, scratch_bytes, tuning.resident
+        )
+
+    def _to_batch(self) -> list[str]:
+        """Move the three pointers to the product that the variable `batch` names."""
+        (weights, x), across = self.node.sources, self.node.shape[2]
+        lines = [f"out += batch * {self.rows * self.columns};"]
+        for axis, number in ((2, f"batch % {across}"), (3, f"batch / {across}")):
+            if x.shape[axis] > 1:
+                group = x.shape[axis] // weights.shape[axis]
+                lines.append(f"in0 += {number} / {group} * {weights.steps[axis]};")
+                lines.append(f"in1 += {number} * {x.strides[axis]};")
+        return lines
+
+    def _add_and_store(self) -> list[str]:
+        height, rows, columns = self.tuning.height, self.rows, self.columns
+        count, width = height * power_of_two_from(columns), min(self.members, WARP_THREADS)
+        gather = f"sums[c * {height} + r] = total[r][c];"
+        other_warp = f"sums[0] += offered[threadIdx.x + (warp + 1) * {WARP_THREADS}];"
+        across_warps = [
+            f"__shared__ float offered[{self.tuning.threads}];",
+            "offered[threadIdx.x] = sums[0];",
+            "__syncthreads();",
+            f"if (member >= {WARP_THREADS}) return;",
+            *unrolled("warp", self.members // WARP_THREADS - 1, [other_warp]),
+        ]
+        store = [
+            f"const int number = member * {count} / {width} + n;",
+            f"const int c = number / {height}, r = number % {height};",
+            f"if (member % {max(1, width // count)} == 0 && c < {columns} && first + r < {rows})",
+            f"    out[(index)c * {rows} + first + r] = narrow_f32(sums[n]);",
+        ]
+        return [
+            f"float sums[{count}] = {{}};",
+            *unrolled("r", height, unrolled("c", columns, [gather])),
+            f"spread_sums<{count}, {width}>(sums);",
+            *(across_warps if self.members > WARP_THREADS else []),
+            *unrolled("n", max(1, count // width), store),
+        ]

@@ -1,21 +1,21 @@
 """Kernels that turn floats into quantised blocks and back."""
 
-from collections.abc import Callable, Sequence
-from itertools import zip_longest
+import math
+from collections.abc import Sequence
 
-from ggbench.backends.blocks import FORMATS, GROUP, RUN, Bits, Field
+from ggbench.backends.blocks import FORMATS, GROUP, RUN
+from ggbench.backends.cuda.decoding import decoded_pack
 from ggbench.backends.cuda.source import (
+    BLOCK_THREADS,
     KernelSource,
+    kernel,
     load_pack,
     row_start,
     store_pack,
     thread_kernel,
     unrolled,
 )
-from ggbench.ops.dtypes import DType
 from ggbench.ops.tensors import Tensor
-
-_NO_BITS = Bits(0, 0, 0)
 
 
 def quantise_kernel(name: str, node: Tensor) -> KernelSource:
@@ -35,32 +35,46 @@ def quantise_kernel(name: str, node: Tensor) -> KernelSource:
         (bits,) = run.level
         store = f"block.bytes[{bits.byte} + n] |= ({level} & {bits.mask}) << {bits.shift};"
         stores += unrolled("n", RUN, [f"const int lane = {number * RUN} + n;", store])
+    pairs = size // 2
+    own_pair = f"pairs[threadIdx.x * {pairs} + n] = block.pairs[n];"
+    write = [
+        f"const int pair = n * {BLOCK_THREADS} + threadIdx.x;",
+        f"if (pair < left * {pairs}) ((u16*)out)[first * {pairs} + pair] = pairs[pair];",
+    ]
     body = [
-        f"const index row = thread / {per_row}, column = thread % {per_row} * {GROUP};",
+        f"const index first = (index)blockIdx.x * {BLOCK_THREADS}, left = {node.blocks} - first;",
+        "const index number = first + ((int)threadIdx.x < left ? threadIdx.x : 0);",
+        f"const index row = number / {per_row}, column = number % {per_row} * {GROUP};",
         *load_pack("x", x, f"(in0 + {row_start(x, x.shape)})", "column", GROUP),
         "float peak = 0;",
         *unrolled("lane", GROUP, [f"if (fabsf({value}) > fabsf(peak)) peak = {peak};"]),
         f"const float scale = peak / {layout.peak}, factor = scale ? 1 / scale : 0;",
-        f"union {{ u16 pairs[{size // 2}]; u8 bytes[{size}]; }} block = {{}};",
+        f"union {{ u16 pairs[{pairs}]; u8 bytes[{size}]; }} block = {{}};",
         f"block.pairs[{layout.scale_byte // 2}] = narrow_f16(scale);",
         *stores,
-        *unrolled("n", size // 2, [f"((u16*)out)[thread * {size // 2} + n] = block.pairs[n];"]),
+        "// The blocks meet in shared memory, so that neighbours write neighbouring bytes.",
+        f"__shared__ u16 pairs[{BLOCK_THREADS * pairs}];",
+        *unrolled("n", pairs, [own_pair]),
+        "__syncthreads();",
+        *unrolled("n", pairs, write),
     ]
-    return thread_kernel(name, node, node.blocks, body)
+    return kernel(name, node, (math.ceil(node.blocks / BLOCK_THREADS),), body)
 
 
 def dequantise_kernel(name: str, node: Tensor) -> KernelSource:
     (x,) = node.sources
-    return decoding_kernel(name, node, x.dtype, [f"in0 += {row_start(x, x.shape)};"])
+    return decoding_kernel(name, node, [f"in0 += {row_start(x, x.shape)};"])
 
 
-def decoding_kernel(name: str, node: Tensor, dtype: DType, to_row: Sequence[str]) -> KernelSource:
+def decoding_kernel(name: str, node: Tensor, to_row: Sequence[str]) -> KernelSource:
     """Generate a kernel that decodes blocks, with a thread for each pack of the result.
 
     `to_row` moves `in0` to the source of its `row`.
     """
     lanes, length = 16 // node.dtype.itemsize, node.shape[0]
-    lines, value = decoded_pack(dtype, "in0")
+    lines, level = decoded_pack(node.sources[0], "in0", lanes)
+    has_minimum = FORMATS[node.sources[0].dtype].minimum_byte is not None
+    value = f"scale * {level}" + " - minimum" * has_minimum
     body = [
         f"const index first = thread * {lanes}, row = first / {length}, column = first % {length};",
         *to_row,
@@ -68,47 +82,3 @@ def decoding_kernel(name: str, node: Tensor, dtype: DType, to_row: Sequence[str]
         *store_pack(node, "out + first", lanes, value),
     ]
     return thread_kernel(name, node, node.elements // lanes, body)
-
-
-def decoded_pack(dtype: DType, row: str) -> tuple[list[str], str]:
-    """Give statements, and then an expression for the weight at `column + lane` of a row."""
-    layout = FORMATS[dtype]
-
-    def factor(byte: int, fields: list[Field]) -> str:
-        whole = f" * {_field_of_run(fields, 'block')}" if fields[0] else ""
-        return f"widen_f16(*(const u16*)(block + {byte})){whole}"
-
-    level = _field_of_run([run.level for run in layout.runs], f"(block + column % {RUN} + lane)")
-    lines = [
-        f"const u8* block = {row} + column / {dtype.block_elements} * {dtype.block_bytes};",
-        f"const int run = column % {dtype.block_elements} / {RUN};",
-        f"const float scale = {factor(layout.scale_byte, [run.scale for run in layout.runs])};",
-    ]
-    value = f"scale * ({level} - {layout.zero})"
-    if layout.minimum_byte is None:
-        return lines, value
-    minimum = factor(layout.minimum_byte, [run.minimum for run in layout.runs])
-    return [*lines, f"const float minimum = {minimum};"], f"{value} - minimum"
-
-
-def _field_of_run(fields: Sequence[Field], block: str) -> str:
-    """The field of the run that the variable `run` names."""
-
-    def of_run(part: Sequence[Bits], what: Callable[[Bits], int]) -> str:
-        """Write an expression that picks the value for the variable `run`.
-
-        The values are packed into constants, eight to each, which is cheaper than a load.
-        """
-        if len(set(values := [what(bits) for bits in part])) == 1:
-            return str(values[0])
-        low, high = (int.from_bytes(bytes(values[at : at + 8]), "little") for at in (0, 8))
-        return f"(u8)((run < 8 ? {low:#x}ull : {high:#x}ull) >> run % 8 * 8)"
-
-    terms = []
-    for part in zip_longest(*fields, fillvalue=_NO_BITS):
-        byte = f"{block}[{of_run(part, lambda bits: bits.byte)}]"
-        if part[0].width == 8:
-            return f"(signed char){byte}"
-        shift, mask = of_run(part, lambda bits: bits.shift), of_run(part, lambda bits: bits.mask)
-        terms.append(f"({byte} >> {shift} & {mask}) << {part[-1].place}")
-    return f"({' | '.join(terms)})"

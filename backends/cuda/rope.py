@@ -25,7 +25,8 @@ _HEADS_PER_THREAD = 4
 def rope_kernel(name: str, node: Tensor) -> KernelSource:
     """Generate rope's kernel, in which each thread has two packs, a and b.
 
-    For neox they come one from each half. Otherwise they are neighbours.
+    They come one from each half, so that neighbouring threads read neighbouring packs. Only lone
+    elements of the normal mode are neighbours, because they make a pair.
     """
     op, x, (length, heads, tokens, _) = node.op, node.sources[0], node.shape
     assert isinstance(op, Rope)
@@ -47,7 +48,9 @@ def rope_kernel(name: str, node: Tensor) -> KernelSource:
         *load_pack("a", x, "source", "column", lanes),
         "a.store(target + column);",
     ]
-    factors = ["position", f"widen_f32({name}_frequencies[slot * {lanes} + pair])"]
+    in_halves = is_neox or lanes > 1
+    number = "left + pair" if is_neox else f"(2 * pair < {lanes} ? left : right - {lanes}) / 2 + pair"
+    factors = ["position", f"widen_f32({name}_frequencies[{number}])"]
     angle, (cosine, sine) = formula_lines(cosine_and_sine(operand(0) * operand(1)), factors)
     first, second = ("pair", f"{lanes} + pair") if is_neox else ("2 * pair", "2 * pair + 1")
     widen = [
@@ -67,11 +70,11 @@ def rope_kernel(name: str, node: Tensor) -> KernelSource:
             if slots > turning
             else []
         ),
+        f"const index left = slot * {lanes if in_halves else 2};",
+        f"const index right = left + {op.half if in_halves else 1};",
         f"const float position = (int)in1[token % {tokens}];",
         f"float cosines[{lanes}], sines[{lanes}], v[{2 * lanes}];",
         *unrolled("pair", lanes, [*angle, f"cosines[pair] = {cosine}, sines[pair] = {sine};"]),
-        f"const index left = slot * {lanes if is_neox else 2 * lanes};",
-        f"const index right = left + {op.half if is_neox else lanes};",
         *each_head(
             [
                 *load_pack("a", x, "source", "left", lanes),

@@ -131,7 +131,8 @@ class CupyBasedBackend(Backend):
             integrated=bool(properties["integrated"]),
             own_free_bytes=own_free_bytes,
         )
-        return replace(device, multiprocessors=properties["multiProcessorCount"])
+        _, known = architectures(load_cupy(), number)
+        return replace(device, multiprocessors=properties["multiProcessorCount"], capability=known)
 
 
 class CupyCard(Card):

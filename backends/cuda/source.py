@@ -13,7 +13,6 @@ from ggbench.ops.tensors import Shape, Tensor
 
 BLOCK_THREADS, WARP_THREADS = 256, 32
 _LONGEST_GRID = 2**31 - 1, 65535, 65535
-_BLOCKS_PER_MULTIPROCESSOR = 4
 
 # RawModule would append -ftz=true, which turns subnormals into zero.
 OPTIONS = ("--std=c++17", "--ftz=false", "--fmad=false", "--prec-div=true", "--prec-sqrt=true")
@@ -39,6 +38,17 @@ __device__ inline int dot4(unsigned a, unsigned b, int sum) {
     asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
     return sum;
 }
+// Adds the product of a warp's 16x16 and 16x8 matrices to its 16x8 sums. It needs sm_80.
+#define ADD_PRODUCT(type) \
+    __device__ inline void add_product_##type(float* sums, unsigned a0, unsigned a1, unsigned a2, \
+                                              unsigned a3, unsigned b0, unsigned b1) { \
+        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type ".f32 " \
+                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+                     : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+                     : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1)); \
+    }
+ADD_PRODUCT(f16)
+ADD_PRODUCT(bf16)
 __device__ inline float* dynamic_shared() {
     extern __shared__ float words[];
     return words;
@@ -68,8 +78,9 @@ __device__ inline u16 narrow_bf16(float value) {
 
 // IEEE division spends most of its instructions on divisors that cannot occur here.
 __device__ inline float quotient(float a, float divisor) {
-    const float reciprocal = rough_reciprocal(divisor), rough = a * reciprocal;
-    const float refined = fmaf(fmaf(-rough, divisor, a), reciprocal, rough);
+    // The instruction would flush the reciprocal of the largest divisors to zero.
+    const float reciprocal = rough_reciprocal(divisor * 0.25f) * 0.25f, rough = a * reciprocal;
+    const float refined = fmaf(-fmaf(rough, divisor, -a), reciprocal, rough);
     return refined == refined ? refined : rough;
 }
 
@@ -79,16 +90,18 @@ __device__ inline float in_bounds(i64 left, i64 size, i64 length) {
     return count > 0 ? count : 1;
 }
 
-// N elements that move in accesses of 16 bytes.
-struct alignas(16) Quad { u32 words[4]; };
+// N elements that move in accesses of up to 16 bytes.
+template <int BYTES> struct alignas(BYTES) Access { u32 words[BYTES / 4]; };
 template <class T, int N> union Pack {
+    static constexpr int BYTES = N * sizeof(T), ACCESSES = (BYTES + 15) / 16;
+    typedef Access<BYTES / ACCESSES> Piece;
     T lanes[N];
-    Quad quads[N * sizeof(T) / 16];
+    Piece pieces[ACCESSES];
     __device__ void load(const T* from) {
-        for (u32 q = 0; q < N * sizeof(T) / 16; ++q) quads[q] = ((const Quad*)from)[q];
+        for (int n = 0; n < ACCESSES; ++n) pieces[n] = ((const Piece*)from)[n];
     }
     __device__ void store(T* to) const {
-        for (u32 q = 0; q < N * sizeof(T) / 16; ++q) ((Quad*)to)[q] = quads[q];
+        for (int n = 0; n < ACCESSES; ++n) ((Piece*)to)[n] = pieces[n];
     }
 };
 template <class T> union Pack<T, 1> {
@@ -96,6 +109,35 @@ template <class T> union Pack<T, 1> {
     __device__ void load(const T* from) { lanes[0] = *from; }
     __device__ void store(T* to) const { *to = lanes[0]; }
 };
+
+// N words that start `skew` bytes into a word, which is 0 or 2. Nothing after them is read.
+template <int N> __device__ inline Pack<u32, N> skewed_words(const u8* from, int skew) {
+    u32 words[N + 1];
+    for (int n = 0; n < N; ++n) words[n] = ((const u32*)(from - skew))[n];
+    words[N] = *(const u16*)(from + 4 * N - 2);
+    Pack<u32, N> pack;
+    for (int n = 0; n < N; ++n) pack.lanes[n] = __funnelshift_r(words[n], words[n + 1], 8 * skew);
+    return pack;
+}
+
+// One unsigned byte of a word, less `zero`. Beside 2^23 f32 counts in ones, so nothing is converted.
+__device__ inline float byte_less(u32 word, int byte, float zero) {
+    return widen_f32(__byte_perm(word, 0x4B000000, 0x7440 + byte)) - (8388608.f + zero);
+}
+
+// Adds N values over a team, which halves the values that each thread keeps at every step.
+// Member m is left with the sums from number m * N / TEAM on. Both counts are powers of two.
+template <int N, int TEAM> __device__ inline void spread_sums(float* values) {
+    if constexpr (TEAM > 1) {
+        const bool is_upper = N > 1 && (threadIdx.x & TEAM / 2);
+        for (int n = 0; n < (N + 1) / 2; ++n) {
+            const float lower = values[n], upper = values[n + N / 2];
+            const float other = __shfl_xor_sync(~0u, is_upper ? lower : upper, TEAM / 2);
+            values[n] = (is_upper ? upper : lower) + other;
+        }
+        spread_sums<(N + 1) / 2, TEAM / 2>(values);
+    }
+}
 """
 
 _EXPRESSIONS = {
@@ -139,9 +181,13 @@ class KernelSource:
     shared_bytes: int = 0  # of `dynamic_shared()`
 
 
-def wanted_blocks(card: Device) -> int:
-    """How many blocks keep a card busy."""
-    return _BLOCKS_PER_MULTIPROCESSOR * (card.multiprocessors or 1)
+def wanted_threads(card: Device, per_multiprocessor: int = 2048) -> int:
+    """Count the threads that keep a card's memory busy. The default suits 16 bytes a thread."""
+    return per_multiprocessor * (card.multiprocessors or 1)
+
+
+def power_of_two_from(count: int) -> int:
+    return 1 << (count - 1).bit_length()
 
 
 def module_text(kernels: Iterable[KernelSource]) -> str:
@@ -165,15 +211,21 @@ def kernel(
     before: str = "",
     threads: int = BLOCK_THREADS,
     scratch_bytes: int = 0,
+    resident: int = 0,
 ) -> KernelSource:
-    """Wrap a body in a kernel with the pointers `out`, `in0`, `in1`... In place, two are equal."""
+    """Wrap a body in a kernel with the pointers `out`, `in0`, `in1`... In place, two are equal.
+
+    With `resident`, the compiler uses as many registers as let that many blocks share a
+    multiprocessor. Otherwise it saves registers, and so has fewer loads under way.
+    """
+    bounds = f"{threads}, {resident}" if resident else threads
     assert all(length <= most for length, most in zip(grid, _LONGEST_GRID, strict=False))
     parameters = [f"{stored_type(node.dtype)}* out"]
     parameters += [f"const {stored_type(s.dtype)}* in{n}" for n, s in enumerate(node.sources)]
     parameters += ["float* scratch"] if scratch_bytes else []
     lines = [
         *([before] if before else []),
-        f'extern "C" __global__ void __launch_bounds__({threads})',
+        f'extern "C" __global__ void __launch_bounds__({bounds})',
         f"{name}({', '.join(parameters)}) {{",
         *indented([f"typedef {index_type(node, grid[0] * threads)} index;", *body]),
         "}",
@@ -182,12 +234,7 @@ def kernel(
 
 
 def thread_kernel(
-    name: str,
-    node: Tensor,
-    threads: int,
-    body: Sequence[str],
-    before: str = "",
-    scratch_bytes: int = 0,
+    name: str, node: Tensor, threads: int, body: Sequence[str], before: str = ""
 ) -> KernelSource:
     """A kernel whose body runs once for each `thread` below `threads`."""
     start = [
@@ -195,7 +242,7 @@ def thread_kernel(
         f"if (thread >= {threads}) return;",
     ]
     grid = (math.ceil(threads / BLOCK_THREADS),)
-    return kernel(name, node, grid, [*start, *body], before, scratch_bytes=scratch_bytes)
+    return kernel(name, node, grid, [*start, *body], before)
 
 
 def indented(lines: Iterable[str]) -> list[str]:
@@ -218,7 +265,7 @@ def float_literal(value: float) -> str:
 def table(name: str, values: Array) -> str:
     """Declare a device array that holds the values as the bits of f32."""
     words = bits(DType.F32.encoded(values)).tolist() or [0]
-    return f"__device__ const u32 {name}[] = {{{', '.join(map(hex, words))}}};"
+    return f"alignas(16) __device__ const u32 {name}[] = {{{', '.join(map(hex, words))}}};"
 
 
 def formula_lines(formulas: Sequence[Term], operands: Sequence[str]) -> tuple[list[str], list[str]]:

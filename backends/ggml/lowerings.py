@@ -113,6 +113,18 @@ class _InexactBuilder(_UnaryBuilder):
         return _FAST_MATHS if device.is_card else None
 
 
+class _ExpBuilder(_InexactBuilder):
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
+        # CUDA's fast exponential loses more than an ulp for each unit of its argument.
+        return Tolerance(128, 2**-21) if device.is_cuda else super().tolerance(node, device)
+
+
+class _TanhBuilder(_InexactBuilder):
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
+        # CUDA's fast tanh is one instruction, which promises 11 bits.
+        return Tolerance(2**13, 2**-21) if device.is_cuda else super().tolerance(node, device)
+
+
 class _ActivationBuilder(_InexactBuilder):
     def limits(self, node: Tensor, device: Device) -> Iterator[str]:
         yield from super().limits(node, device)
@@ -122,8 +134,9 @@ class _ActivationBuilder(_InexactBuilder):
 
 class _GeluBuilder(_ActivationBuilder):
     def tolerance(self, node: Tensor, device: Device) -> Tolerance:
-        # On the CPU it comes from a table indexed by f16 and holding f16.
-        return Tolerance(ulps=4, absolute=2**-23, per_input=2**-19 if device.is_card else 2**-9)
+        # On the CPU it comes from a table indexed by f16 and holding f16. CUDA uses its fast tanh.
+        on_a_card = 2**-12 if device.is_cuda else 2**-19
+        return Tolerance(ulps=4, absolute=2**-23, per_input=on_a_card if device.is_card else 2**-9)
 
 
 class _PoolBuilder(Builder):
@@ -352,9 +365,9 @@ LOWERINGS: dict[type[Op], Builder] = {
     unary.Abs: _UnaryBuilder("abs", EITHER_ZERO),
     unary.Sqr: _UnaryBuilder("sqr"),
     unary.Sqrt: _InexactBuilder("sqrt"),
-    unary.Exp: _InexactBuilder("exp"),
+    unary.Exp: _ExpBuilder("exp"),
     unary.Log: _InexactBuilder("log"),
-    unary.Tanh: _InexactBuilder("tanh"),
+    unary.Tanh: _TanhBuilder("tanh"),
     unary.Relu: _UnaryBuilder("relu", EITHER_ZERO, "ggml's relu turns NaN into 0"),
     unary.Sigmoid: _InexactBuilder("sigmoid"),
     unary.Silu: _ActivationBuilder("silu"),

@@ -78,6 +78,13 @@ class _TorchGate(TorchLowering):
         return replace(own, precision=node.sources[0].dtype)
 
 
+class _TorchRmsNorm(TorchLowering):
+    def special_values_differ(self, node: Tensor, device: Device) -> str | None:
+        return (
+            "on a card, torch's rms-norm gives NaN beside an infinity" if device.is_card else None
+        )
+
+
 class _TorchSoftMax(TorchLowering):
     def scratch_bytes(self, node: Tensor, device: Device) -> int:
         adding_the_mask = LOWERINGS[binary.Add].scratch_bytes(node, device)
@@ -228,7 +235,7 @@ LOWERINGS: dict[type[Op], TorchLowering] = {
     unary.Gelu: _operator(_gelu, Tolerance(ulps=4, absolute=1e-36, per_input=2**-22)),
     Swiglu: _TorchGate(partial(torch_rows.gate, _aten.silu.out), scratch_per_element=4),
     Geglu: _TorchGate(partial(torch_rows.gate, _gelu), scratch_per_element=4),
-    RmsNorm: TorchLowering(torch_rows.rms_norm, scratch_per_element=12),
+    RmsNorm: _TorchRmsNorm(torch_rows.rms_norm, scratch_per_element=12),
     Norm: TorchLowering(torch_rows.norm, scratch_per_element=8),
     SoftMax: _TorchSoftMax(torch_rows.soft_max, scratch_per_element=4),
     SumRows: _TorchSum(torch_rows.sum_rows),

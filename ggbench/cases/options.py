@@ -111,7 +111,7 @@ METHOD = {
     "rounds": _single(
         "rounds",
         one("auto|N", _parse_rounds),
-        "Fresh worker processes per case. auto measures until each comparison is decided.",
+        "How often each case is set up afresh. auto measures until each comparison is decided.",
         "auto",
     ),
     "max_time_s": _single(

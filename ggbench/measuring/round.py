@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
-from ggbench.backends.registry import Entry
 from ggbench.ops.graph import op_of
 from ggbench.planning.job import CaseError, Job
 from ggbench.process import PartyWorker, Worker
@@ -87,7 +86,7 @@ class Round:
 
 
 class LoneSeat:
-    """One case in a fresh worker of its own."""
+    """One case in a worker of its own. `keep_worker` is given it back, if the case went well."""
 
     def __init__(
         self,
@@ -95,13 +94,15 @@ class LoneSeat:
         job: Job,
         method: Method,
         kept: dict[str, bytes] | None,
-        start_worker: Callable[[Entry], Worker],
+        start_worker: Callable[[], Worker],
+        keep_worker: Callable[[Worker], None] | None = None,
     ) -> None:
         self.jobs, self._index, self._job = {index: job}, index, job
         self._method, self._kept, self._start_worker = method, kept, start_worker
+        self._keep_worker, self._is_kept = keep_worker, False
 
     def start(self) -> None:
-        self._worker = self._start_worker(self._job.entry)
+        self._worker = self._start_worker()
 
     def load(self) -> None:
         self._worker.wait_until_loaded()
@@ -118,13 +119,18 @@ class LoneSeat:
 
     def finish(self, samples: int) -> Results:
         self._worker.timeout_s = _timeout_s(self._job, self._method, verified_samples=samples)
-        return {self._index: self._worker.call(Session.finish)}
+        result = self._worker.call(Session.finish)
+        if self._keep_worker:
+            self._worker.call(Session.clear)
+            self._keep_worker(self._worker)
+            self._is_kept = True
+        return {self._index: result}
 
     def blame(self, error: CaseError) -> Results:
         return {self._index: error}
 
     def close(self) -> None:
-        if hasattr(self, "_worker"):
+        if hasattr(self, "_worker") and not self._is_kept:
             self._worker.close()
 
 

@@ -2,6 +2,8 @@
 
 A case that shares a worker first has a round alone. That measures its memory, and names it if it
 crashes or is wrong. The times of that round do not count.
+
+A worker on a card also serves the next round, because opening a card takes far longer than a round.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -35,7 +37,9 @@ class Seating(ExitStack):
         self._doubted: dict[int, CaseError] = {}
         self._parted: set[int] = set()
         self._lasting: dict[object, tuple[PartyWorker, set[Members]]] = {}
+        self._waiting_on_cards: list[tuple[Job, Worker]] = []  # each with its last job
         self.callback(self._close_lasting)
+        self.callback(self._dismiss_waiting)
 
     def try_alone(self, group: Group, members: Sequence[int]) -> Results:
         """Give each member of a party its round alone, if it has had none."""
@@ -53,7 +57,8 @@ class Seating(ExitStack):
 
     def seats(self, group: Group, members: Sequence[int]) -> list[Seat]:
         parties = [*self._parties(group, members)]
-        lone = (index for index in members if not any(index in party for party in parties))
+        lone = [index for index in members if not any(index in party for party in parties)]
+        self._dismiss_waiting(needed=[self._jobs[index] for index in lone])
         return [*map(self._party_seat, parties, count()), *map(self._lone_seat, lone)]
 
     def settle(self, seat: PartySeat, results: Results) -> CaseError | None:
@@ -97,8 +102,34 @@ class Seating(ExitStack):
                 yield present
 
     def _lone_seat(self, index: int) -> LoneSeat:
-        start = partial(Worker, on_output=self._on_output, nurseries=self._nurseries)
-        return LoneSeat(index, self._jobs[index], self._method, self._kept.get(index), start)
+        job = self._jobs[index]
+
+        def keep(worker: Worker) -> None:
+            self._waiting_on_cards.append((job, worker))
+
+        start = partial(self._lone_worker, job)
+        # A user's kernel may keep what it made of the weights.
+        lasts = job.on.is_card and not job.entry.is_users_kernel
+        return LoneSeat(
+            index, job, self._method, self._kept.get(index), start, keep if lasts else None
+        )
+
+    def _lone_worker(self, job: Job) -> Worker:
+        for place, (last, _) in enumerate(self._waiting_on_cards):
+            if _takes_the_same_worker(job, last):
+                return self._waiting_on_cards.pop(place)[1]
+        return Worker(job.entry, self._on_output, self._nurseries)
+
+    def _dismiss_waiting(self, needed: Sequence[Job] = ()) -> None:
+        """Close the workers that these jobs will not take. Each holds some of a card's memory."""
+        waiting, self._waiting_on_cards = self._waiting_on_cards, []
+        for last, worker in waiting:
+            seats = sum(_takes_the_same_worker(job, last) for job in needed)
+            taken = sum(_takes_the_same_worker(job, last) for job, _ in self._waiting_on_cards)
+            if taken < seats:
+                self._waiting_on_cards.append((last, worker))
+            else:
+                worker.close()
 
     def _party_seat(self, party: Members, place: int) -> PartySeat:
         jobs = {index: self._jobs[index] for index in party}
@@ -122,3 +153,7 @@ class Seating(ExitStack):
     def _close_lasting(self) -> None:
         for worker, _ in self._lasting.values():
             worker.close()
+
+
+def _takes_the_same_worker(job: Job, other: Job) -> bool:
+    return (job.entry, job.on.id) == (other.entry, other.on.id)

@@ -163,7 +163,8 @@ def _plain_traffic(job: Job) -> list[Tensor]:
     """
     elements = max(2, job.working_set_bytes // 4)
     if mostly_reads(job.case.work.op):
-        length = 1 << min(16, max(8, elements.bit_length() - 8))
+        longest = 12 if job.on.is_cuda else 16  # a card needs many more rows to be busy
+        length = 1 << min(longest, max(8, elements.bit_length() - 8))
         return [sum_rows(tensor("f32", [length, max(1, elements // length)]))]
     copy, third = cont(tensor("f32", [elements // 2])), max(1, elements // 3)
     written = _share_written(job)

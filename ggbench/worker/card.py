@@ -9,10 +9,12 @@ from ggbench.records.case import CardRound
 class CardWatch:
     """Watches a card's memory and condition.
 
-    Make it before the program, so that it sees the card without our context.
+    Make it before the program, so that it sees the card without our context. If that is open
+    already, give its size.
     """
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, context_bytes: int | None = None) -> None:
+        self._context_bytes = context_bytes
         self._sensor = Sensor(device.pci_bus_id)
         self._outside = outside_meter(device, self._sensor)
         self._free_without_context = self._outside.free_bytes() if self._outside else None
@@ -42,10 +44,11 @@ class CardWatch:
             return [value for c in self._conditions if (value := getattr(c, name)) is not None]
 
         before = self._free_without_context
+        growth = None if before is None else max(0, before - self._baseline)
         return CardRound(
             vram_peak_bytes=max(0, self._baseline - self._least_free - self._guard_bytes),
             vram_source=self._meter.source,
-            context_bytes=None if before is None else max(0, before - self._baseline),
+            context_bytes=self._context_bytes or growth,
             sm_clock_mhz=min(known("sm_clock_mhz"), default=None),
             memory_clock_mhz=min(known("memory_clock_mhz"), default=None),
             temperature_c=max(known("temperature_c"), default=None),

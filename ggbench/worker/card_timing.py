@@ -8,7 +8,7 @@ from ggbench.worker.timing import CLOCK_RESOLUTION_S, MIN_SAMPLE_S, SHORT_CALL_S
 _RECORDED_BELOW_S = 500e-6  # the host queues a longer call well before the last one ends
 _OPENINGS = 2  # ggml records its own CUDA graph when it meets a graph for the second time
 _LONE_CALLS, _MOST_CALLS = 5, 1 << 14
-_STALLING_FLUSHES = 8
+_STALLING_FLUSHES = 32
 
 
 class CardTimer(Timer):
@@ -19,6 +19,7 @@ class CardTimer(Timer):
     """
 
     _batch: Step
+    _one_replayed: Step | None = None
 
     def choose_batch(self) -> None:
         # One call could be slow by chance, and then a round would time launches and not the kernel.
@@ -27,6 +28,8 @@ class CardTimer(Timer):
         calls = self._copies or [self._program]  # each copy in turn, so that all stay cold
         self.is_replayed = fastest_s < _RECORDED_BELOW_S and self._records_faithfully(calls[0])
         self._set_batch(calls)
+        # Python may take longer to launch one call's kernels than the card to run them.
+        self._one_replayed = self._program.record([self._program]) if self.is_replayed else None
         while self.calls_per_sample < _MOST_CALLS and self._batch_is_short():
             self._set_batch([*self._calls_of_batch] * 2)
 
@@ -66,7 +69,7 @@ class CardTimer(Timer):
             card.flush_cache()
         if not self._copies and not self._restore:
             self._program.run()  # to warm the cache again
-        kernel_s = card.time_on_card(self._program.run)
+        kernel_s = card.time_on_card(self._one_replayed or self._program.run)
         self._challenges.note_answer(self._program)
         return max(kernel_s, CLOCK_RESOLUTION_S)
 

@@ -45,6 +45,8 @@ MOST_SAMPLES = 30  # in a round, when their number is left to us
 
 
 class Session:
+    _context_bytes: int | None = None  # only a worker's first round sees a card without it
+
     def call(
         self,
         method: Callable[Concatenate["Session", Arguments], Answer],
@@ -121,7 +123,7 @@ class Session:
         self._kernel_samples_s: list[float] = []
         self._latency_samples_s: list[float] = []
         self._settled = True
-        self._watch = CardWatch(device) if device.is_card else None
+        self._watch = CardWatch(device, self._context_bytes) if device.is_card else None
         is_unlimited = method.verify == "full"
         coverage = Extent() if is_unlimited else Extent.within(job.graph, REFERENCE_ELEMENTS)
         blocks, tolerances = _input_blocks(job, method, coverage), job.tolerances(self.backend)
@@ -210,6 +212,7 @@ class Session:
         head = verifier.head(program, timer.warm_up, method.head) if method.head else None
         has_children = sum(os.times()[2:4]) > self._children_s or psutil.Process().children()
         card = self._watch.report() if self._watch else None
+        self._context_bytes = card.context_bytes if card else None
         timed = self._copies or [program]
         readings = {
             "breakdown": time_kernels(timed, verifier.restore) if method.breakdown else None,
@@ -245,11 +248,13 @@ class Session:
         for copy in self._copies:
             copy.release()
         self.program.close()
+        # A timer's recordings hold memory too, and the next case must not see that being freed.
+        self.__dict__ = {"backend": self.backend, "_context_bytes": self._context_bytes}
         gc.collect()
 
     def _error(self) -> float | None:
         job = self._job
-        if job.graph.weights and job.entry.build and not job.entry.repacks:
+        if job.graph.weights and job.entry.is_users_kernel:
             return None  # a user's kernel may keep the weights that it first saw
         with suppress(Exception):  # a kernel that refuses these values keeps its verified times
             return relative_error(self.program, job.graph, self._method.seed)

@@ -19,11 +19,15 @@ from ggbench.backends.protocol import Backend
 HERE = Path(__file__).parent
 MAX_ARGUMENTS = 10
 # So few that small products take both ways: whole rows in a block, and rows that blocks share.
-CARD = replace(host_device(), multiprocessors=2)
+CARD = replace(host_device(), multiprocessors=2, capability=86)
 
 
 def three_axes(grid):
     return (*grid, 1, 1)[:3]
+
+
+def has_barriers(text):
+    return "_sync" in text or "spread_sums" in text
 
 
 def build(text, folder, *flags):
@@ -45,7 +49,7 @@ class HostModule:
 
     def __init__(self, text, folder):
         self._library = ctypes.CDLL(build(text, folder, "-O1", "-shared", "-fPIC"))
-        self._has_barriers = "_sync" in text
+        self._has_barriers = has_barriers(text.replace(source.PRELUDE, ""))
 
     def launch(self, name, grid, threads, shared_bytes, addresses, first_block=0):
         arguments = (ctypes.c_void_p * MAX_ARGUMENTS)(*addresses)
@@ -105,8 +109,8 @@ class SanitizedProgram(HostProgram):
             self.write_bytes(node, 0, np.frombuffer(files[0].read_bytes(), np.uint8))
 
     def _launch(self, kernel, files):
-        has_barriers = int("_sync" in kernel.text)
-        numbers = *three_axes(kernel.grid), kernel.threads, kernel.shared_bytes, has_barriers
+        waits = int(has_barriers(kernel.text))
+        numbers = *three_axes(kernel.grid), kernel.threads, kernel.shared_bytes, waits
         done = subprocess.run(
             [self._executable, kernel.name, *map(str, numbers), *files],
             capture_output=True,

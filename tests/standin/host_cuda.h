@@ -10,7 +10,7 @@
 
 #define __global__
 #define __device__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static
 
 static struct { unsigned x, y, z; } threadIdx, blockIdx;
@@ -30,6 +30,15 @@ inline unsigned short narrow_f16(float value) { return same_bits<unsigned short>
 inline float rough_reciprocal(float value) {  // as far off as the instruction may be
     return value > 0x1p126f ? 0 : nextafterf(1 / value, 0);
 }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+    return ((unsigned long long)high << 32 | low) >> shift % 32;
+}
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
+    const unsigned long long bytes = (unsigned long long)high << 32 | low;
+    unsigned chosen = 0;
+    for (int n = 0; n < 4; ++n) chosen |= (bytes >> 8 * (choices >> 4 * n & 7) & 255) << 8 * n;
+    return chosen;
+}
 inline int dot4(unsigned a, unsigned b, int sum) {
     for (int shift = 0; shift < 32; shift += 8) sum += (signed char)(a >> shift) * (signed char)(b >> shift);
     return sum;
@@ -38,10 +47,11 @@ inline int dot4(unsigned a, unsigned b, int sum) {
 // The calling convention lets a kernel ignore the arguments that it does not take.
 typedef void (*Kernel)(void*, void*, void*, void*, void*, void*, void*, void*, void*, void*);
 
+struct Offer { unsigned words[6]; };
 struct Coroutine {
     ucontext_t context;
     enum { running, shuffling, at_barrier, done } state;
-    float offered;
+    Offer offered;
     char stack[1 << 15];
 };
 static Kernel current_kernel;
@@ -49,18 +59,44 @@ static void** current_arguments;
 static ucontext_t scheduler;
 static std::vector<Coroutine> coroutines;
 
-static float shuffled[32];  // what the present warp offered
+static Offer shuffled[32];  // what the present warp offered
 
 static void yield(decltype(Coroutine::state) state) {
     coroutines[threadIdx.x].state = state;
     swapcontext(&coroutines[threadIdx.x].context, &scheduler);
 }
 inline void __syncthreads() { yield(Coroutine::at_barrier); }
-inline float __shfl_xor_sync(unsigned mask, float value, int distance) {
-    if (mask != ~0u) abort();
-    coroutines[threadIdx.x].offered = value;
+static void exchange(Offer offer) {
+    coroutines[threadIdx.x].offered = offer;
     yield(Coroutine::shuffling);
-    return shuffled[(threadIdx.x ^ distance) % 32];
+}
+inline float __shfl_sync(unsigned mask, float value, int lane) {
+    if (mask != ~0u) abort();
+    exchange({__float_as_uint(value)});
+    return __uint_as_float(shuffled[lane % 32].words[0]);
+}
+inline float __shfl_xor_sync(unsigned mask, float value, int distance) {
+    return __shfl_sync(mask, value, threadIdx.x ^ distance);
+}
+// mma.m16n8k16, with the layout of its fragments that the PTX manual gives.
+static void add_product(float* sums, Offer offer, float (*widen)(unsigned short)) {
+    exchange(offer);
+    for (int n = 0; n < 4; ++n) {
+        const int row = threadIdx.x % 32 / 4 + n / 2 * 8, column = threadIdx.x % 4 * 2 + n % 2;
+        double sum = sums[n];
+        for (int k = 0; k < 16; ++k) {
+            const unsigned a = shuffled[row % 8 * 4 + k % 8 / 2].words[row / 8 + k / 8 * 2];
+            const unsigned b = shuffled[column * 4 + k % 8 / 2].words[4 + k / 8];
+            sum += (double)widen(a >> k % 2 * 16) * widen(b >> k % 2 * 16);
+        }
+        sums[n] = sum;
+    }
+}
+template <class... Words> void add_product_f16(float* sums, Words... words) {
+    add_product(sums, {unsigned(words)...}, widen_f16);
+}
+template <class... Words> void add_product_bf16(float* sums, Words... words) {
+    add_product(sums, {unsigned(words)...}, [](unsigned short bits) { return __uint_as_float((unsigned)bits << 16); });
 }
 
 // Up to its next barrier or its end, so a warp is as far ahead of the next as it can be.

@@ -37,6 +37,17 @@ def test_the_main_command_picks_the_idle_card_and_meters_it(cards, cli):
     assert max(uploads) < MIB
 
 
+def test_a_worker_keeps_its_card_open_only_while_the_next_round_needs_it(cards, cli):
+    Path("suite.toml").write_text(
+        'case = [{op = "add", size = "2M", backend = "cuda,cupy"}, {op = "neg", size = "2M"}]'
+    )
+    run = cli("suite suite.toml --rounds 3 --samples 1 --json").json
+    rounds = [case["card_rounds"] for case in run["cases"]]
+    assert [[each["processes"] for each in own] for own in rounds] == [[2] * 3, [2] * 3, [1] * 3]
+    assert [{each["vram_peak_bytes"] / MIB for each in own} for own in rounds] == [{24}, {24}, {16}]
+    assert sum(event.startswith("context") for event in cards.events) == 2
+
+
 def test_vram_comes_from_the_card_that_cuda_visible_devices_chose(cards, cli, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     (case,) = cli(f"mul --size 2M --inplace --backend cuda --device 0 {QUICK} --json").json["cases"]

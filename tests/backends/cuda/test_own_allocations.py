@@ -15,6 +15,7 @@ from ggbench import ops
 from ggbench.backends.cuda.backend import CudaBackend, CudaProgram
 from ggbench.backends.cuda.runtime import CupyBasedProgram
 from ggbench.ops.graph import Graph
+from ggbench.ops.planner import ALIGNMENT
 from ggbench.worker.trial import run_trial
 from tests.helpers import conform, job_of, ops_of
 from tests.standin.cards import cards  # noqa: F401
@@ -37,6 +38,11 @@ class OwnMemory(CupyBasedProgram):
 
 class OwnAllocationsProgram(CudaProgram, OwnMemory):
     """CudaProgram's launches, over OwnMemory's allocations."""
+
+    def scratch_address(self):
+        if "scratch" not in self.memory:
+            self.memory["scratch"] = self.card.allocate(self.extra_bytes - ALIGNMENT)
+        return self.memory["scratch"].ptr
 
 
 class OwnAllocationsBackend(CudaBackend):

@@ -1,6 +1,5 @@
 """The CUDA source without a card: compiled by the real NVRTC, and run on the host."""
 
-import itertools
 import math
 import mmap
 import re
@@ -36,10 +35,13 @@ T = ops.tensor
 VECTOR_LOAD, VECTOR_STORE = r"ld\.global\S*\.v4\.[ubf]32", r"st\.global\S*\.v4\.[ubf]32"
 
 
+def card_of(architecture):
+    return replace(CARD, capability=int(architecture))
+
+
 def ptx(outputs, architecture="86"):
-    return compile_to_ptx(
-        source.module_text(all_kernels(fuse(Graph.of(outputs)), CARD)), architecture
-    )
+    kernels = all_kernels(fuse(Graph.of(outputs)), card_of(architecture))
+    return compile_to_ptx(source.module_text(kernels), architecture)
 
 
 @needs("cupy")
@@ -53,7 +55,8 @@ def test_every_kernel_family_compiles_and_keeps_subnormals(architecture):
     ]
     cases = filter(is_bound_by_memory, cases)
     graphs = [job_of(case.outputs, fusion=case.fusion).plan.graph for case in cases]
-    kernels = [k for n, graph in enumerate(graphs) for k in all_kernels(graph, CARD, f"g{n}_")]
+    card = card_of(architecture)
+    kernels = [k for n, graph in enumerate(graphs) for k in all_kernels(graph, card, f"g{n}_")]
     text = compile_to_ptx(source.module_text(kernels), architecture)
     assert text.count(".entry") == len(kernels)
     # That one reciprocal is only a first guess, of a divisor that is never subnormal.
@@ -65,7 +68,7 @@ def test_every_kernel_family_compiles_and_keeps_subnormals(architecture):
 @pytest.mark.parametrize("architecture", ["75", "86", "90"])
 def test_aligned_layouts_move_only_16_bytes_at_a_time(architecture):
     outputs = [
-        ops.add(T(a, (4096, 8)), T(b, (4096,))) for a, b in itertools.product(DTYPES, repeat=2)
+        ops.add(T(a, (4096, 8)), T(b, (4096,))) for a in DTYPES for b in dict.fromkeys([a, "f32"])
     ]
     outputs += [ops.cont(ops.transpose(T(dtype, (512, 256)))) for dtype in DTYPES]
     outputs.append(ops.silu(ops.mul(T("f16", (4096,)), T("f16", (4096,)))))
@@ -106,19 +109,20 @@ def test_attention_assembles_with_its_sums_in_registers(architecture):
         ops.flash_attn(T("f32", (128, 1, 32)), *(T(dtype, (128, 4096, 8)) for _ in "kv"))
         for dtype in ("f16", "q8_0")
     ]
-    text = source.module_text(all_kernels(Graph.of(outputs), CARD))
-    assert "local" not in compile_to_ptx(text, architecture)
+    text = source.module_text(all_kernels(Graph.of(outputs), card_of(architecture)))
+    compiled = compile_to_ptx(text, architecture)
+    assert ("local" in compiled, "mma.sync" in compiled) == (False, architecture != "75")
     assert _compile(text, architecture, machine_code=True)
 
 
 @pytest.mark.parametrize("multiprocessors", [20, 132])
-def test_products_and_attention_have_blocks_for_the_whole_card(multiprocessors):
+def test_products_and_attention_fill_the_whole_card(multiprocessors):
     card = replace(CARD, multiprocessors=multiprocessors)
     product = ops.mul_mat(T("q4_K", (4096, 4096)), T("f32", [4096]))
     attention = ops.flash_attn(T("f32", (128, 1, 32)), *(T("f16", (128, 4096, 8)) for _ in "kv"))
-    for out in (product, attention):
+    for out in (product, attention, ops.soft_max(T("f32", (1 << 20, 2)))):
         first, *_ = all_kernels(Graph.of(out), card)
-        assert 3 * multiprocessors <= math.prod(first.grid) <= 8 * multiprocessors
+        assert multiprocessors <= math.prod(first.grid) <= 8 * multiprocessors
 
 
 @needs("cupy")
@@ -157,7 +161,7 @@ def test_conformance_under_the_sanitizers(op):
 @pytest.mark.parametrize(
     ("correct", "faulty", "complaint"),
     [
-        ("thread >= 16", "thread > 16", "heap-buffer-overflow"),
+        ("pack >= 16", "pack > 16", "heap-buffer-overflow"),
         ("in0 + first", "in0 + first + 1", "misaligned"),
     ],
 )

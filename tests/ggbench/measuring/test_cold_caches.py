@@ -102,8 +102,8 @@ def test_a_cold_ceiling_chooses_its_form_cold_and_every_copy_runs_it(monkeypatch
     session.get_ready(others_waiting=False)
     ran.clear()
     session.timer.sample(challenged=False)
-    session.clear()
     assert {name for name, _ in ran} == {session.program.form} == {"cold"}
+    session.clear()
     assert len({program for _, program in ran}) == 1 + job.copies
 
 
