@@ -10,7 +10,14 @@ from dataclasses import replace
 
 from ggbench.backends.blocks import RUN
 from ggbench.backends.cuda.attention_matrices import MatrixStretches
-from ggbench.backends.cuda.attention_merge import TOP, TOTAL, VALUES, Partials, logit, rows_per_cache_head
+from ggbench.backends.cuda.attention_merge import (
+    TOP,
+    TOTAL,
+    VALUES,
+    Partials,
+    logit,
+    rows_per_cache_head,
+)
 from ggbench.backends.cuda.decoding import decoded_pack
 from ggbench.backends.cuda.source import (
     WARP_THREADS,
@@ -87,7 +94,9 @@ class _Stretches:
         load_query = self._each_pack([*load_pack("x", q, row, "column", self.lanes), *hold])
         multiply = [
             "float dot = 0;",
-            *unrolled("lane", self.lanes, ["dot = fmaf(elements[lane], held[r][pack][lane], dot);"]),
+            *unrolled(
+                "lane", self.lanes, ["dot = fmaf(elements[lane], held[r][pack][lane], dot);"]
+            ),
             "dots[r] = pack ? fmaf(scale, dot, dots[r]) : scale * dot;",
         ]
         dots = power_of_two_from(self.rows)

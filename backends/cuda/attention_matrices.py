@@ -1,7 +1,8 @@
 """Attention over a 16-bit cache, on the matrix units that cards have from Ampere on.
 
-A warp takes a stretch of the cache for one or two tiles of eight rows, 16 tokens at a time. Each of its threads has a `line` from 0 to 7 and a `quarter`, which are its place in the units' matrices. The order of a sum
-is free, so a thread simply gives the units the 16 bytes that it loaded.
+A warp takes a stretch of the cache for one or two tiles of eight rows, 16 tokens at a time. Each
+thread has a `line` from 0 to 7 and a `quarter`, which are its place in the units' matrices. The
+order of a sum is free, so a thread simply gives the units the 16 bytes that it loaded.
 """
 
 import math
@@ -108,7 +109,9 @@ class MatrixStretches:
         key = f"in1 + token * {k.steps[1]} + 32 * part + 8 * quarter"
         value = f"in2 + token * {v.steps[1]} + 64 * part + 8 * line"
         load_key = unrolled("part", key_parts, [f"keys[n][part].load((const u32*)({key}));"])
-        load_value = unrolled("part", value_parts, [f"values[n][part].load((const u32*)({value}));"])
+        load_value = unrolled(
+            "part", value_parts, [f"values[n][part].load((const u32*)({value}));"]
+        )
         keys = each_token(2, "8 * n + line", load_key)
         for mask in masks:
             bias = f"biases[tile][n] = in3[query * {mask.strides[1]} + token * {mask.strides[0]}];"

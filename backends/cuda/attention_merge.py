@@ -1,4 +1,4 @@
-"""Attention is computed for stretches of the cache. These are their results, and how they merge."""
+"""The results of attention over stretches of the cache, and the kernel that merges them."""
 
 import math
 from dataclasses import dataclass
@@ -57,7 +57,7 @@ class Partials:
         return 4 * self.node.elements // self.size * self.count * self.pitch
 
     def find_row(self, number: str, cache_head: str) -> list[str]:
-        """Define the `query` and `head` of a cache head's row. Past the end, the last one repeats."""
+        """Define the `query` and `head` of a row. Past the end, the last row repeats."""
         rows = rows_per_cache_head(self.node)
         group = rows // self.node.shape[2]
         return [
@@ -72,7 +72,7 @@ class Partials:
         return f"(scratch + ({row} * {self.count} + {stretch}) * {self.pitch})"
 
     def merge(self, name: str) -> KernelSource:
-        """Generate a kernel with a warp for each pack of the result. Its threads share stretches."""
+        """Generate a kernel with a warp for each pack of the result. It shares the stretches."""
         lanes = 1 if self.size % 4 else 4
         turns = math.ceil(self.count / WARP_THREADS)
 

@@ -1,4 +1,4 @@
-"""Source that reads the levels and scales of a quantised block, at a place that varies by thread."""
+"""Source that reads the levels and scales of a quantised block, at any place in it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -13,8 +13,8 @@ from ggbench.backends.cuda.source import (
     KernelSource,
     formula_lines,
     indented,
-    stored_type,
     kernel,
+    stored_type,
     unrolled,
 )
 from ggbench.backends.devices import Device
@@ -62,7 +62,10 @@ def pack_kernel(name: str, node: Tensor, element_function: str, card: Device) ->
         "result.store(out + first);",
     ]
     load = [*_coordinates(loops, "first"), *_loads(node, loops, lanes)]
-    body += [*unrolled("turn", turns, find_pack + load), *unrolled("turn", turns, find_pack + compute)]
+    body += [
+        *unrolled("turn", turns, find_pack + load),
+        *unrolled("turn", turns, find_pack + compute),
+    ]
     return kernel(name, node, (blocks,), body, element_function)
 
 

@@ -1,6 +1,13 @@
 """The kernel for timestep embeddings: a thread writes the cosines and sines of a few angles."""
 
-from ggbench.backends.cuda.source import KernelSource, formula_lines, indented, table, thread_kernel, unrolled
+from ggbench.backends.cuda.source import (
+    KernelSource,
+    formula_lines,
+    indented,
+    table,
+    thread_kernel,
+    unrolled,
+)
 from ggbench.ops.approximations import cosine_and_sine
 from ggbench.ops.definitions.embedding import TimestepEmbedding
 from ggbench.ops.formula import operand
@@ -14,7 +21,10 @@ def embedding_kernel(name: str, node: Tensor) -> KernelSource:
     lanes = 1 if op.dim % 8 else 4
     operands = ["widen_f32(in0[timestep])", "widen_f32(frequencies.lanes[lane])"]
     lines, (cosine, sine) = formula_lines(cosine_and_sine(operand(0) * operand(1)), operands)
-    keep = [f"cosines.lanes[lane] = narrow_f32({cosine});", f"sines.lanes[lane] = narrow_f32({sine});"]
+    keep = [
+        f"cosines.lanes[lane] = narrow_f32({cosine});",
+        f"sines.lanes[lane] = narrow_f32({sine});",
+    ]
     angles = [
         f"Pack<u32, {lanes}> frequencies, cosines, sines;",
         f"frequencies.load({name}_frequencies + j);",

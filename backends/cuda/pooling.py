@@ -66,7 +66,9 @@ def _each_alone(name: str, node: Tensor, op: Pool, team: int) -> KernelSource:
         f"const index first = (index)blockIdx.x * {teams * turns} + threadIdx.x / {team};",
         f"float results[{turns}];",
         *unrolled(
-            "turn", turns, [wanted, f"const index number = wanted < {last} ? wanted : {last};", *result]
+            "turn",
+            turns,
+            [wanted, f"const index number = wanted < {last} ? wanted : {last};", *result],
         ),
         f"if (threadIdx.x % {team}) return;",
         *unrolled("turn", turns, [wanted, store]),

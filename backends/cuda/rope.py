@@ -49,7 +49,9 @@ def rope_kernel(name: str, node: Tensor) -> KernelSource:
         "a.store(target + column);",
     ]
     in_halves = is_neox or lanes > 1
-    number = "left + pair" if is_neox else f"(2 * pair < {lanes} ? left : right - {lanes}) / 2 + pair"
+    number = (
+        "left + pair" if is_neox else f"(2 * pair < {lanes} ? left : right - {lanes}) / 2 + pair"
+    )
     factors = ["position", f"widen_f32({name}_frequencies[{number}])"]
     angle, (cosine, sine) = formula_lines(cosine_and_sine(operand(0) * operand(1)), factors)
     first, second = ("pair", f"{lanes} + pair") if is_neox else ("2 * pair", "2 * pair + 1")

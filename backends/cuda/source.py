@@ -120,7 +120,7 @@ template <int N> __device__ inline Pack<u32, N> skewed_words(const u8* from, int
     return pack;
 }
 
-// One unsigned byte of a word, less `zero`. Beside 2^23 f32 counts in ones, so nothing is converted.
+// A byte of a word, less `zero`. Beside 2^23 f32 counts in ones, which spares a conversion.
 __device__ inline float byte_less(u32 word, int byte, float zero) {
     return widen_f32(__byte_perm(word, 0x4B000000, 0x7440 + byte)) - (8388608.f + zero);
 }

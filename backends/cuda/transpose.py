@@ -86,7 +86,10 @@ class _Tiles:
         return [f"if ({place}; place < r_left) {{", *indented(inside), "}"]
 
     def _write(self) -> list[str]:
-        length, (lanes, place, step) = self.turn.written.length, self._places(self.side if _WIDE else self.turn.written.length)
+        length, (lanes, place, step) = (
+            self.turn.written.length,
+            self._places(self.side if _WIDE else self.turn.written.length),
+        )
         gather = f"pack.lanes[lane] = tile[{self.lead} + w + lane][r];"
         each_lane = [
             f"const bool is_inside = w0 + w + lane >= 0 && w0 + w + lane < {length};",
@@ -108,10 +111,12 @@ class _Tiles:
         return ["{", *indented([f"{place};", *unrolled("turn", self.side // step, store)]), "}"]
 
     def _places(self, length: int) -> tuple[int, str, int]:
-        """Give a pack's lanes, source for a thread's `place` and `first` line, and a turn's lines."""
+        """Give a pack's lanes, source for a thread's `place` and `first` line, and the step."""
         # A side's other strides are multiples of its length, so that decides its alignment.
         lanes = pack_lanes([self.node], length)
         per_line = self.side // lanes
         place = f"place = threadIdx.x % {per_line} * {lanes}, first = threadIdx.x / {per_line}"
         return lanes, f"const int {place}", BLOCK_THREADS // per_line
+
+
 _WIDE = True

@@ -3,166 +3,49 @@
 import math
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch._inductor.compile_fx  # here, so that forked workers need not import it again
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn import functional
 
 from ggbench.backends.devices import Device
 from ggbench.backends.lowering import Lowering, lowering_of
 from ggbench.backends.peers.layout import Layout
+from ggbench.backends.peers.torch_functions import (
+    LOWERINGS,
+    RIVALS,
+    Function,
+    needs_a_buffer,
+    padded_shape,
+    stored,
+    tiled,
+)
 from ggbench.backends.peers.torch_peer import TorchBackend, TorchSteps
 from ggbench.backends.protocol import Step, in_sequence
 from ggbench.ops.declaration import Op
-from ggbench.ops.definitions import binary, gates, reductions, unary
-from ggbench.ops.definitions.casting import Cast
-from ggbench.ops.definitions.copying import Cont
-from ggbench.ops.definitions.embedding import TimestepEmbedding
 from ggbench.ops.definitions.pooling import Pool
-from ggbench.ops.definitions.rope import Rope
-from ggbench.ops.definitions.rows import GetRows
-from ggbench.ops.dtypes import Array, Kind
+from ggbench.ops.dtypes import Kind
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.fusion import fuse
 from ggbench.ops.graph import Graph
 from ggbench.ops.loops import loop_nest
 from ggbench.ops.planner import Plan
 from ggbench.ops.tensors import Tensor, permutation
-from ggbench.ops.tolerance import EITHER_ZERO, Tolerance
 
-# From the node and its operands in f32, with four axes each.
-Function: TypeAlias = Callable[..., torch.Tensor]
 _SHORTEST_PLAIN_ROW, _LONGEST_JOINED_ROW = 64, 4096
-_GELU = Tolerance(ulps=8, absolute=1e-36, per_input=2**-22)
 
 
-def _gelu(x: torch.Tensor) -> torch.Tensor:
-    """Write the tanh form through exp, which compiles to much quicker code than torch's gelu."""
-    return x * torch.sigmoid(x * (1 + 0.044715 * x * x) * math.sqrt(8 / math.pi))
+class _Form(NamedTuple):
+    """One way to write a graph."""
 
-
-def _tiled(node: Tensor, x: torch.Tensor) -> torch.Tensor:
-    lengths = zip(node.shape[::-1], x.shape, strict=True)
-    repeats = [whole // length if length > 1 else 1 for whole, length in lengths]
-    return x.repeat(repeats) if max(repeats) > 1 else x
-
-
-def _elementwise(function: Function, bound: Tolerance | None = None) -> Lowering[Function]:
-    return Lowering(lambda node, *operands: function(*operands), bound)
-
-
-def _soft_max(node: Any, x: torch.Tensor, *masks: torch.Tensor) -> torch.Tensor:
-    """Give the rows one axis. With more, the compiler allocates a buffer for all of them."""
-    scaled = x if node.op.scale == 1 else x * node.op.scale
-    logits = scaled + _tiled(node, masks[0]) if masks else scaled
-    return torch.softmax(logits.flatten(0, -2), -1).view(logits.shape)
-
-
-def _stored(x: torch.Tensor) -> torch.Tensor:
-    """Make the compiler store computed values, instead of computing them at each use."""
-    return x.as_strided(x.shape, x.stride())
-
-
-def _rope(node: Any, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-    """Flip each pair, and join nothing. The compiler would write joined parts to a buffer."""
-    op, frequencies = node.op, node.op.frequencies()
-    within_pair = -2 if op.mode == "neox" else -1
-    signed_frequencies = np.stack([-frequencies, frequencies], within_pair).flatten()
-    angles = positions.view(-1, 1, 1) * _constant(signed_frequencies, x)
-    head = x[..., : op.n_dims]
-    paired = head.unflatten(-1, (2, -1) if op.mode == "neox" else (-1, 2))
-    partners = paired.flip(within_pair).flatten(-2)
-    turned = head * _stored(angles.cos()) + partners * _stored(angles.sin())
-    return x.slice_scatter(turned, -1, 0, op.n_dims)
-
-
-def _embedding(node: Any, t: torch.Tensor) -> torch.Tensor:
-    """Write it as one sine, since the compiler would allocate a buffer for joined halves."""
-    frequencies, phases = (_constant(each, t) for each in node.op.as_sines())
-    sines = (t.view(-1, 1) * frequencies + phases).sin()
-    return torch.where(frequencies > 0, sines, 0) if node.op.dim % 2 else sines
-
-
-def _constant(values: Array, beside: torch.Tensor) -> torch.Tensor:
-    return torch.tensor(values.tolist(), dtype=torch.float32, device=beside.device)
-
-
-def _pool(node: Any, x: torch.Tensor) -> torch.Tensor:
-    op = node.op
-    kernel, stride, padding = (
-        [getattr(op.rows, k), getattr(op.columns, k)] for k in ("kernel", "stride", "padding")
-    )
-    is_padded_already = x.shape != node.sources[0].shape[::-1]  # by a buffer that we keep
-    if is_padded_already:
-        padding = [0, 0]
-    if x.is_cpu and _needs_a_buffer(node):
-        x = _stored(x)
-    if op.mode == "max":
-        return functional.max_pool2d(x, kernel, stride, padding)
-    if not op.is_1d or not is_padded_already:
-        return functional.avg_pool2d(x, kernel, stride, padding, False, not op.is_1d)
-    first = torch.arange(node.shape[0], device=x.device) * stride[1] - op.columns.padding
-    in_bounds = (first + kernel[1]).clamp(max=node.sources[0].shape[0]) - first.clamp(min=0)
-    return functional.avg_pool2d(x, kernel, stride, divisor_override=1) / in_bounds
-
-
-def _needs_a_buffer(pool: Any) -> bool:
-    """On the CPU, loads are slow if padding masks them, or if windows repeat 16-bit ones."""
-    rows, columns = pool.op.rows, pool.op.columns
-    is_repeated = rows.kernel * columns.kernel >= 2 * rows.stride * columns.stride
-    is_padded = rows.padding or columns.padding
-    return bool(is_padded or (is_repeated and pool.sources[0].dtype.itemsize == 2))
-
-
-def _padded_shape(pool: Any) -> list[int]:
-    width, height, *planes = pool.sources[0].shape
-    return [*planes[::-1], height + 2 * pool.op.rows.padding, width + 2 * pool.op.columns.padding]
-
-
-class _CompiledPool(Lowering[Function]):
-    def scratch_bytes(self, node: Tensor, device: Device) -> int:
-        has_buffer = not device.is_card and _needs_a_buffer(node)
-        return super().scratch_bytes(node, device) + has_buffer * 4 * math.prod(_padded_shape(node))
-
-    def refusal(self, node: Tensor, device: Device) -> str | None:
-        return lowering_of(TorchBackend.lowerings, node).refusal(node, device)
-
-
-LOWERINGS: dict[type[Op], Lowering[Function]] = {
-    binary.Add: _elementwise(torch.add),
-    binary.Sub: _elementwise(torch.sub),
-    binary.Mul: _elementwise(torch.mul),
-    binary.Div: _elementwise(torch.div, Tolerance(ulps=2)),
-    unary.Neg: _elementwise(torch.neg, EITHER_ZERO),
-    unary.Abs: _elementwise(torch.abs),
-    unary.Sqr: _elementwise(torch.square),
-    unary.Sqrt: _elementwise(torch.sqrt, Tolerance(ulps=2)),
-    unary.Exp: _elementwise(torch.exp),
-    unary.Log: _elementwise(torch.log),
-    unary.Tanh: _elementwise(torch.tanh),
-    unary.Relu: _elementwise(torch.relu, EITHER_ZERO),
-    unary.Sigmoid: _elementwise(torch.sigmoid),
-    unary.Silu: _elementwise(functional.silu),
-    unary.Gelu: _elementwise(_gelu, _GELU),
-    gates.Swiglu: _elementwise(lambda a, b: functional.silu(a) * b),
-    gates.Geglu: _elementwise(lambda a, b: _gelu(a) * b, _GELU),
-    Cast: _elementwise(lambda x: x),
-    Cont: _elementwise(lambda x: x),
-    reductions.RmsNorm: Lowering(lambda n, x: functional.rms_norm(x, n.shape[:1], eps=n.op.eps)),
-    reductions.Norm: Lowering(lambda n, x: functional.layer_norm(x, n.shape[:1], eps=n.op.eps)),
-    reductions.SoftMax: Lowering(_soft_max, scratch_per_element=4),
-    reductions.SumRows: Lowering(lambda _, x: x.sum(-1, keepdim=True)),
-    Rope: Lowering(_rope, scratch_per_element=8),
-    GetRows: Lowering(lambda _, table, ids: functional.embedding(ids[0, 0, 0], table[0, 0])),
-    Pool: _CompiledPool(_pool, Tolerance(ulps=1), scratch_per_element=12),
-    TimestepEmbedding: Lowering(_embedding),
-}
+    lowerings: Mapping[type[Op], Lowering[Function]] = LOWERINGS
+    buffered: Sequence[Any] = ()  # pools that read a buffer which we keep
+    width: int | None = None  # of the result's rows, if they are joined
 
 
 class TorchCompileBackend(TorchBackend):
@@ -185,16 +68,12 @@ class TorchCompileBackend(TorchBackend):
         program = super().prepare(plan, device, threads)
         torch._dynamo.reset()
         torch._inductor.config.compile_threads = 1  # else a pool of processes stays behind
-        buffered = [] if device.is_card else _buffered_pools(plan.graph)
 
-        def form(width: int | None) -> Callable[[Callable[[Layout], Any]], Step]:
-            traced = _traced(plan.graph, device, buffered, width)
-            compiled = torch.compile(traced, fullgraph=True, dynamic=False)
-            return partial(_bind, compiled, plan, buffered, width)
+        def compiled(form: _Form) -> Callable[[Callable[[Layout], Any]], Step]:
+            traced = _traced(plan.graph, device, form)
+            return partial(_bind, torch.compile(traced, fullgraph=True, dynamic=False), plan, form)
 
-        program.custom = form(None)
-        if not device.is_card and (width := _joined_width(plan.graph)):
-            program.rivals = [form(width)]
+        program.custom, *program.rivals = map(compiled, _forms(plan.graph, device))
         # Compile now, so that the compiler's memory is not taken for the graph's.
         program.allocate()
         for ids in (t for t in plan.graph.inputs if t.dtype.kind is Kind.INTEGER):
@@ -204,9 +83,20 @@ class TorchCompileBackend(TorchBackend):
         return program
 
 
+def _forms(graph: Graph, device: Device) -> Iterator[_Form]:
+    if device.is_card:
+        yield _Form()
+        return
+    yield _Form(buffered=_buffered_pools(graph))
+    if width := _joined_width(graph):
+        yield _Form(width=width)
+    if any(type(node.op) in RIVALS for node in graph.nodes):
+        yield _Form(LOWERINGS | RIVALS)
+
+
 def _buffered_pools(graph: Graph) -> list[Tensor]:
     """Each reads a padded f32 copy that we keep. The compiler would allocate one in every call."""
-    pools = [node for node in graph.nodes if isinstance(node.op, Pool) and _needs_a_buffer(node)]
+    pools = [node for node in graph.nodes if isinstance(node.op, Pool) and needs_a_buffer(node)]
     return [pool for pool in pools if pool.sources[0].storage in graph.inputs]
 
 
@@ -240,9 +130,9 @@ def _in_joined_rows(node: Tensor, source: Tensor, x: torch.Tensor, width: int) -
     """Give an operand rows of `width`. If they are all alike, one is stored and broadcast."""
     if x.dim() == 2:
         return x
-    rows = _tiled(node, x).expand(node.shape[::-1]).reshape(-1, width)
+    rows = tiled(node, x).expand(node.shape[::-1]).reshape(-1, width)
     period = _period(source, node)
-    return _stored(rows[:1].clone()) if period > 1 and width % period == 0 else rows
+    return stored(rows[:1].clone()) if period > 1 and width % period == 0 else rows
 
 
 def _viewed(source: Tensor, storage: torch.Tensor) -> torch.Tensor:
@@ -251,14 +141,12 @@ def _viewed(source: Tensor, storage: torch.Tensor) -> torch.Tensor:
     return storage.movedim((3, 2, 1, 0), tuple(3 - axis for axis in permutation(source)))
 
 
-def _traced(
-    graph: Graph, device: Device, buffered: list[Tensor], width: int | None
-) -> Callable[..., None]:
+def _traced(graph: Graph, device: Device, form: _Form) -> Callable[..., None]:
     """Trace a graph into plain torch calls, with none of our own code left.
 
-    The function takes the buffers of those pools, the inputs and then the results. With a `width`,
-    the result has rows of that length.
+    The function takes the buffers of the form's pools, the inputs and then the results.
     """
+    lowerings, buffered, width = form
 
     def compute(*arrays: torch.Tensor) -> None:
         buffers = dict(zip(buffered, arrays, strict=False))
@@ -269,12 +157,12 @@ def _traced(
             x = x.float() if x.is_floating_point() else x
             if width and node.shape == graph.nodes[-1].shape:
                 return _in_joined_rows(node, source, x, width)
-            return _tiled(node, x) if isinstance(node.op, Elementwise) else x
+            return tiled(node, x) if isinstance(node.op, Elementwise) else x
 
         for node in graph.nodes:
             sources = (operand(node, source) for source in node.sources)
             operands = [buffers[node]] if node in buffers else sources
-            value = lowering_of(LOWERINGS, node).build(node, *operands)
+            value = lowering_of(lowerings, node).build(node, *operands)
             is_joined = width and node.shape == graph.nodes[-1].shape
             values[node] = (value if is_joined else value.expand(node.shape[::-1])).to(_dtype(node))
         for result, out in zip(graph.results, arrays[-len(graph.results) :], strict=True):
@@ -282,7 +170,7 @@ def _traced(
 
     tensors: Sequence[Tensor] = *graph.inputs, *graph.results
     with FakeTensorMode(allow_non_fake_inputs=True):
-        fakes = [torch.empty(_padded_shape(pool)) for pool in buffered]
+        fakes = [torch.empty(padded_shape(pool)) for pool in buffered]
         fakes += [torch.empty(t.shape[::-1], dtype=_dtype(t), device=device.id) for t in tensors]
         fakes[-1] = fakes[-1].view(-1, width) if width else fakes[-1]
         traced: Callable[..., None] = make_fx(compute)(*fakes)
@@ -296,18 +184,18 @@ def _dtype(tensor: Tensor) -> Any:
 def _bind(
     function: Callable[..., None],
     plan: Plan,
-    buffered: list[Any],
-    width: int | None,
+    form: _Form,
     array: Callable[[Layout], Any],
 ) -> Step:
     """Bind the function to the tensors, each with a storage of its own.
 
     Views of one buffer would look aliased to the compiler.
     """
+    _, buffered, width = form
     tensors = *plan.graph.inputs, *plan.graph.results
     own = {(plan.offset(t), t.shape): torch.from_dlpack(array(Layout.of(t))) for t in tensors}
     arrays = {t: own[plan.offset(t), t.shape] for t in tensors}
-    buffers = [torch.full(_padded_shape(pool), pool.op.start) for pool in buffered]
+    buffers = [torch.full(padded_shape(pool), pool.op.start) for pool in buffered]
     copies: list[Step] = []
     for pool, buffer in zip(buffered, buffers, strict=True):
         (x,), rows, columns = pool.sources, pool.op.rows, pool.op.columns

@@ -16,6 +16,7 @@ from ggbench.ops.definitions.copying import Cont
 from ggbench.ops.definitions.embedding import TimestepEmbedding
 from ggbench.ops.graph import Graph
 from ggbench.ops.planner import plan_memory
+from ggbench.worker.trial import run_trial
 from tests.helpers import QUICK, job_of, needs
 from tests.standin.toolchain import needs_compiler
 
@@ -110,6 +111,17 @@ def test_compiled_short_rows_are_right_when_they_are_joined(monkeypatch):
         program.run()
         expected = (values[a] + np.tile(values[row], 3500)) * np.repeat(values[column], 3)
         assert (program.read(out, 0, out.elements) == expected).all()
+
+
+@needs("torch")
+@needs_compiler
+def test_the_compilers_rival_forms_of_rope_and_pools_are_right(monkeypatch):
+    monkeypatch.setattr("ggbench.backends.peers.torch_peer.TorchSteps._chosen", [1])
+    x = ops.tensor("f16", (12, 7, 5))
+    outputs = [ops.rope(x, ops.tensor("i32", [5]), 8, mode) for mode in ("normal", "neox")]
+    outputs += [ops.pool_2d(x, mode, 3, 2, 2, 1, 1, 1) for mode in ("avg", "max")]
+    job = job_of(outputs, threads=1, fuses=False)
+    assert run_trial(BACKENDS["torch-compile"].load(), job, "ordinary", 0) <= 1
 
 
 _COUNTS_FRESH_PAGES = """
