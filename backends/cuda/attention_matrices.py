@@ -39,7 +39,7 @@ _MOST_TILES = 2
 # A share is given to the units as a sum of so many 16-bit numbers, which keeps f32's precision.
 _PIECES = {DType.F16: 2, DType.BF16: 3}
 _OWN_TOKEN = "n / 2 * 8 + 2 * quarter + n % 2"  # the nth of a thread's four in a step
-_SHARE_SCALE = 2**15  # keeps small shares above f16's subnormals
+_SHARE_SCALES = {DType.F16: 2**15, DType.BF16: 1}  # small shares stay above f16's subnormals
 
 
 class MatrixStretches:
@@ -157,7 +157,8 @@ class MatrixStretches:
 
     def _soften(self) -> list[str]:
         """Turn the logits into shares, and scale what came before down to a new largest logit."""
-        share = f"shares[n] = {self.name}_share(logits[tile][n], top) * {_SHARE_SCALE};"
+        scale = _SHARE_SCALES[self.dtype]
+        share = f"shares[n] = {self.name}_share(logits[tile][n], top) * {scale};"
         return [
             "float top = tops[tile], shares[4], fadings[2];",
             *unrolled("n", 4, ["top = fmaxf(top, logits[tile][n]);"]),

@@ -96,7 +96,7 @@ def _quantise(node: Tensor, thread: str, count: int, start_of_row: str) -> list[
         "float peak = 0;",
         *unrolled("lane", _LANES, [own_peak]),
         *within_warp("peak", larger.format("other"), GROUP // _LANES),
-        "const float scale = peak * (1.f / 127), factor = scale ? rough_reciprocal(scale) : 0;",
+        "const float scale = peak * (1.f / 127), factor = scale ? 1 / scale : 0;",
         "u32 levels = 0;",
         *unrolled("lane", _LANES, rounding),
         "float sum = dot4(levels, 0x01010101, 0);",

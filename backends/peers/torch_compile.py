@@ -193,8 +193,9 @@ def _bind(
     """
     _, buffered, width = form
     tensors = *plan.graph.inputs, *plan.graph.results
-    own = {(plan.offset(t), t.shape): torch.from_dlpack(array(Layout.of(t))) for t in tensors}
-    arrays = {t: own[plan.offset(t), t.shape] for t in tensors}
+    places = {t: (plan.offset(t), t.shape, t.dtype) for t in tensors}
+    own = {places[t]: torch.from_dlpack(array(Layout.of(t))) for t in tensors}
+    arrays = {t: own[places[t]] for t in tensors}
     buffers = [torch.full(padded_shape(pool), pool.op.start) for pool in buffered]
     copies: list[Step] = []
     for pool, buffer in zip(buffered, buffers, strict=True):

@@ -250,6 +250,7 @@ class Session:
         self.program.close()
         # A timer's recordings hold memory too, and the next case must not see that being freed.
         self.__dict__ = {"backend": self.backend, "_context_bytes": self._context_bytes}
+        gc.enable()
         gc.collect()
 
     def _error(self) -> float | None:

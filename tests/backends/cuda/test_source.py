@@ -17,6 +17,7 @@ from ggbench.ops.catalog import trials
 from ggbench.ops.dtypes import FLOATS
 from ggbench.ops.fusion import fuse
 from ggbench.ops.graph import Graph
+from ggbench.worker.trial import run_trial
 from tests.helpers import (
     DTYPES,
     assert_same_bits,
@@ -155,6 +156,16 @@ def test_conformance_under_the_sanitizers(op):
         [job_of(case.outputs, fusion=case.fusion).plan.graph for case in cases]
     )
     assert conform(backend, op, fuses=True, small_only=True) == []
+
+
+@needs_sanitizers
+def test_few_long_rows_and_many_rows_of_a_product_under_the_sanitizers():
+    long_rows = T("f16", (33001, 2))
+    outputs = [ops.soft_max(long_rows), ops.sum_rows(long_rows)]
+    outputs.append(ops.mul_mat(T("q6_K", (1024, 150)), T("f32", [1024])))
+    job = job_of(outputs)
+    assert len(all_kernels(job.plan.graph, CARD)) == 6
+    assert run_trial(SanitizedBackend([job.plan.graph]), job, "ordinary", 0) <= 1
 
 
 @needs_sanitizers

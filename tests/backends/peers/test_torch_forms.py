@@ -124,6 +124,14 @@ def test_the_compilers_rival_forms_of_rope_and_pools_are_right(monkeypatch):
     assert run_trial(BACKENDS["torch-compile"].load(), job, "ordinary", 0) <= 1
 
 
+@needs("torch")
+@needs_compiler
+def test_a_compiled_result_may_overwrite_an_input_of_another_dtype():
+    out = ops.cont(ops.cast(ops.tensor("bf16", (3, 64)) * 0.5, "f16"))
+    job = job_of(out, fuses=False, inplace=True)
+    assert run_trial(BACKENDS["torch-compile"].load(), job, "ordinary", 0) <= 1
+
+
 _COUNTS_FRESH_PAGES = """
 import resource, torch
 
