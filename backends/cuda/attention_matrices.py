@@ -47,7 +47,7 @@ class MatrixStretches:
     def suit(node: Tensor, card: Device) -> bool:
         _, k, v, *_ = node.sources
         is_16_bit = k.dtype is v.dtype and k.dtype in _PIECES
-        has_whole_tiles = node.shape[0] in (64, 128, 256) and k.strides[0] == v.strides[0] == 1
+        has_whole_tiles = node.shape[0] in (64, 128) and k.strides[0] == v.strides[0] == 1
         return (card.capability or 0) >= 80 and is_16_bit and has_whole_tiles
 
     def __init__(self, name: str, node: Tensor, card: Device) -> None:

@@ -16,6 +16,7 @@ from ggbench.backends.cuda.source import (
     kernel,
     stored_type,
     unrolled,
+    wanted_threads,
 )
 from ggbench.backends.devices import Device
 from ggbench.ops.elementwise import Elementwise

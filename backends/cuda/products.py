@@ -68,7 +68,7 @@ class RowTeams:
         self.steps, self.batches = node.sources[0].shape[0] // lanes, math.prod(node.shape[2:])
         resident_threads = wanted_threads(card, tuning.threads * tuning.resident)
         teams = math.ceil(self.rows / tuning.height) * self.batches
-        wanted = power_of_two_from(max(WARP_THREADS, int(_FILL * resident_threads) // teams))
+        wanted = power_of_two_from(max(WARP_THREADS, resident_threads // (2 if tuning.blocks_stay else 1) // teams))
         self.members = min(tuning.threads, wanted, power_of_two_from(self.steps))
         self.block_rows = tuning.threads // self.members * tuning.height
         tiles = math.ceil(self.rows / self.block_rows)

@@ -119,4 +119,4 @@ class _Tiles:
         return lanes, f"const int {place}", BLOCK_THREADS // per_line
 
 
-_WIDE = True
+_WIDE = False

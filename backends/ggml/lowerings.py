@@ -142,6 +142,8 @@ class _GeluBuilder(_ActivationBuilder):
 class _PoolBuilder(Builder):
     def limits(self, node: Tensor, device: Device) -> Iterator[str]:
         (x,) = node.sources
+        if device.is_cuda and x.dtype is DType.F16 and self.build == "pool_1d":
+            yield "ggml's CUDA has no 1-D pools of f16"
         if x.dtype is DType.BF16:
             yield "ggml's pools read bf16 as f16"
         if not x.is_contiguous:
