@@ -14,9 +14,9 @@ class Tolerance:
 
     ulps: float = 0  # of f32, at the true value
     absolute: float = 0
-    # Times the first operand's magnitude, capped at INPUT_CAP. For rope it adds to the angle's
-    # error, and for norm, times the squared mean, to the variance's. For a product or attention it
-    # adds to the relative error of the last sum.
+    # Times the first operand's magnitude, capped at INPUT_CAP. For rope and the embedding it adds
+    # to the angle's error, and for norm, times the squared mean, to the variance's. For a product
+    # or attention it adds to the relative error of the last sum.
     per_input: float = 0
     per_logit: float = 0  # adds to the relative error of attention's first product
     precision: DType | None = None  # a peer's result passes through this narrower dtype

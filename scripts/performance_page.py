@@ -30,8 +30,10 @@ _NO_CARD = "All are from the CPU: **the CUDA backend has not yet run on hardware
 _WITH_CARDS = "All are from the CPU, except those under [On a card](#on-a-card)."
 _ABOUT_CARDS = """## On a card
 
-`make gpu-check` measured these. A peer's column is its time over ours.
-`(?)` marks an inconclusive ratio."""
+`make gpu-check` measured these, in three rounds.
+Products, quantising, attention and long soft-max rows are cold.
+A peer's column is its time over ours, and `(?)` marks an inconclusive ratio.
+The ceiling is a copy or a read, so an op that mostly writes may pass it."""
 _BRIEF_US = 100  # a call whose fixed cost may be much of its time
 _VERDICT_MARKS = {"same": " (same)", "inconclusive": " (?)"}
 _RACES = {  # the prefixes of their runs

@@ -38,11 +38,10 @@ from ggbench.ops.tensors import Tensor
 _THREADS, _RESIDENT_BLOCKS, _UNROLLED_TOKENS = 128, 4, 8
 _SHORTEST_STRETCH, _LONGEST_STRETCH = 64, 1024  # tokens
 _MOST_ROWS, _MOST_SUMS = 8, 64  # in a thread's registers
-_TILES = True
 
 
 def attention_kernels(name: str, node: Tensor, card: Device) -> list[KernelSource]:
-    kind = MatrixStretches if _TILES and MatrixStretches.suit(node, card) else _Stretches
+    kind = MatrixStretches if MatrixStretches.suit(node, card) else _Stretches
     stretches = kind(name, node, card)
     return [stretches.generate(), stretches.partials.merge(f"{name}_merge")]
 

@@ -35,7 +35,6 @@ _TILE_ROWS, _STEP = 8, 16  # of one product: rows, and tokens
 _WARPS, _RESIDENT_BLOCKS = 4, 2
 _WARPS_TIMES_SIZE = 1024  # on a multiprocessor, which then waits for 64 KiB
 _SHORTEST_STRETCH, _LONGEST_STRETCH = 32, 512  # tokens. The units cut off each sum that they add to
-_MOST_TILES = 2
 # A share is given to the units as a sum of so many 16-bit numbers, which keeps f32's precision.
 _PIECES = {DType.F16: 2, DType.BF16: 3}
 _OWN_TOKEN = "n / 2 * 8 + 2 * quarter + n % 2"  # the nth of a thread's four in a step
@@ -47,6 +46,7 @@ class MatrixStretches:
     def suit(node: Tensor, card: Device) -> bool:
         _, k, v, *_ = node.sources
         is_16_bit = k.dtype is v.dtype and k.dtype in _PIECES
+        # Larger heads would overflow the registers.
         has_whole_tiles = node.shape[0] in (64, 128) and k.strides[0] == v.strides[0] == 1
         return (card.capability or 0) >= 80 and is_16_bit and has_whole_tiles
 
@@ -54,7 +54,7 @@ class MatrixStretches:
         self.name, self.node, self.dtype = name, node, node.sources[1].dtype
         self.size, self.context, self.kv_heads, _ = node.sources[1].shape
         all_tiles = math.ceil(rows_per_cache_head(node) / _TILE_ROWS)
-        self.tiles = min(all_tiles, _MOST_TILES if self.size <= 128 else 1)  # what registers hold
+        self.tiles = min(all_tiles, 2)
         self.passes = math.ceil(all_tiles / self.tiles)
         warps = _WARPS_TIMES_SIZE // self.size * (card.multiprocessors or 1)
         wanted = math.ceil(self.context / max(1, warps // (self.kv_heads * self.passes)))

@@ -1,73 +1,59 @@
 """The kernel for any formula over any strided, tiled operands.
 
-Each thread computes one pack of neighbouring results, so the result and every operand that
-lines up with it move in 16-byte accesses whatever the shape. A thread divides once, by
-constants, to find where its pack starts.
+Each thread computes one pack of neighbouring results, which is 16 bytes whatever the shape. An
+operand that lines up with the result is loaded in packs too. A thread divides once, by constants,
+to find where its pack starts.
 """
 
-import math
 from collections.abc import Sequence
 
 from ggbench.backends.cuda.source import (
-    BLOCK_THREADS,
     KernelSource,
     formula_lines,
     indented,
-    kernel,
     stored_type,
+    thread_kernel,
     unrolled,
-    wanted_threads,
 )
-from ggbench.backends.devices import Device
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.loops import Loop, loop_nest
 from ggbench.ops.tensors import Tensor
 
-_TURNS = 1
+
+def elementwise_kernel(name: str, node: Tensor) -> KernelSource:
+    return pack_kernel(name, node, _element_function(f"{name}_element", node))
 
 
-def elementwise_kernels(name: str, node: Tensor, card: Device) -> list[KernelSource]:
-    return [pack_kernel(name, node, _element_function(f"{name}_element", node), card)]
-
-
-def pack_kernel(name: str, node: Tensor, element_function: str, card: Device) -> KernelSource:
-    """Generate a kernel in which each thread computes one pack of the result, or a few.
+def pack_kernel(name: str, node: Tensor, element_function: str) -> KernelSource:
+    """Generate a kernel with a thread for each pack of the result.
 
     `element_function` defines NAME_element, from the operands' stored values to the result's.
     """
     loops, operands = loop_nest(node), range(len(node.sources))
     lanes = 16 // node.dtype.itemsize
     packs, rest = divmod(node.elements, lanes)
-    turns = _TURNS
-    blocks = max(1, math.ceil(packs / (turns * BLOCK_THREADS)))
-    body = [f"const index thread = (index)blockIdx.x * {turns * BLOCK_THREADS} + threadIdx.x;"]
+    body = [f"const index first = thread * {lanes};"]
     if rest:
         values = ", ".join(f"in{k}[{_offset(loops, k)}]" for k in operands)
         body += [
-            f"if (blockIdx.x == {blocks - 1} && threadIdx.x < {rest}) {{",
-            f"    const index i = {packs * lanes} + threadIdx.x;",
-            *indented([*_coordinates(loops, "i"), f"out[i] = {name}_element({values});"]),
+            f"if (thread == {packs}) {{",
+            f"    for (index i = first; i < {node.elements}; ++i) {{",
+            *indented(indented([*_coordinates(loops, "i"), f"out[i] = {name}_element({values});"])),
+            "    }",
+            "    return;",
             "}",
         ]
+    body += _coordinates(loops, "first")
     for k, source in enumerate(node.sources):
-        body.append(f"Pack<{stored_type(source.dtype)}, {lanes}> x{k}[{turns}];")
-    find_pack = [
-        f"const index pack = thread + turn * {BLOCK_THREADS};",
-        f"if (pack >= {packs}) break;",
-        f"const index first = pack * {lanes};",
-    ]
-    values = ", ".join(f"x{k}[turn].lanes[lane]" for k in operands)
-    compute = [
+        body.append(f"Pack<{stored_type(source.dtype)}, {lanes}> x{k};")
+    body += _loads(node, loops, lanes)
+    values = ", ".join(f"x{k}.lanes[lane]" for k in operands)
+    body += [
         f"Pack<{stored_type(node.dtype)}, {lanes}> result;",
         *unrolled("lane", lanes, [f"result.lanes[lane] = {name}_element({values});"]),
         "result.store(out + first);",
     ]
-    load = [*_coordinates(loops, "first"), *_loads(node, loops, lanes)]
-    body += [
-        *unrolled("turn", turns, find_pack + load),
-        *unrolled("turn", turns, find_pack + compute),
-    ]
-    return kernel(name, node, (blocks,), body, element_function)
+    return thread_kernel(name, node, packs + bool(rest), body, element_function)
 
 
 def _element_function(name: str, node: Tensor) -> str:
@@ -86,14 +72,14 @@ def _loads(node: Tensor, loops: Sequence[Loop], lanes: int) -> list[str]:
     for k, source in enumerate(node.sources):
         step, *outer_steps = (loop.strides[k] for loop in loops)
         if source.lines_up_with(node):
-            lines.append(f"x{k}[turn].load(in{k} + first);")
+            lines.append(f"x{k}.load(in{k} + first);")
         elif not within_one_row:
-            walked.append(f"x{k}[turn].lanes[lane] = in{k}[{_offset(loops, k)}];")
+            walked.append(f"x{k}.lanes[lane] = in{k}[{_offset(loops, k)}];")
         elif step == 1 and all(outer % lanes == 0 for outer in outer_steps):
-            lines.append(f"x{k}[turn].load(in{k} + {_offset(loops, k)});")
+            lines.append(f"x{k}.load(in{k} + {_offset(loops, k)});")
         else:
             element = f"in{k}[{_offset(loops, k)} + (index)lane * {step}]"
-            lines += unrolled("lane", lanes, [f"x{k}[turn].lanes[lane] = {element};"])
+            lines += unrolled("lane", lanes, [f"x{k}.lanes[lane] = {element};"])
     return lines + (unrolled("lane", lanes, [*walked, _next_element(loops)]) if walked else [])
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from ggbench.backends.cuda.attention import attention_kernels
-from ggbench.backends.cuda.elementwise import elementwise_kernels
+from ggbench.backends.cuda.elementwise import elementwise_kernel
 from ggbench.backends.cuda.embedding import embedding_kernel
 from ggbench.backends.cuda.gather import get_rows_kernel
 from ggbench.backends.cuda.pooling import pool_kernel
@@ -13,7 +13,7 @@ from ggbench.backends.cuda.quantising import dequantise_kernel, quantise_kernel
 from ggbench.backends.cuda.rope import rope_kernel
 from ggbench.backends.cuda.rows import row_kernels
 from ggbench.backends.cuda.source import KernelSource
-from ggbench.backends.cuda.transpose import cont_kernels
+from ggbench.backends.cuda.transpose import cont_kernel
 from ggbench.backends.devices import Device
 from ggbench.backends.lowering import AttentionLowering, Lowering, ProductLowering, lowering_of
 from ggbench.backends.protocol import kernel_name
@@ -40,7 +40,7 @@ def _one_kernel(build: Callable[[str, Tensor], KernelSource]) -> Lowering[Kernel
 
 
 LOWERINGS: dict[type[Op], Lowering[KernelBuilder]] = {
-    Elementwise: Lowering(elementwise_kernels),
+    Elementwise: _one_kernel(elementwise_kernel),
     RowOp: Lowering(row_kernels),
     MulMat: ProductLowering(product_kernels),
     FlashAttn: AttentionLowering(attention_kernels),
@@ -48,7 +48,7 @@ LOWERINGS: dict[type[Op], Lowering[KernelBuilder]] = {
     Dequantise: _one_kernel(dequantise_kernel),
     Rope: _one_kernel(rope_kernel),
     GetRows: _one_kernel(get_rows_kernel),
-    Cont: Lowering(cont_kernels),
+    Cont: _one_kernel(cont_kernel),
     Pool: _one_kernel(pool_kernel),
     TimestepEmbedding: _one_kernel(embedding_kernel),
 }

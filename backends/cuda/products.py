@@ -32,7 +32,6 @@ class Tuning(NamedTuple):
 
 _ONE_COLUMN = Tuning(BLOCK_THREADS, resident=4, height=1, unrolled_steps=8)
 _MORE_COLUMNS = Tuning(BLOCK_THREADS, resident=2, height=4, unrolled_steps=1)
-_FILL = 1
 
 
 def float_product_kernel(name: str, node: Tensor, card: Device) -> KernelSource:
@@ -68,7 +67,9 @@ class RowTeams:
         self.steps, self.batches = node.sources[0].shape[0] // lanes, math.prod(node.shape[2:])
         resident_threads = wanted_threads(card, tuning.threads * tuning.resident)
         teams = math.ceil(self.rows / tuning.height) * self.batches
-        wanted = power_of_two_from(max(WARP_THREADS, resident_threads // (2 if tuning.blocks_stay else 1) // teams))
+        # Where a block is costly to start, half as many blocks are better.
+        busy_threads = resident_threads // 2 if tuning.blocks_stay else resident_threads
+        wanted = power_of_two_from(max(WARP_THREADS, busy_threads // teams))
         self.members = min(tuning.threads, wanted, power_of_two_from(self.steps))
         self.block_rows = tuning.threads // self.members * tuning.height
         tiles = math.ceil(self.rows / self.block_rows)

@@ -12,21 +12,19 @@ from ggbench.backends.cuda.source import (
     stored_type,
     unrolled,
 )
-from ggbench.backends.devices import Device
 from ggbench.ops.loops import Transposition, transposition
 from ggbench.ops.tensors import Tensor
 
 _TILE_BYTES, _SECTOR_BYTES = 256, 32
 _MIN_TILED_LENGTH = 16  # thinner tiles would leave most of a block idle
-_ORDER = "w"
 
 
-def cont_kernels(name: str, node: Tensor, card: Device) -> list[KernelSource]:
+def cont_kernel(name: str, node: Tensor) -> KernelSource:
     turn, element = transposition(node), stored_type(node.dtype)
     if turn is None or min(turn.written.length, turn.read.length) < _MIN_TILED_LENGTH:
         identity = f"__device__ inline {element} {name}_element({element} x) {{ return x; }}"
-        return [pack_kernel(name, node, identity, card)]
-    return [_Tiles(node, turn).generate(name)]
+        return pack_kernel(name, node, identity)
+    return _Tiles(node, turn).generate(name)
 
 
 class _Tiles:
@@ -38,7 +36,7 @@ class _Tiles:
         self.side = _TILE_BYTES // node.dtype.itemsize if shortest > 64 else 64
         # Writing part of a sector is slow. So where the result's rows are not aligned, each line of
         # a tile starts at the sector before, and the tile holds that many more elements.
-        is_aligned = turn.written.length * node.dtype.itemsize % (_SECTOR_BYTES or 1) == 0
+        is_aligned = turn.written.length * node.dtype.itemsize % _SECTOR_BYTES == 0
         self.lead = 0 if is_aligned else _SECTOR_BYTES // node.dtype.itemsize
 
     def generate(self, name: str) -> KernelSource:
@@ -49,8 +47,8 @@ class _Tiles:
         pitch = side + 4 // self.node.dtype.itemsize
         body = [
             f"__shared__ {self.element} tile[{self.lead + side}][{pitch}];",
-            f"const index w0 = (index)blockIdx.x / {1 if _ORDER == 'w' else read_tiles} % {written_tiles} * {side};",
-            f"const index r0 = (index)blockIdx.x / {written_tiles if _ORDER == 'w' else 1} % {read_tiles} * {side};",
+            f"const index w0 = (index)blockIdx.x % {written_tiles} * {side};",
+            f"const index r0 = (index)blockIdx.x / {written_tiles} % {read_tiles} * {side};",
             f"const index r_left = {read.length} - r0;",
             "in0 += r0;",
             f"index corner = w0 + r0 * {read.result_stride};",
@@ -86,27 +84,16 @@ class _Tiles:
         return [f"if ({place}; place < r_left) {{", *indented(inside), "}"]
 
     def _write(self) -> list[str]:
-        length, (lanes, place, step) = (
-            self.turn.written.length,
-            self._places(self.side if _WIDE else self.turn.written.length),
-        )
-        gather = f"pack.lanes[lane] = tile[{self.lead} + w + lane][r];"
-        each_lane = [
-            f"const bool is_inside = w0 + w + lane >= 0 && w0 + w + lane < {length};",
-            "if (is_inside) out[start + w + lane] = pack.lanes[lane];",
-        ]
+        length = self.turn.written.length
+        lanes, place, step = self._places(length)
         store = [
             f"const int r = first + turn * {step};",
             "if (r >= r_left) break;",
             f"const index start = corner + (index)r * {self.turn.read.result_stride};",
             f"const int w = place - (start & {max(0, self.lead - 1)});",
             f"Pack<{self.element}, {lanes}> pack;",
-            *unrolled("lane", lanes, [gather]),
-            f"if (w0 + w >= 0 && w0 + w + {lanes} <= {length}) {{",
-            "    pack.store(out + start + w);",
-            "    continue;",
-            "}",
-            *(unrolled("lane", lanes, each_lane) if self.lead else []),
+            *unrolled("lane", lanes, [f"pack.lanes[lane] = tile[{self.lead} + w + lane][r];"]),
+            f"if (w0 + w >= 0 && w0 + w < {length}) pack.store(out + start + w);",
         ]
         return ["{", *indented([f"{place};", *unrolled("turn", self.side // step, store)]), "}"]
 
@@ -117,6 +104,3 @@ class _Tiles:
         per_line = self.side // lanes
         place = f"place = threadIdx.x % {per_line} * {lanes}, first = threadIdx.x / {per_line}"
         return lanes, f"const int {place}", BLOCK_THREADS // per_line
-
-
-_WIDE = False

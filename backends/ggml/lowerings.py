@@ -142,8 +142,8 @@ class _GeluBuilder(_ActivationBuilder):
 class _PoolBuilder(Builder):
     def limits(self, node: Tensor, device: Device) -> Iterator[str]:
         (x,) = node.sources
-        if device.is_cuda and x.dtype is DType.F16 and self.build == "pool_1d":
-            yield "ggml's CUDA has no 1-D pools of f16"
+        if device.is_cuda and x.dtype is DType.F16:
+            yield "ggml's CUDA pools take only f32"
         if x.dtype is DType.BF16:
             yield "ggml's pools read bf16 as f16"
         if not x.is_contiguous:
@@ -168,11 +168,6 @@ class _Pool2dBuilder(_PoolBuilder):
     def arguments(self, op: Pool2d) -> Sequence[object]:
         return _POOL_MODES[op.mode], *op.kernel, *op.stride, *op.padding
 
-    def limits(self, node: Tensor, device: Device) -> Iterator[str]:
-        yield from super().limits(node, device)
-        if device.is_cuda and node.sources[0].dtype is DType.F16:
-            yield "ggml's CUDA pools take only f32"
-
 
 class _EmbeddingBuilder(Builder):
     argument_types = c_int, c_int
@@ -188,6 +183,9 @@ class _EmbeddingBuilder(Builder):
     def limits(self, node: Tensor, device: Device) -> Iterator[str]:
         if device.is_card and node.shape[1] > 65535:  # one block or workgroup for each
             yield "ggml's card kernels take at most 65,535 timesteps"
+
+    def tolerance(self, node: Tensor, device: Device) -> Tolerance | None:
+        return Tolerance(per_input=2**-21) if device.is_cuda else None
 
 
 class _RowsBuilder(Builder):

@@ -93,18 +93,17 @@ class TimestepEmbedding(Op):
 
         row, column = np.divmod(indexes, self.dim)
         timesteps = reference.at(node.sources[0], row)
-        frequency = self.as_sines()[0][column]
+        frequency, tolerance = self.as_sines()[0][column], reference.tolerances.get(node)
+        per_radian = _BOUND_PER_RADIAN + (tolerance.per_input if tolerance else 0)
         t, padding = wide(timesteps.value), column == 2 * self.half
         with np.errstate(invalid="ignore"):
             value = np.where(column < self.half, np.cos(t * frequency), np.sin(t * frequency))
             # An f32 exponential loses precision in proportion to its exponent.
             exponent = np.abs(np.log(frequency, where=~padding, out=np.zeros(len(t))))
-            error = _BOUND + _BOUND_PER_RADIAN * np.abs(t) * frequency * (1 + exponent)
+            error = _BOUND + per_radian * np.abs(t) * frequency * (1 + exponent)
             error += (timesteps.ends[-1] - timesteps.ends[0]) * frequency
         value[padding] = error[padding] = 0
-        return bounded(
-            value, value - error, value + error, node.dtype, reference.tolerances.get(node)
-        )
+        return bounded(value, value - error, value + error, node.dtype, tolerance)
 
     @classmethod
     def typical(cls, x: Tensor) -> list[Tensor]:

@@ -186,6 +186,7 @@ class Machine:
             return 0
         memory = np.zeros(size + 256, np.uint8)
         block = memory[-memory.ctypes.data % 256 :][:size]
+        block[: 4 << 20] = 0xA5  # a process gets back what it freed, with whatever it held
         self.blocks[block.ctypes.data] = block
         self.publish()
         return block.ctypes.data

@@ -48,6 +48,23 @@ def test_a_worker_keeps_its_card_open_only_while_the_next_round_needs_it(cards, 
     assert sum(event.startswith("context") for event in cards.events) == 2
 
 
+_GATHERS_ON_THE_HOST = """
+import ctypes, numpy as np
+
+def on_host(x):
+    return np.ndarray(x.shape, x.dtype, (ctypes.c_char * x.nbytes).from_address(x.data.ptr))
+
+def kernel(out, table, ids):
+    on_host(out)[:] = on_host(table)[:, :, on_host(ids).ravel()]
+"""
+
+
+def test_even_the_first_call_gets_ids_that_lie_in_the_table(cards, cli):
+    Path("mine.py").write_text(_GATHERS_ON_THE_HOST)
+    line = f"get-rows --shape 64x50 --rows 9 --backend cuda --kernel-file mine=mine.py {QUICK}"
+    assert [case["reason"] for case in cli(f"{line} --json").json["cases"]] == [None, None]
+
+
 def test_vram_comes_from_the_card_that_cuda_visible_devices_chose(cards, cli, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     (case,) = cli(f"mul --size 2M --inplace --backend cuda --device 0 {QUICK} --json").json["cases"]

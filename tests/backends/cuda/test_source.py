@@ -172,7 +172,7 @@ def test_few_long_rows_and_many_rows_of_a_product_under_the_sanitizers():
 @pytest.mark.parametrize(
     ("correct", "faulty", "complaint"),
     [
-        ("pack >= 16", "pack > 16", "heap-buffer-overflow"),
+        ("thread >= 16", "thread > 16", "heap-buffer-overflow"),
         ("in0 + first", "in0 + first + 1", "misaligned"),
     ],
 )

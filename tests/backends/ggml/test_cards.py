@@ -129,6 +129,7 @@ def test_a_vulkan_device_that_is_an_nvidia_card_is_that_card(cli, build, cards, 
     "node",
     [
         ops.pool_2d(T("f16", (8, 8)), "max", 2, 2),
+        ops.pool_1d(T("f16", (8, 8)), "max", 2),
         ops.silu(T("bf16", (8,))),
         ops.sqrt(ops.permute(T("f32", (8, 2, 3)), (0, 2, 1, 3))),
         ops.add(T("f32", (8,)), T("f16", (8,))),
