@@ -20,7 +20,7 @@ from ggbench.backends.devices import Device
 from ggbench.ops.tensors import Tensor
 
 
-class Tuning(NamedTuple):
+class ProductTuning(NamedTuple):
     """How a product fills a card. The values were chosen on an H100."""
 
     threads: int  # of a block
@@ -30,8 +30,8 @@ class Tuning(NamedTuple):
     blocks_stay: bool = False  # for more rows, because starting a block is costly
 
 
-_ONE_COLUMN = Tuning(BLOCK_THREADS, resident=4, height=1, unrolled_steps=8)
-_MORE_COLUMNS = Tuning(BLOCK_THREADS, resident=2, height=4, unrolled_steps=1)
+_ONE_COLUMN = ProductTuning(BLOCK_THREADS, resident=4, height=1, unrolled_steps=8)
+_MORE_COLUMNS = ProductTuning(BLOCK_THREADS, resident=2, height=4, unrolled_steps=1)
 
 
 def float_product_kernel(name: str, node: Tensor, card: Device) -> KernelSource:
@@ -61,7 +61,7 @@ class RowTeams:
     A team is a warp. It is smaller for short rows, and larger if the rows are too few for the card.
     """
 
-    def __init__(self, node: Tensor, card: Device, lanes: int, tuning: Tuning) -> None:
+    def __init__(self, node: Tensor, card: Device, lanes: int, tuning: ProductTuning) -> None:
         self.node, self.tuning = node, tuning
         self.rows, self.columns, *_ = node.shape
         self.steps, self.batches = node.sources[0].shape[0] // lanes, math.prod(node.shape[2:])

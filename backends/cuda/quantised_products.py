@@ -8,7 +8,7 @@ import math
 
 from ggbench.backends.blocks import FORMATS, GROUP, RUN, BlockFormat
 from ggbench.backends.cuda.decoding import ChosenRun
-from ggbench.backends.cuda.products import RowTeams, Tuning, float_product_kernel
+from ggbench.backends.cuda.products import ProductTuning, RowTeams, float_product_kernel
 from ggbench.backends.cuda.source import (
     BLOCK_THREADS,
     KernelSource,
@@ -25,8 +25,8 @@ from ggbench.ops.tensors import Tensor
 _PAIR = "struct alignas(16) Pair { u32 levels[2][4]; float scales[2], sums[2]; };"
 _PAIR_BYTES, _LANES = 48, 4  # a thread quantises so many activations
 _LONGEST_SHARED_COLUMN = 16384
-_ONE_COLUMN = Tuning(512, resident=2, height=1, unrolled_steps=4, blocks_stay=True)
-_SMALL_BLOCKS = Tuning(BLOCK_THREADS, resident=2, height=4, unrolled_steps=1)
+_ONE_COLUMN = ProductTuning(512, resident=2, height=1, unrolled_steps=4, blocks_stay=True)
+_SMALL_BLOCKS = ProductTuning(BLOCK_THREADS, resident=2, height=4, unrolled_steps=1)
 _LARGE_BLOCKS = _SMALL_BLOCKS._replace(height=2)  # decoding them takes more registers
 
 

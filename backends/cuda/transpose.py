@@ -24,10 +24,10 @@ def cont_kernel(name: str, node: Tensor) -> KernelSource:
     if turn is None or min(turn.written.length, turn.read.length) < _MIN_TILED_LENGTH:
         identity = f"__device__ inline {element} {name}_element({element} x) {{ return x; }}"
         return pack_kernel(name, node, identity)
-    return _Tiles(node, turn).generate(name)
+    return _SharedTiles(node, turn).generate(name)
 
 
-class _Tiles:
+class _SharedTiles:
     """A block reads a tile along the source's rows (r) and writes it along the result's (w)."""
 
     def __init__(self, node: Tensor, turn: Transposition) -> None:
