@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 from ggbench.backends.devices import Device
 from ggbench.backends.lowering import Lowering, find, lowering_of
 from ggbench.ops.declaration import Op
-from ggbench.ops.dtypes import Array, DType
+from ggbench.ops.dtypes import Array, DType, Kind
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.graph import Graph, op_of
 from ggbench.ops.planner import Plan
@@ -181,6 +181,13 @@ class Program(ABC):
     def fill(self, tensor: Tensor, stored: Array) -> None:
         """Repeat flat, stored values through the whole tensor."""
         self.fill_bytes(tensor, stored.view("u1"))
+
+    def zero_ids(self) -> None:
+        """Make a run safe before the inputs are written. Leftover bytes, as ids, lead anywhere."""
+        import numpy as np
+
+        for ids in (t for t in self.plan.graph.inputs if t.dtype.kind is Kind.INTEGER):
+            self.fill_bytes(ids, np.zeros(ids.size_bytes, np.uint8))
 
     def stored_dtype(self, tensor: Tensor) -> DType:
         """The dtype in memory. A library may keep a result narrower than it is read."""

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch._inductor.compile_fx  # here, so that forked workers need not import it again
 from torch._subclasses import FakeTensorMode
@@ -29,7 +28,6 @@ from ggbench.backends.peers.torch_peer import TorchBackend, TorchSteps
 from ggbench.backends.protocol import Step, in_sequence
 from ggbench.ops.declaration import Op
 from ggbench.ops.definitions.pooling import Pool
-from ggbench.ops.dtypes import Kind
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.fusion import fuse
 from ggbench.ops.graph import Graph
@@ -76,8 +74,7 @@ class TorchCompileBackend(TorchBackend):
         program.custom, *program.rivals = map(compiled, _forms(plan.graph, device))
         # Compile now, so that the compiler's memory is not taken for the graph's.
         program.allocate()
-        for ids in (t for t in plan.graph.inputs if t.dtype.kind is Kind.INTEGER):
-            program.fill(ids, np.zeros(1, ids.dtype.numpy))
+        program.zero_ids()
         program.run_every_form()
         program.release()
         return program

@@ -1,11 +1,8 @@
 """Watches a card during one round: its memory while we set up, its condition while we time."""
 
-import numpy as np
-
 from ggbench.backends.devices import Device
 from ggbench.backends.nvml import Condition, Meter, Sensor, outside_meter
 from ggbench.backends.protocol import Program
-from ggbench.ops.dtypes import Kind
 from ggbench.records.case import CardRound
 
 
@@ -28,9 +25,7 @@ class CardWatch:
         assert program.card
         self._meter = self._outside or Meter(program.card.source, program.card.free_bytes)
         program.allocate()
-        # The memory holds whatever the last case left, which as ids would lead anywhere.
-        for ids in (t for t in program.plan.graph.inputs if t.dtype.kind is Kind.INTEGER):
-            program.fill(ids, np.zeros(ids.elements, ids.dtype.numpy))
+        program.zero_ids()
         program.run()
         program.card.flush_cache()
         program.synchronize()
