@@ -33,7 +33,8 @@ _ABOUT_CARDS = """## On a card
 `make gpu-check` measured these, in three rounds.
 Products, quantising, attention and long soft-max rows are cold.
 A peer's column is its time over ours, and `(?)` marks an inconclusive ratio.
-The ceiling is a copy or a read, so an op that mostly writes may pass it."""
+Their ceiling is a read, or a copy of 16 bytes a thread. An op that mostly writes may pass that,
+and a copy of 64 bytes a thread is up to 5% faster near 32 MiB."""
 _BRIEF_US = 100  # a call whose fixed cost may be much of its time
 _VERDICT_MARKS = {"same": " (same)", "inconclusive": " (?)"}
 _RACES = {  # the prefixes of their runs

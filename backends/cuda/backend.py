@@ -1,5 +1,6 @@
 """Compiles a graph's kernels for the card at hand, and launches them."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -33,11 +34,14 @@ class CudaBackend(CupyBasedBackend):
 
 
 class CudaProgram(CupyBasedProgram):
-    def __init__(self, plan: Plan, device: Device) -> None:
+    def __init__(
+        self, plan: Plan, device: Device, extra_kernels: Sequence[source.KernelSource] = ()
+    ) -> None:
         super().__init__(plan, device)
         cuda = self.card.cuda
         self._kernels = generate(plan.graph, device)
         kernels = [kernel for own in self._kernels.values() for kernel in own]
+        kernels += extra_kernels
         self._text = source.module_text(kernels)
         if needed := max((kernel.scratch_bytes for kernel in kernels), default=0):
             self.extra_bytes = ALIGNMENT + needed

@@ -168,7 +168,7 @@ def _plain_traffic(job: Job) -> list[Tensor]:
         return [sum_rows(tensor("f32", [length, max(1, elements // length)]))]
     copy, third = cont(tensor("f32", [elements // 2])), max(1, elements // 3)
     written = _share_written(job)
-    if job.on.is_cuda or _FEW_WRITES <= written <= _MANY_WRITES:
+    if _FEW_WRITES <= written <= _MANY_WRITES:
         return [copy]
     if written < _FEW_WRITES:
         return [copy, add(tensor("f32", [third]), tensor("f32", [third]))]

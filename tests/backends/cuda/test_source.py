@@ -12,6 +12,7 @@ from ggbench import compute, ops
 from ggbench.backends.blocks import FORMATS
 from ggbench.backends.cuda import source
 from ggbench.backends.cuda.backend import _compile, compile_to_ptx
+from ggbench.backends.cuda.ceiling import four_pack_copy
 from ggbench.backends.cuda.kernels import all_kernels
 from ggbench.ops.catalog import trials
 from ggbench.ops.dtypes import FLOATS
@@ -255,3 +256,14 @@ def test_the_last_block_of_a_huge_launch_reaches_the_last_element(out):
     )
     module.run(kernel, addresses, first_block=kernel.grid[0] - 1)
     assert arrays[0][-2] < arrays[0][-1] == (7 if out.op.name == "add" else 5)
+
+
+@needs_compiler
+@pytest.mark.parametrize("elements", [1, 4096, 4099, 3 * 4096 + 1030])
+def test_the_ceilings_own_copy_writes_every_element_and_no_more(elements):
+    kernel = four_pack_copy(ops.cont(T("f32", [elements])))
+    given, written = np.arange(1, 20_000, dtype="u4"), np.zeros(20_000, "u4")
+    module = HostModule(source.module_text([kernel]), ".")
+    module.run(kernel, [written.ctypes.data, given.ctypes.data])
+    assert np.array_equal(written[:elements], given[:elements])
+    assert not written[elements:].any()
