@@ -115,10 +115,11 @@ class _RowWalker:
 
         That leaves a short tail for the caller.
         """
+        step = self.granule if self.kernel.target.prefers.halves_by_lines else self.step
         half = ((stop - cursor.get()) // 2 - _STAGGER).at_least(0) // self.step * self.step
-        with self.code.advance(cursor, cursor.get() + half, self.step) as position:
-            self._cells(origins, position, self.step, stream=True)
-            self._cells(origins, position + half, self.step, stream=True)
+        with self.code.advance(cursor, cursor.get() + half, step) as position:
+            self._cells(origins, position, step, stream=True)
+            self._cells(origins, position + half, step, stream=True)
         cursor.set(cursor.get() + half)
 
     def _origins(self, row: Index) -> list[Memory]:

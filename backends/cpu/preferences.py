@@ -8,6 +8,8 @@ class Preferences:
     stream_level: int = 2  # the cache to fetch into, just ahead of a plain read
     reads_unaided: bool = False  # whether a plain read is quicker without prefetches
     pages_at_once: int = 1  # how many pages to prefetch from in turn
+    halves_by_lines: bool = False  # whether to switch between a tensor's halves at every line
+    follows_f32_rows: bool = False  # whether it fetches ahead well in four f32 rows of a matrix
     row_ahead_bytes: int = 2048  # how far ahead a row op prefetches
     written_run_bytes: int = 1024  # how much to write in one place when rows are shuffled
     f32_pool_batch: int = 256  # how many results a pool with a stride writes at once
@@ -30,6 +32,8 @@ BY_PROCESSOR = {  # as LLVM names them
     ),
     "znver3": Preferences(stream_level=1, reads_unaided=True),
     "znver4": Preferences(
+        halves_by_lines=True,
+        follows_f32_rows=True,
         row_ahead_bytes=4096,
         f32_pool_batch=32,
         f16_activation_unrolling=2,

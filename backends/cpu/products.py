@@ -10,6 +10,7 @@ from ggbench.backends.cpu.kernel import Kernel, Memory, Units, fold_each
 from ggbench.backends.cpu.pieces import Piece, pieces
 from ggbench.backends.cpu.target import CACHE_LINE_BYTES
 from ggbench.backends.lowering import ProductLowering
+from ggbench.ops.dtypes import DType
 from ggbench.ops.tensors import Tensor
 
 Item = TypeVar("Item")
@@ -39,6 +40,7 @@ class TileWalker(ABC):
         self.length, self.columns = self.x.shape[0], columns_per_matrix(kernel.node)
         self.height = min(height, self.weights.shape[1])
         self.steps = self.weights.steps
+        self.prefetch_spacing = 1  # of so many lines, one is prefetched
 
     def begin_batch(self, x: Memory) -> None:
         self.activations = [self.column(x, number) for number in range(self.columns)]
@@ -82,7 +84,8 @@ class TileWalker(ABC):
         else:
             starts = [row + start for row in rows]
         burst_bytes = rows[0].pages_at_once * CACHE_LINE_BYTES
-        bursts = [*product(range(0, count * itemsize, burst_bytes), starts)]
+        offsets = range(0, count * itemsize, burst_bytes * self.prefetch_spacing)
+        bursts = [*product(offsets, starts)]
         for offset, memory in _share(bursts, part, parts):
             (memory + tile).sweep(burst_bytes, offset, self.kernel.target.prefers.stream_level)
 
@@ -98,15 +101,20 @@ class FloatTiles(TileWalker):
     """Keeps a vector of sums for each row and column, in as many passes as the registers need."""
 
     def __init__(self, kernel: Kernel) -> None:
-        length, columns = kernel.node.sources[1].shape[0], columns_per_matrix(kernel.node)
+        weights, prefers = kernel.node.sources[0], kernel.target.prefers
+        length, columns = weights.shape[0], columns_per_matrix(kernel.node)
         is_plain_read = columns <= 2 and length >= _LONG_ROW
-        row_bytes = kernel.node.sources[0].dtype.size_bytes(length)
-        is_foreseen = kernel.target.prefers.reads_unaided and row_bytes >= _FORESEEN_ROW_BYTES
+        row_bytes = weights.dtype.size_bytes(length)
+        is_foreseen = prefers.reads_unaided and row_bytes >= _FORESEEN_ROW_BYTES
         self.prefetches = not (is_plain_read and is_foreseen)
         # With prefetches, fewer rows at once read faster. Short ones share the folding of sums.
         # More rows also share the loads of two columns that overflow the first-level cache.
         is_near = columns == 1 or 4 * columns * length < kernel.tuning.first_level_bytes
-        super().__init__(kernel, height=2 if is_plain_read and is_near and self.prefetches else 4)
+        is_followed = is_plain_read and prefers.follows_f32_rows and weights.dtype is DType.F32
+        is_low = is_plain_read and is_near and self.prefetches and not is_followed
+        super().__init__(kernel, height=2 if is_low else 4)
+        if is_followed and weights.is_contiguous and not kernel.streams:
+            self.prefetch_spacing = self.height  # more would slow a matrix that is in the cache
         self.lanes, self.arithmetic = kernel.target.lanes, kernel.arithmetic(kernel.target.lanes)
 
     def multiply(self, rows: list[Memory]) -> list[Value]:

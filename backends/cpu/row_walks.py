@@ -1,5 +1,7 @@
 """Picks how threads walk the rows of a row op: alone, grouped, overlapped, in parts or in tiles."""
 
+from __future__ import annotations
+
 import math
 from functools import partial
 
@@ -19,6 +21,8 @@ _SHORTEST_PART, _PART_MULTIPLE = 8192, 256  # elements
 _MAX_TILE_BYTES = 512 << 10  # it should stay in the second-level cache
 _MAX_OVERLAPPED_LENGTH = 16384  # likewise, with the buffers of several rows
 _PREFETCHED_COLUMNS = 16
+_RUN_ELEMENTS = 1 << 19
+_MOST_FORESEEN_PLACES = 24  # the processor fetches ahead in so many at once
 _GROUP = 8  # rows
 _MAX_GROUPED_COST = 12  # each row of a group repeats the formula, so more would compile slowly
 
@@ -32,12 +36,14 @@ def row_kernel(kernel: Kernel) -> Units:
     if (tiles := _Tiles(passes)).turned:
         return tiles.generate()
     if _gains_in_groups(passes):
-        return _in_groups(kernel, passes.rows)
+        return _in_groups(kernel, _RowOrder(passes))
     if passes.formula.after and passes.streams and passes.length <= _MAX_OVERLAPPED_LENGTH:
         return _overlapped(passes)
-    with kernel.code.count(kernel.begin, kernel.end) as row:
+    order = _RowOrder(passes)
+    with kernel.code.count(kernel.begin, kernel.end) as unit:
+        row = order.row(unit)
         passes.compute(row, passes.sources_of(row))
-    return Units(passes.rows)
+    return Units(order.units)
 
 
 def _gains_in_groups(passes: RowPasses) -> bool:
@@ -54,7 +60,7 @@ def _longest_grouped_row(passes: RowPasses) -> int:
     return 24 if kernel.tuning.exceeds_cache(2 * op_of(node).bytes_moved(node)) else 32
 
 
-def _in_groups(kernel: Kernel, rows: int) -> Units:
+def _in_groups(kernel: Kernel, order: _RowOrder) -> Units:
     """Take several short rows at once. One alone would mostly wait for its totals and factors."""
     code = kernel.code
     cursor = code.variable(kernel.begin)
@@ -62,7 +68,8 @@ def _in_groups(kernel: Kernel, rows: int) -> Units:
         group = [RowPasses(kernel) for _ in range(size)]
         with code.advance(cursor, kernel.end, size) as first:
             for number, passes in enumerate(group):
-                passes.begin_row(first + number, passes.sources_of(first + number))
+                row = order.row(first + number)
+                passes.begin_row(row, passes.sources_of(row))
             for reduction in group[0].formula.reductions:
                 totals = Total.get_each([each.total(reduction, each.length) for each in group])
                 (factors,) = kernel.arithmetic(size).evaluate([reduction.factor], [totals])
@@ -70,7 +77,7 @@ def _in_groups(kernel: Kernel, rows: int) -> Units:
                     passes.finish_with(spread(code, factors, 1, number))
             for passes in group:
                 passes.write(passes.length)
-    return Units(rows, granule=_GROUP)
+    return Units(order.units, granule=_GROUP)
 
 
 def _overlapped(leader: RowPasses) -> Units:
@@ -167,6 +174,32 @@ def _in_parts(stage: int, kernel: Kernel) -> Units:
     if stage < len(reductions):
         kernel.next_stage = partial(_in_parts, stage + 1)
     return Units(passes.rows * parts)
+
+
+class _RowOrder:
+    """Rows go in the result's order, except for sums of a large view that swaps heads and tokens.
+
+    Those are read in runs that lie together. A run has a limited length, so that threads seldom
+    write to the same line of the result.
+    """
+
+    def __init__(self, passes: RowPasses) -> None:
+        source, (_, self.height, self.planes, deep) = passes.node.sources[0], passes.domain
+        is_swapped = source.shape == passes.domain and source.strides[2] < source.strides[1]
+        is_scattered = is_swapped and self.height > _MOST_FORESEEN_PLACES
+        gains = is_scattered and passes.kernel.streams and not passes.formula.after
+        longest = math.ceil(_RUN_ELEMENTS / passes.length) if gains else 1
+        self.runs = math.ceil(self.planes / longest)
+        self.run = math.ceil(self.planes / self.runs)
+        self.units = self.run * self.height * self.runs * deep
+
+    def row(self, unit: Index) -> Index:
+        if self.run == 1:
+            return unit
+        within_plane, band = unit // self.run % self.height, unit // (self.run * self.height)
+        first = (band % self.runs * self.run).at_most(self.planes - self.run)  # the last moves back
+        plane = band // self.runs * self.planes + first + unit % self.run
+        return plane * self.height + within_plane
 
 
 class _Tiles:

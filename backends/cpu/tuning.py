@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ggbench.backends import system
 from ggbench.backends.cpu.target import Target
 from ggbench.ops.definitions.copying import Cont
+from ggbench.ops.definitions.rows import GetRows
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.graph import op_of
 from ggbench.ops.tensors import Tensor
@@ -47,6 +48,8 @@ class Tuning:
         stay in the cache.
         """
         moved = op_of(node).bytes_moved(node)
+        if isinstance(node.op, GetRows) and moved in self.partly_cached_bytes:
+            return not node.sources[0].dtype.is_quantised  # scattered rows leave the cache sooner
         writes_much = node.size_bytes >= _LARGE_WRITTEN_SHARE * moved
         return self.exceeds_cache(moved) and not (writes_much and self.is_partly_cached(node))
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ggbench import compute, measure, ops
-from ggbench.backends.cpu import elements
+from ggbench.backends.cpu import elements, row_walks
 from ggbench.backends.cpu.backend import CpuProgram, generate
 from ggbench.backends.cpu.code import I8, I64, POINTER
 from ggbench.backends.cpu.kernel import Memory
@@ -107,6 +107,7 @@ def test_no_processors_preferences_change_a_result(processor, monkeypatch):
     x, narrow, half = map(ops.tensor, ("f32", "f32", "f16"), [(1104, 301), (531, 6), (304, 1120)])
     outs = [ops.cont(ops.transpose(each)) for each in (x, narrow, half)]
     outs += [ops.pool_2d(x, "avg", 3, 3, 2, 2, 1, 1), ops.soft_max(x), ops.gelu(half)]
+    outs.append(ops.mul_mat(x, ops.tensor("f32", (1104, 2))))
     for out in outs:
         inputs = {each: random_values(each) for each in Graph.of(out).inputs}
         monkeypatch.setattr(Target, "prefers", Preferences())
@@ -131,7 +132,9 @@ def test_streamed_threaded_and_in_place_paths(problem, inplace, target):
 
 
 @pytest.mark.parametrize(("dtype", "shape"), [("f32", [400_003]), ("f16", [131_075, 5])])
-def test_both_halves_of_a_long_row_meet(dtype, shape):
+@pytest.mark.parametrize("by_lines", [False, True])
+def test_both_halves_of_a_long_row_meet(dtype, shape, by_lines, monkeypatch):
+    monkeypatch.setattr(Target, "prefers", Preferences(halves_by_lines=by_lines))
     a, b = ops.tensor(dtype, shape), ops.tensor(dtype, shape[:1])
     inputs = {a: random_values(a), b: random_values(b)}
     assert_same_bits(run(ops.add(a, b), inputs, HOST), inputs[a] + inputs[b])
@@ -156,6 +159,27 @@ def test_a_transposed_views_rows_are_summed_crosswise(dtype, shape):
     values = x.dtype.encoded(np.random.default_rng(0).integers(-9, 9, x.shape[::-1]))
     expected = x.dtype.encoded(values.astype("f8").sum(axis=2))
     assert_same_bits(run(ops.sum_rows(ops.transpose(x)), {x: values}), expected)
+
+
+@pytest.mark.parametrize("run_rows", [2, 3, 100])
+@pytest.mark.parametrize(("dtype", "length"), [("f32", 5), ("f16", 100)])
+def test_a_large_views_rows_are_summed_in_runs(dtype, length, run_rows, monkeypatch):
+    monkeypatch.setattr(row_walks, "_RUN_ELEMENTS", run_rows * length)
+    x = ops.tensor(dtype, (length, 7, 27, 2))
+    values = x.dtype.encoded(np.random.default_rng(0).integers(-9, 9, x.shape[::-1]))
+    expected = x.dtype.encoded(values.astype("f8").sum(axis=3).transpose(0, 2, 1))
+    assert_same_bits(run(ops.sum_rows(ops.permute(x, (0, 2, 1, 3))), {x: values}), expected)
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize(("dtype", "length"), [("f32", 257), ("f32", 1000), ("f16", 515)])
+def test_fetched_rows_may_start_anywhere_in_a_line(dtype, length, target):
+    table, ids = ops.tensor(dtype, (length, 50)), ops.tensor("i32", [37])
+    inputs = {table: random_values(table), ids: np.arange(37, dtype="i4") * 7 % 50}
+    out = ops.get_rows(table, ids)
+    expected = inputs[table].reshape(50, length)[inputs[ids]].astype(out.dtype.numpy)
+    assert_same_bits(run(out, inputs, RUNNABLE[target]), expected)
+    assert "movnt" in assembly(out, TARGETS["avx2"])
 
 
 @pytest.mark.parametrize("axes", [(1, 0, 2, 3), (0, 2, 1, 3)])
