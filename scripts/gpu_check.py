@@ -318,7 +318,7 @@ def targets(runs: Sequence[Run]) -> list[Finding]:
                 sizes.append((margin, f"{what}: {excess:+.2%}") if vram else None)
             races += [found and (found[0], f"{what}: {found[1]}") for found in races_of(index, run)]
     names = (
-        "add at 97% of a device copy",
+        "add at 97% of the ceiling",
         "row ops, transposes and one token's products and attention at 90% of the ceiling",
         "behind no peer",
         "VRAM within 1% of the plan",

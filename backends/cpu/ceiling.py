@@ -69,7 +69,7 @@ class _CpuCopyProgram(CpuProgram, FastestForm):
                 "streamed stores": in_order,
                 "early prefetch": replace(in_order, ahead_bytes=target.prefers.row_ahead_bytes),
                 "plain stores": near,
-                "prefetch and plain stores": replace(near, partly_cached_bytes=range(2**63)),
+                "prefetched plain stores": replace(near, partly_cached_bytes=range(2**63)),
             }
             if isinstance(node.op, Cont):
                 builds = {"memcpy": _memcpy}

@@ -184,11 +184,12 @@ class _RowOrder:
     """
 
     def __init__(self, passes: RowPasses) -> None:
-        source, (_, self.height, self.planes, deep) = passes.node.sources[0], passes.domain
-        is_swapped = source.shape == passes.domain and source.strides[2] < source.strides[1]
+        length, self.height, self.planes, deep = passes.domain
+        large = [source for source in passes.node.sources if source.shape[:3] == passes.domain[:3]]
+        is_swapped = {source.strides[2] for source in large} == {length}
         is_scattered = is_swapped and self.height > _MOST_FORESEEN_PLACES
         gains = is_scattered and passes.kernel.streams and not passes.formula.after
-        longest = math.ceil(_RUN_ELEMENTS / passes.length) if gains else 1
+        longest = math.ceil(_RUN_ELEMENTS / length) if gains else 1
         self.runs = math.ceil(self.planes / longest)
         self.run = math.ceil(self.planes / self.runs)
         self.units = self.run * self.height * self.runs * deep

@@ -9,6 +9,7 @@ from ggbench.backends import system
 from ggbench.backends.cpu.target import Target
 from ggbench.ops.definitions.copying import Cont
 from ggbench.ops.definitions.rows import GetRows
+from ggbench.ops.dtypes import DType
 from ggbench.ops.elementwise import Elementwise
 from ggbench.ops.graph import op_of
 from ggbench.ops.tensors import Tensor
@@ -49,7 +50,9 @@ class Tuning:
         """
         moved = op_of(node).bytes_moved(node)
         if isinstance(node.op, GetRows) and moved in self.partly_cached_bytes:
-            return not node.sources[0].dtype.is_quantised  # scattered rows leave the cache sooner
+            table = node.sources[0]
+            if table.dtype is DType.F32 and table.size_bytes >= node.size_bytes:
+                return True  # its scattered rows soon crowd the result out
         writes_much = node.size_bytes >= _LARGE_WRITTEN_SHARE * moved
         return self.exceeds_cache(moved) and not (writes_much and self.is_partly_cached(node))
 

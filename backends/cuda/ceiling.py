@@ -29,7 +29,8 @@ class _CudaCopyProgram(CudaProgram, FastestForm):
     def forms(self) -> dict[str, Step]:
         node, (usual,), runtime = self._node, self.steps, self.card.runtime
         if not self._other_copies:
-            return {"read kernel" if op_of(node).mostly_reads else "plain kernel": usual}
+            work = "read" if op_of(node).mostly_reads else op_of(node).name
+            return {f"{work} kernel": usual}
         addresses = self.address(node), self.address(node.sources[0])
         current_stream = self.card.cuda.get_current_stream
 

@@ -327,6 +327,18 @@ def test_data_that_the_cache_partly_keeps_is_prefetched(operands, kib, prefetche
     assert ("prefetch" in code, "movnt" in code) == (prefetches, streams)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "table_rows", "rows", "streams"),
+    [("f32", 99, 40, True), ("f32", 9, 70, False), ("f16", 99, 50, False), ("f16", 99, 80, True)],
+)
+def test_near_the_caches_size_only_a_large_f32_table_streams_early(
+    dtype, table_rows, rows, streams
+):
+    tuning = Tuning(1, 1, 100 << 10, partly_cached_bytes=range(60 << 10, 140 << 10))
+    out = ops.get_rows(ops.tensor(dtype, (256, table_rows)), ops.tensor("i32", [rows]))
+    assert tuning.streams(out) == streams
+
+
 def test_a_run_takes_almost_no_page_faults():
     out = ops.add(ops.tensor("f32", (16 << 20,)), ops.tensor("f32", (16 << 20,)))
     with closing(CpuProgram(plan_memory(Graph.of(out)), HOST, Tuning.for_host(2))) as program:

@@ -241,7 +241,7 @@ def test_the_cuda_example_races_our_kernel_and_the_ceiling(cards, cli):
     ]
     assert all(case["ceiling_share"] > 0 for case in run["cases"])
     assert run["cases"][0]["nominal_bandwidth_gbs"] == 64
-    assert run["ceilings"][0]["form"] in ("plain kernel", *COPIES)
+    assert run["ceilings"][0]["form"] in ("add kernel", *COPIES)
     assert sorted(path.suffix for path in Path("dump").iterdir()) == [".cu", ".ptx"]
 
 
@@ -249,7 +249,7 @@ def test_an_op_that_mostly_writes_has_a_ceiling(cards, cli):
     run = cli(f"cast --dtype f16:f32 --size 64K --backend cuda --ceiling {QUICK} --json").json
     (case,), (copy,) = run["cases"], run["ceilings"]
     assert (copy["verified"], copy["bytes_moved"]) == ("full", case["bytes_moved"])
-    assert copy["form"] in {"cont": COPIES, "cast": ["plain kernel"]}[copy["op"]]
+    assert copy["form"] in {"cont": COPIES, "cast": ["cast kernel"]}[copy["op"]]
 
 
 def test_every_kernel_family_launches_through_cupy(cards, cli):
