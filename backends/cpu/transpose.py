@@ -19,6 +19,7 @@ SQUARE_BYTES = 16  # every vector unit shuffles quickly within this width
 _READ_RUN_BYTES, _TILE_COLUMNS = 512, 128
 _AHEAD_ROWS = 8
 _FEWEST_SHARED_COLUMNS = 16  # with several operands, shorter rows are quicker without tiles
+_FEWEST_GATHERED_COLUMNS = 64  # in a cache, a few f32 rows so long are quicker without tiles
 _MAX_TURNED = 4  # operands, whose buffers share the second-level cache
 
 
@@ -29,8 +30,13 @@ def turns_tiles(kernel: Kernel, turn: Transposition) -> bool:
             return False
     itemsize = min(_turned_itemsizes(kernel, turn).values())
     is_interleaved = turn.read.result_stride == turn.written.length
-    is_narrow = turn.written.length < kernel.target.prefers.fewest_tiled_f32_columns
+    fewest = kernel.target.prefers.fewest_tiled_f32_columns
+    is_narrow = turn.written.length < fewest
     if itemsize == 4 and is_interleaved and is_narrow:
+        return False
+    is_flat = turn.read.length < min(fewest, kernel.target.lanes)
+    is_long = turn.written.length >= _FEWEST_GATHERED_COLUMNS
+    if itemsize == 4 and is_interleaved and is_flat and is_long and not kernel.streams:
         return False
     return min(turn.written.length, turn.read.length) * itemsize >= SQUARE_BYTES
 

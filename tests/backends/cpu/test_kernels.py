@@ -256,6 +256,22 @@ def test_a_padded_window_takes_nothing_from_the_next_row(width, kernel, stride, 
     assert_same_bits(run(ops.pool_1d(x, mode, kernel, stride, padding), {x: values}), expected)
 
 
+@pytest.mark.parametrize("mode", ["avg", "max"])
+@pytest.mark.parametrize(
+    ("plane", "kernel", "stride", "padding"),
+    [((2, 2), 2, 1, 1), ((3, 41), 2, 1, 0), ((7, 7), 3, 2, 1), ((14, 15), 2, 2, 0)],
+)
+def test_a_window_takes_nothing_from_the_next_small_plane(plane, kernel, stride, padding, mode):
+    x = ops.tensor("f16", (*plane, 53, 2))
+    values = np.random.default_rng(0).integers(-99, 9, x.shape[::-1]).astype("f4")
+    padded = np.pad(values, [(0, 0)] * 2 + [(padding, padding)] * 2, constant_values=np.nan)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (kernel, kernel), axis=(2, 3))
+    total = (np.nansum if mode == "avg" else np.nanmax)(windows[:, :, ::stride, ::stride], (4, 5))
+    out = ops.pool_2d(x, mode, kernel, kernel, stride, stride, padding, padding)
+    expected = total / kernel**2 if mode == "avg" else total
+    assert_same_bits(run(out, {x: values.astype("f2")}), expected)
+
+
 @pytest.mark.parametrize("length", [1, 2, 31, 33, 8200, 3_000_017])
 def test_any_length_on_more_threads_than_there_is_work(length):
     a, b = ops.tensor("f32", (length, 3)), ops.tensor("f16", (length,))
