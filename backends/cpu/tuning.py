@@ -49,10 +49,8 @@ class Tuning:
         stay in the cache.
         """
         moved = op_of(node).bytes_moved(node)
-        if isinstance(node.op, GetRows) and moved in self.partly_cached_bytes:
-            table = node.sources[0]
-            if table.dtype is DType.F32 and table.size_bytes >= node.size_bytes:
-                return True  # its scattered rows soon crowd the result out
+        if moved in self.partly_cached_bytes and _reads_scattered_rows(node):
+            return True  # they soon crowd the result out
         writes_much = node.size_bytes >= _LARGE_WRITTEN_SHARE * moved
         return self.exceeds_cache(moved) and not (writes_much and self.is_partly_cached(node))
 
@@ -83,3 +81,11 @@ class Tuning:
         One wake-up takes about as long as moving half a first-level cache.
         """
         return max(1, min(self.threads, math.isqrt(2 * size_bytes // self.first_level_bytes)))
+
+
+def _reads_scattered_rows(node: Tensor) -> bool:
+    """Whether an op reads as much as it writes, in whole rows that are out of order."""
+    large = [source for source in node.sources if source.size_bytes >= node.size_bytes]
+    if isinstance(node.op, Elementwise | Cont):
+        return any(source.strides[0] == 1 and not source.is_contiguous for source in large)
+    return isinstance(node.op, GetRows) and any(table.dtype is DType.F32 for table in large)

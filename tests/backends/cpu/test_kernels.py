@@ -355,6 +355,13 @@ def test_near_the_caches_size_only_a_large_f32_table_streams_early(
     assert tuning.streams(out) == streams
 
 
+@pytest.mark.parametrize(("planes", "streams"), [(2, False), (4, True)])
+def test_a_view_of_scattered_rows_streams_before_it_fills_the_cache(planes, streams):
+    tuning = Tuning(1, 1, 100 << 10, partly_cached_bytes=range(60 << 10, 140 << 10))
+    view = ops.permute(ops.tensor("f32", (256, 10, planes)), (0, 2, 1, 3))
+    assert tuning.streams(ops.abs(view)) == streams
+
+
 def test_a_run_takes_almost_no_page_faults():
     out = ops.add(ops.tensor("f32", (16 << 20,)), ops.tensor("f32", (16 << 20,)))
     with closing(CpuProgram(plan_memory(Graph.of(out)), HOST, Tuning.for_host(2))) as program:
