@@ -41,7 +41,7 @@ from ggbench.records.run import Method
 from ggbench.worker.result import Result
 
 RESULT = Path(__file__).parents[1] / "results/reference/studies/cliffs.json"
-CASES, SEED, PEERS = 200, 13, "torch,torch-compile,ggml"
+CASES, SEED, PEERS = 200, 14, "torch,torch-compile,ggml"
 _ROWS = 3, 8, 31, 40, 64, 80, 96, 128, 197, 256, 320, 512, 768, 1000, 1536, 4096, 4097, 11008, 32000
 _MODEL_WIDTHS = 768, 1536, 2048, 3072, 3584, 4096, 5120, 11008
 _CHAINS = "silu(a*b+c)", "gelu(a+b)*c", "rms_norm(a+b)*c", "norm(a)*b+c", "a/sum_rows(exp(a))"
