@@ -17,10 +17,10 @@ from ggbench.backends.lowering import Lowering, lowering_of
 from ggbench.backends.peers.layout import Layout
 from ggbench.backends.peers.torch_functions import (
     LOWERINGS,
-    RIVALS,
     Function,
     needs_a_buffer,
     padded_shape,
+    rivals_for,
     stored,
     tiled,
 )
@@ -87,8 +87,10 @@ def _forms(graph: Graph, device: Device) -> Iterator[_Form]:
     yield _Form(buffered=_buffered_pools(graph))
     if width := _joined_width(graph):
         yield _Form(width=width)
-    if any(type(node.op) in RIVALS for node in graph.nodes):
-        yield _Form(LOWERINGS | RIVALS)
+    rivals = {op: rival for node in graph.nodes for op, rival in rivals_for(node).items()}
+    # An op has one function in a form, so that must suit each of its nodes.
+    if rivals and all(rivals_for(node) for node in graph.nodes if type(node.op) in rivals):
+        yield _Form(LOWERINGS | rivals)
 
 
 def _buffered_pools(graph: Graph) -> list[Tensor]:

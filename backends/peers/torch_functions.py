@@ -1,5 +1,6 @@
 """Our ops as plain functions of torch, written so that its compiler makes quick code of them."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -16,7 +17,7 @@ from ggbench.ops.definitions import binary, gates, reductions, unary
 from ggbench.ops.definitions.casting import Cast
 from ggbench.ops.definitions.copying import Cont
 from ggbench.ops.definitions.embedding import TimestepEmbedding
-from ggbench.ops.definitions.pooling import Pool, Pool2d
+from ggbench.ops.definitions.pooling import Pool, Pool1d, Pool2d
 from ggbench.ops.definitions.rope import Rope
 from ggbench.ops.definitions.rows import GetRows
 from ggbench.ops.dtypes import Array
@@ -25,6 +26,7 @@ from ggbench.ops.tolerance import EITHER_ZERO, Tolerance
 
 # From the node and its operands in f32, with four axes each.
 Function: TypeAlias = Callable[..., torch.Tensor]
+_MOST_WRITTEN_TAPS = 32  # of one row
 _GELU = Tolerance(ulps=8, absolute=1e-36, per_input=2**-22)
 
 
@@ -121,6 +123,27 @@ def _pool_rows_first(node: Any, x: torch.Tensor) -> torch.Tensor:
     return x if op.mode == "max" else x / (rows.kernel * columns.kernel)
 
 
+def _pool_by_columns(node: Any, x: torch.Tensor) -> torch.Tensor:
+    """Write out each window of a very short row, so that nothing is padded."""
+    window, results = node.op.columns, []
+    for output in range(node.shape[0]):
+        left = output * window.stride - window.padding
+        taps = x[..., max(0, left) : left + window.kernel].unbind(-1)
+        total = functools.reduce(torch.maximum if node.op.mode == "max" else torch.add, taps)
+        results.append(total if node.op.mode == "max" else total / len(taps))
+    return torch.stack(results, -1)
+
+
+def rivals_for(node: Any) -> dict[type[Op], Lowering[Function]]:
+    """Give the function that races a node's usual one on the CPU, if it has one."""
+    if isinstance(node.op, Pool1d):
+        window = node.op.columns
+        is_short = node.shape[0] * window.kernel <= _MOST_WRITTEN_TAPS
+        suits = is_short and window.padding < window.kernel
+        return {Pool1d: Lowering(_pool_by_columns)} if suits else {}
+    return {op: rival for op, rival in _RIVALS.items() if isinstance(node.op, op)}
+
+
 def needs_a_buffer(pool: Any) -> bool:
     """On the CPU, loads are slow if padding masks them, or if windows repeat 16-bit ones."""
     rows, columns = pool.op.rows, pool.op.columns
@@ -173,7 +196,7 @@ LOWERINGS: dict[type[Op], Lowering[Function]] = {
     TimestepEmbedding: Lowering(_embedding),
 }
 # On the CPU these are raced against the functions above, since each wins on some shapes.
-RIVALS: dict[type[Op], Lowering[Function]] = {
+_RIVALS: dict[type[Op], Lowering[Function]] = {
     Rope: Lowering(_rope_in_halves),
     Pool2d: Lowering(_pool_rows_first),
 }
