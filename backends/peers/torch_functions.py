@@ -137,10 +137,8 @@ def _pool_by_columns(node: Any, x: torch.Tensor) -> torch.Tensor:
 def rivals_for(node: Any) -> dict[type[Op], Lowering[Function]]:
     """Give the function that races a node's usual one on the CPU, if it has one."""
     if isinstance(node.op, Pool1d):
-        window = node.op.columns
-        is_short = node.shape[0] * window.kernel <= _MOST_WRITTEN_TAPS
-        suits = is_short and window.padding < window.kernel
-        return {Pool1d: Lowering(_pool_by_columns)} if suits else {}
+        is_short = node.shape[0] * node.op.columns.kernel <= _MOST_WRITTEN_TAPS
+        return {Pool1d: Lowering(_pool_by_columns)} if is_short else {}
     return {op: rival for op, rival in _RIVALS.items() if isinstance(node.op, op)}
 
 

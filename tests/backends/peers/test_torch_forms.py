@@ -120,7 +120,7 @@ def test_the_compilers_rival_forms_of_rope_and_pools_are_right(monkeypatch):
     x = ops.tensor("f16", (12, 7, 5))
     outputs = [ops.rope(x, ops.tensor("i32", [5]), 8, mode) for mode in ("normal", "neox")]
     outputs += [ops.pool_2d(x, mode, 3, 2, 2, 1, 1, 1) for mode in ("avg", "max")]
-    outputs += [ops.pool_1d(x, mode, 3, 2, 2) for mode in ("avg", "max")]
+    outputs += [ops.pool_1d(x, mode, 4, 2, 2) for mode in ("avg", "max")]
     job = job_of(outputs, threads=1, fuses=False)
     assert run_trial(BACKENDS["torch-compile"].load(), job, "ordinary", 0) <= 1
 
